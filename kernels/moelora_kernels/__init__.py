@@ -1,0 +1,1 @@
+"""MoE LoRA kernels in Triton, each with a plain torch twin."""

@@ -1,0 +1,1 @@
+"""The engine-independent half of moelora: settings, hooks, adapters, the pool and the CLI."""

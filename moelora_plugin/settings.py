@@ -1,0 +1,57 @@
+"""The environment variables. Every engine process imports this, so it stays light."""
+
+import math
+import os
+from enum import Enum
+
+from moelora_plugin.errors import SetupError
+
+_ON = ("1", "true", "yes", "on")
+_OFF = ("0", "false", "no", "off")
+
+
+class CpuMode(Enum):
+    OFF = "0"
+    TORCH = "1"
+    INTERPRET = "interpret"
+
+
+def _read(name: str) -> str:
+    return os.environ.get(name, "").strip().lower()
+
+
+def is_selected() -> bool:
+    """Whether the user asked for moelora, by MOELORA or by naming it in VLLM_PLUGINS."""
+    value = _read("MOELORA")
+    if not value:
+        return "moelora" in os.environ.get("VLLM_PLUGINS", "").split(",")
+    if value not in _ON + _OFF:
+        raise SetupError(f"MOELORA={value!r} is not understood: set it to 1 or 0.")
+    return value in _ON
+
+
+def cpu_mode() -> CpuMode:
+    value = _read("MOELORA_CPU")
+    if not value or value in _OFF:
+        return CpuMode.OFF
+    if value in _ON:
+        return CpuMode.TORCH
+    if value == "interpret":
+        return CpuMode.INTERPRET
+    raise SetupError(f"MOELORA_CPU={value!r} is not understood: set it to 1, interpret or 0.")
+
+
+def pool_bytes() -> int | None:
+    """The adapter budget that MOELORA_POOL_GB sets, or None for the default."""
+    value = _read("MOELORA_POOL_GB")
+    if not value:
+        return None
+    try:
+        gibibytes = float(value)
+    except ValueError:
+        gibibytes = math.nan
+    if not 0 < gibibytes < math.inf:
+        raise SetupError(
+            f"MOELORA_POOL_GB={value!r} is not a size: give a positive number of GiB, such as 7.5."
+        )
+    return int(gibibytes * 2**30)
