@@ -1,0 +1,49 @@
+"""Stand-ins for vLLM's gated activations. The ungated ones, such as ReLU², are torch already."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def silu_and_mul(out: Tensor, gate_up: Tensor) -> None:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    out.copy_(functional.silu(gate) * up)
+
+
+def gelu_and_mul(out: Tensor, gate_up: Tensor) -> None:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    out.copy_(functional.gelu(gate) * up)
+
+
+def gelu_tanh_and_mul(out: Tensor, gate_up: Tensor) -> None:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    out.copy_(functional.gelu(gate, approximate="tanh") * up)
+
+
+def silu_and_mul_with_clamp(
+    out: Tensor, gate_up: Tensor, limit: float, alpha: float = 1.0, beta: float = 0.0
+) -> None:
+    gate, up = gate_up.chunk(2, dim=-1)
+    out.copy_(_clamped_swiglu(gate, up, limit, alpha, beta))
+
+
+def swigluoai_and_mul(
+    out: Tensor, interleaved: Tensor, alpha: float = 1.702, limit: float = 7.0
+) -> None:
+    out.copy_(_clamped_swiglu(interleaved[..., 0::2], interleaved[..., 1::2], limit, alpha, 1.0))
+
+
+def _clamped_swiglu(gate: Tensor, up: Tensor, limit: float, alpha: float, beta: float) -> Tensor:
+    gate = gate.float().clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (up.float().clamp(-limit, limit) + beta)
+
+
+OPS: list[Callable[..., object]] = [
+    silu_and_mul,
+    gelu_and_mul,
+    gelu_tanh_and_mul,
+    silu_and_mul_with_clamp,
+    swigluoai_and_mul,
+]

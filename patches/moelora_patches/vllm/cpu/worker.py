@@ -1,0 +1,71 @@
+"""vLLM's GPU worker, on CPU tensors."""
+
+# vLLM's inert streams and events must be in place before the worker's modules load.
+import vllm.v1.worker.cpu.shm  # noqa: F401
+
+# isort: split
+from contextlib import AbstractContextManager, nullcontext
+
+import psutil
+import torch
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.oracle import unquantized
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.sample.ops import topk_topp_sampler
+from vllm.v1.worker.cpu.model_runner import CPUModelRunner
+from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+from vllm.v1.worker.workspace import init_workspace_manager
+
+from moelora_patches.vllm.cpu import interpret_mode, torch_mode
+from moelora_plugin.settings import CpuMode, cpu_mode
+
+_MAX_DEFAULT_CACHE_BYTES = 4 * 2**30
+
+
+class NoGpuWorker(Worker):
+    def init_device(self) -> None:
+        if cpu_mode() is CpuMode.TORCH:
+            torch_mode.install()
+            runner_class = StandaloneCPUModelRunner
+        else:
+            interpret_mode.install()
+            runner_class = CPUModelRunner
+        # vLLM's own choice of experts knows only its built-in platforms.
+        TritonExperts._supports_current_device = staticmethod(lambda: True)
+        unquantized._get_priority_backends = lambda _: [unquantized.UnquantizedMoeBackend.TRITON]
+        # Selects vLLM's torch top-k and top-p: the interpreter cannot run that kernel.
+        topk_topp_sampler.HAS_TRITON = False
+        # vLLM compiles some helpers even in eager mode, and tracing them takes seconds.
+        torch.compiler.set_stance("force_eager")
+        self.device = torch.device("cpu")
+        init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        init_workspace_manager(self.device)
+        self.model_runner = runner_class(self.vllm_config, self.device)
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def determine_available_memory(self) -> int:
+        """The KV cache's size: what a full batch needs, within a modest share of free memory."""
+        if self.cache_config.kv_cache_memory_bytes:
+            return self.cache_config.kv_cache_memory_bytes
+        model, parallel = self.model_config, self.parallel_config
+        heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
+        token_bytes = 2 * heads * model.get_head_size() * model.dtype.itemsize
+        # One block to round up to, and one that vLLM keeps for padding.
+        request_bytes = (model.max_model_len + 2 * self.cache_config.block_size) * token_bytes
+        wanted = min(self.scheduler_config.max_num_seqs * request_bytes, _MAX_DEFAULT_CACHE_BYTES)
+        affordable = psutil.virtual_memory().available // (2 * parallel.world_size)
+        return min(max(wanted, request_bytes), affordable)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        # One short step with the warm-up adapters, so that a model we cannot run fails at start.
+        tokens = min(self.scheduler_config.max_num_seqs, 2)
+        self.model_runner._dummy_run(tokens, skip_attn=True, is_profile=True)
+        set_random_seed(self.model_config.seed)
+        return CompilationTimes(0.0, 0.0)
