@@ -1,0 +1,116 @@
+"""The two kernel paths, put together from either the Triton kernels or their torch twins."""
+
+import functools
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+
+from moelora_kernels import fused, fused_torch, sort, staged, staged_torch
+from moelora_kernels.layer import BaseWeights, LoraLayer, Routing
+from moelora_kernels.tiles import FusedPlan, Plan, StagedPlan
+
+
+@dataclass(frozen=True)
+class Kernels:
+    name: str
+    staged: ModuleType
+    sort: ModuleType
+    fused: ModuleType
+
+
+TRITON = Kernels("Triton", staged, sort, fused)
+TORCH = Kernels("torch", staged_torch, fused_torch, fused_torch)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class StagedPass:
+    """One batch on the staged path.
+
+    Create it before the host's first GEMM. Then call `activate` and `total` in place of the
+    host's activation and sum.
+    """
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        plan: StagedPlan,
+        layer: LoraLayer,
+        routing: Routing,
+        x: torch.Tensor,
+    ) -> None:
+        self._kernels, self._plan = kernels.staged, plan
+        self._layer, self._routing = layer, routing
+        self._partials: torch.Tensor | None = None
+        self.finished = False
+        # Allocated on the main stream, which joins the side stream before it can free anything.
+        self._shrunk = x.new_empty((routing.pairs, 2, layer.max_gate_up_rank), dtype=torch.float32)
+        self._side = _side_stream(x.device) if x.is_cuda else None
+        if self._side is None:
+            self._shrink(x)
+        else:
+            self._side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._side):
+                self._shrink(x)
+
+    def _shrink(self, x: torch.Tensor) -> None:
+        self._kernels.shrink_pairs(self._layer, self._routing, x, self._shrunk, self._plan.shrink)
+
+    def activate(self, gate_up: torch.Tensor, hidden: torch.Tensor) -> None:
+        if self._side is not None:
+            torch.cuda.current_stream().wait_stream(self._side)
+        self._partials = self._kernels.activate_pairs(
+            self._layer, self._routing, gate_up, self._shrunk, hidden, self._plan.activate
+        )
+
+    def total(self, rows: torch.Tensor, out: torch.Tensor) -> None:
+        """`out` may share memory with `hidden`, which is no longer read."""
+        if self._partials is None:
+            raise RuntimeError("The host reached its sum without calling its activation stage.")
+        self._kernels.total_pairs(
+            self._layer, self._routing, rows, self._partials, out, self._plan.total
+        )
+        self.finished = True
+
+
+def run_fused(
+    kernels: Kernels,
+    plan: FusedPlan,
+    layer: LoraLayer,
+    base: BaseWeights,
+    routing: Routing,
+    x: torch.Tensor,
+    *,
+    hidden: torch.Tensor,
+    rows: torch.Tensor,
+    out: torch.Tensor,
+) -> None:
+    """The whole layer. `hidden` [pairs, width] and `rows` [pairs, hidden] are scratch space."""
+    if routing.tokens == 0:
+        return
+    ops = kernels.fused
+    order = kernels.sort.sort_pairs(layer, routing, plan.rows, plan.sort_block)
+    shrunk = ops.shrink_rows(layer, order, x, plan.shrink_gate_up, down=False)
+    ops.gate_up_rows(layer, base, order, x, shrunk, hidden, plan.gate_up)
+    shrunk = ops.shrink_rows(layer, order, hidden, plan.shrink_down, down=True)
+    ops.down_rows(layer, base, order, routing, hidden, shrunk, rows, plan.down)
+    ops.sum_rows(routing, rows, out)
+
+
+def compile_plan(plan: Plan, layer: LoraLayer, base: BaseWeights, slots: torch.Tensor) -> None:
+    """Run one token through `plan`. No kernel specialises on the batch, so none compiles later."""
+    shape, new = layer.shape, base.down.new_zeros
+    experts = new((1, shape.top_k), dtype=torch.int32)
+    routing = Routing(experts, new((1, shape.top_k), dtype=torch.float32), slots)
+    x, out = new((1, shape.hidden)), new((1, shape.hidden))
+    hidden, rows = new((shape.top_k, shape.width)), new((shape.top_k, shape.hidden))
+    if isinstance(plan, FusedPlan):
+        run_fused(TRITON, plan, layer, base, routing, x, hidden=hidden, rows=rows, out=out)
+    else:
+        stages = StagedPass(TRITON, plan, layer, routing, x)
+        stages.activate(new((shape.top_k, base.gate_up.shape[1])), hidden)
+        stages.total(rows, out)

@@ -1,0 +1,198 @@
+"""Sort pairs by (expert, slot), and lay out the fused path's work, in one launch.
+
+Rows are tiled by expert alone, so that base weights are read once however many adapters meet
+in a tile. Adapter work is cut into *units* of 16 ranks of one slot. Each tile names the range of
+units that its rows need, so work follows the real ranks of only the slots present.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from moelora_kernels.layer import LoraLayer, Routing
+from moelora_kernels.table import DOWN, GATE, UP, find_entry, load_rank
+
+UNIT_RANKS = 16
+UNIT = tl.constexpr(UNIT_RANKS)
+
+# A tile is eight int32: expert, first row, end row, a spare, then the first and end unit of
+# gate_up and of down. A unit is its slot << 16 | its index within that slot's rank.
+TILE_WORDS = tl.constexpr(8)
+GATE_UP_UNITS = tl.constexpr(4)
+DOWN_UNITS = tl.constexpr(6)
+
+
+@dataclass(frozen=True)
+class SortedPairs:
+    """Rows past the routed pairs are not written."""
+
+    pairs: torch.Tensor  # the pair of each row
+    slots: torch.Tensor  # the slot of each row; the slot count for base rows
+    tiles: torch.Tensor
+    units: torch.Tensor
+    tile_rows: int
+
+
+@triton.jit
+def load_tile(tiles, tile, WHICH_UNITS: tl.constexpr):
+    record = tiles + tile * TILE_WORDS
+    expert, first_row, end_row = tl.load(record), tl.load(record + 1), tl.load(record + 2)
+    first_unit, end_unit = tl.load(record + WHICH_UNITS), tl.load(record + WHICH_UNITS + 1)
+    return expert, first_row, end_row, first_unit, end_unit
+
+
+@triton.jit
+def load_units(units, unit, end_unit):
+    """The slot (-1 past the end) and the first rank of each unit."""
+    code = tl.load(units + unit, unit < end_unit, -1)
+    return code >> 16, (code & 0xFFFF) * UNIT
+
+
+@triton.jit
+def _write_units(units, start, rank, key, MAX_UNITS: tl.constexpr):
+    count = tl.cdiv(rank, UNIT)
+    first = start + tl.cumsum(count, 0) - count
+    index = tl.arange(0, MAX_UNITS)[None, :]
+    tl.store(units + first[:, None] + index, (key[:, None] << 16) | index, index < count[:, None])
+    return count
+
+
+@triton.jit
+def _write_unit_range(words, live, start, count, is_past, has_begun):
+    tl.store(words, start + tl.sum(tl.where(is_past, count[None, :], 0), 1), live)
+    tl.store(words + 1, start + tl.sum(tl.where(has_begun, count[None, :], 0), 1), live)
+
+
+@triton.jit
+def _load_keys(unsorted, slots, row, end, TOP_K: tl.constexpr, SLOTS: tl.constexpr):
+    pair = tl.load(unsorted + row, row < end, 0)
+    slot = tl.load(slots + pair // TOP_K, row < end, 0)
+    slot = tl.where((slot >= 0) & (slot < SLOTS), slot, SLOTS)
+    return pair, tl.where(row < end, slot, -1)
+
+
+@triton.jit(do_not_specialize=["tokens", "tile_count"])
+def _sort_pairs(
+    experts,
+    slots,
+    table,
+    unsorted,
+    row_pairs,
+    row_slots,
+    tiles,
+    units,
+    tokens,
+    tile_count,
+    SLOT_STRIDE: tl.constexpr,
+    SLOTS: tl.constexpr,
+    KEYS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    MAX_UNITS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    SCAN: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """One program for each expert. No atomics, so the order is stable."""
+    expert = tl.program_id(0)
+    pairs = tokens * TOP_K
+    key = tl.arange(0, KEYS)
+    gate_rank = load_rank(find_entry(table, key, expert, GATE, SLOT_STRIDE), key < SLOTS)
+    up_rank = load_rank(find_entry(table, key, expert, UP, SLOT_STRIDE), key < SLOTS)
+    down_rank = load_rank(find_entry(table, key, expert, DOWN, SLOT_STRIDE), key < SLOTS)
+
+    earlier = tl.zeros((SCAN,), tl.int32)
+    for first in tl.range(0, pairs, SCAN, loop_unroll_factor=2):
+        p = first + tl.arange(0, SCAN)
+        chosen = tl.load(experts + p, p < pairs, -1)
+        earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
+    start = tl.sum(earlier)
+
+    end = start
+    for first in range(0, pairs, SCAN):
+        p = first + tl.arange(0, SCAN)
+        mine = (tl.load(experts + p, p < pairs, -1) == expert).to(tl.int32)
+        tl.store(unsorted + end + tl.cumsum(mine, 0) - 1, p, mine != 0)
+        end += tl.sum(mine)
+    tl.debug_barrier()  # other threads read `unsorted` next
+
+    counts = tl.zeros((KEYS,), tl.int32)
+    for first in range(start, end, BLOCK):
+        _, slot = _load_keys(unsorted, slots, first + tl.arange(0, BLOCK), end, TOP_K, SLOTS)
+        counts += tl.sum((slot[:, None] == key[None, :]).to(tl.int32), 0)
+    run_end = start + tl.cumsum(counts, 0)
+    run_start = run_end - counts
+
+    cursor = run_start
+    for first in range(start, end, BLOCK):
+        pair, slot = _load_keys(unsorted, slots, first + tl.arange(0, BLOCK), end, TOP_K, SLOTS)
+        match = (slot[:, None] == key[None, :]).to(tl.int32)
+        row = tl.sum(match * (cursor[None, :] + tl.cumsum(match, 0) - 1), 1)
+        tl.store(row_pairs + row, pair, slot >= 0)
+        tl.store(row_slots + row, slot, slot >= 0)
+        cursor += tl.sum(match, 0)
+
+    gate_up_start = expert * 2 * SLOTS * MAX_UNITS
+    down_start = gate_up_start + SLOTS * MAX_UNITS
+    gate_up_rank = tl.where(counts > 0, tl.maximum(gate_rank, up_rank), 0)
+    gate_up_units = _write_units(units, gate_up_start, gate_up_rank, key, MAX_UNITS)
+    down_units = _write_units(units, down_start, tl.where(counts > 0, down_rank, 0), key, MAX_UNITS)
+
+    # Numbering tiles from the row count needs no other expert's tile count. It leaves at most
+    # one empty tile for each expert, and the last expert marks the unused ones empty.
+    first_tile = start // TILE_ROWS + expert
+    is_last = expert == tl.num_programs(0) - 1
+    end_tile = tl.where(is_last, tile_count, end // TILE_ROWS + expert + 1)
+    for first in range(first_tile, end_tile, 16):
+        tile = first + tl.arange(0, 16)
+        live = tile < end_tile
+        first_row = start + (tile - first_tile) * TILE_ROWS
+        end_row = tl.minimum(first_row + TILE_ROWS, end)
+        record = tiles + tile * TILE_WORDS
+        tl.store(record, expert, live)
+        tl.store(record + 1, first_row, live)
+        tl.store(record + 2, end_row, live)
+        is_past = run_end[None, :] <= first_row[:, None]
+        begun = run_start[None, :] < end_row[:, None]
+        _write_unit_range(
+            record + GATE_UP_UNITS, live, gate_up_start, gate_up_units, is_past, begun
+        )
+        _write_unit_range(record + DOWN_UNITS, live, down_start, down_units, is_past, begun)
+
+
+def sort_pairs(layer: LoraLayer, routing: Routing, tile_rows: int, scan: int) -> SortedPairs:
+    shape, new = layer.shape, routing.experts.new_empty
+    max_rank = max(layer.max_gate_up_rank, layer.max_down_rank)
+    max_units = triton.next_power_of_2(triton.cdiv(max_rank, UNIT_RANKS))
+    keys = triton.next_power_of_2(layer.slots + 1)
+    tile_count = routing.pairs // tile_rows + shape.experts
+    order = SortedPairs(
+        pairs=new(routing.pairs),
+        slots=new(routing.pairs),
+        tiles=new((tile_count, TILE_WORDS.value)),
+        units=new(shape.experts * 2 * layer.slots * max_units),
+        tile_rows=tile_rows,
+    )
+    _sort_pairs[(shape.experts,)](
+        routing.experts,
+        routing.slots,
+        layer.table,
+        new(routing.pairs),
+        order.pairs,
+        order.slots,
+        order.tiles,
+        order.units,
+        routing.tokens,
+        tile_count,
+        SLOT_STRIDE=layer.table.stride(0),
+        SLOTS=layer.slots,
+        KEYS=keys,
+        TOP_K=shape.top_k,
+        MAX_UNITS=max_units,
+        TILE_ROWS=tile_rows,
+        SCAN=scan,
+        BLOCK=max(16, scan // keys // 2),
+        num_warps=min(16, max(4, scan // 512)),
+    )
+    return order

@@ -1,0 +1,54 @@
+"""Launch settings. A plan names a kernel path and its tiles; every size is a power of two."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class PairTile:
+    """One step of a per-pair kernel covers `ranks` rows of a factor, `columns` wide."""
+
+    ranks: int
+    columns: int
+    warps: int = 4
+
+
+@dataclass(frozen=True)
+class StagedPlan:
+    shrink: PairTile
+    activate: PairTile
+    total: PairTile
+
+
+@dataclass(frozen=True)
+class ShrinkTile:
+    """`programs` share each row tile, and each takes `units` of 16 ranks at a time."""
+
+    units: int
+    programs: int
+    depth: int
+    warps: int = 4
+    stages: int = 4
+
+
+@dataclass(frozen=True)
+class GemmTile:
+    columns: int  # of the output: a gated tile computes twice as many
+    depth: int
+    warps: int = 4
+    stages: int = 4
+    units: int = 4  # of 16 ranks, added in one step
+    group: int = 1  # row tiles that run together and share weights through L2
+    tma: bool = False
+
+
+@dataclass(frozen=True)
+class FusedPlan:
+    rows: int
+    sort_block: int
+    shrink_gate_up: ShrinkTile
+    gate_up: GemmTile
+    shrink_down: ShrinkTile
+    down: GemmTile
+
+
+Plan = StagedPlan | FusedPlan

@@ -1,0 +1,18 @@
+"""Without a GPU, this process runs Triton's interpreter and vLLM's CPU platform."""
+
+import os
+
+import pytest
+import torch
+
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+if not torch.cuda.is_available():
+    os.environ.update(TRITON_INTERPRET="1", MOELORA_CPU="interpret")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Triton either interprets or compiles in one process, so each machine runs one of the two."""
+    if request.param == "cpu" and torch.cuda.is_available():
+        pytest.skip("Triton compiles on this machine; `-m gpu` runs the same test")
+    return torch.device(request.param)
