@@ -1,0 +1,1 @@
+"""From an adapter's file to factors packed for the pool."""

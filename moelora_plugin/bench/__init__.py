@@ -1,0 +1,1 @@
+"""`moelora bench`: base, stock and moelora side by side."""

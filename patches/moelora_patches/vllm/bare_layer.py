@@ -1,0 +1,72 @@
+"""vLLM's modular MoE kernel with no engine around it, for benchmarks and tests."""
+
+import torch
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.config import (
+    FusedMoEConfig,
+    FusedMoEParallelConfig,
+    RoutingMethodType,
+    biased_moe_quant_config,
+)
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
+from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
+    MoEPrepareAndFinalizeNoDPEPModular,
+)
+from vllm.v1.worker.workspace import init_workspace_manager, is_workspace_manager_initialized
+
+from moelora_kernels.layer import BaseWeights, Routing
+
+
+class BareLayer:
+    """Serves the base weights until `experts` is given a LoRA context, stock or ours."""
+
+    def __init__(
+        self,
+        base: BaseWeights,
+        top_k: int,
+        activation: str,
+        *,
+        weight_on_input: bool = False,
+        **config: float,
+    ) -> None:
+        experts, hidden, width = base.down.shape
+        if not is_workspace_manager_initialized():
+            init_workspace_manager(base.down.device)
+        moe_config = FusedMoEConfig(
+            num_experts=experts,
+            experts_per_token=top_k,
+            hidden_dim=hidden,
+            intermediate_size=width,
+            num_local_experts=experts,
+            num_logical_experts=experts,
+            # The host refuses to configure ungated experts off a GPU, but runs them.
+            activation=MoEActivation.SILU,
+            device=base.down.device,
+            routing_method=RoutingMethodType.Renormalize,
+            moe_parallel_config=FusedMoEParallelConfig.make_no_parallel(),
+            in_dtype=base.down.dtype,
+            has_bias=base.down_bias is not None,
+            **config,
+        )
+        moe_config.activation = self.activation = MoEActivation.from_str(activation)
+        self.experts = TritonExperts(
+            moe_config, biased_moe_quant_config(base.gate_up_bias, base.down_bias)
+        )
+        self._kernel = FusedMoEKernel(MoEPrepareAndFinalizeNoDPEPModular(), self.experts)
+        self._base, self._weight_on_input = base, weight_on_input
+
+    def __call__(
+        self, x: torch.Tensor, routing: Routing, expert_map: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return self._kernel.apply(
+            hidden_states=x,
+            w1=self._base.gate_up,
+            w2=self._base.down,
+            topk_weights=routing.weights,
+            topk_ids=routing.experts,
+            activation=self.activation,
+            global_num_experts=len(self._base.down if expert_map is None else expert_map),
+            expert_map=expert_map,
+            apply_router_weight_on_input=self._weight_on_input,
+        )

@@ -1,0 +1,91 @@
+"""One MoE layer three times over, on the same weights: base, stock LoRA and moelora."""
+
+import torch
+from vllm.config.lora import LoRAConfig
+from vllm.lora.layers import LoRAMapping
+from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
+from vllm.model_executor.layers.fused_moe.experts.lora_context import MoELoRAContext
+
+from moelora_kernels.layer import BaseWeights, LayerShape, LoraLayer
+from moelora_kernels.paths import TRITON
+from moelora_plugin.adapters.canonical import Factors
+from moelora_plugin.adapters.packing import LayerShard, pack
+from moelora_plugin.entry import apply_patches
+from moelora_plugin.plans import PlanTable
+from moelora_plugin.pool import Pool
+from moelora_plugin.token_slots import TokenSlots
+from moelora_patches.vllm.bare_layer import BareLayer
+from moelora_patches.vllm.stages import ExpertContext
+
+
+def _stock_context(
+    shape: LayerShape, adapter: list[Factors], slots: int, punica: PunicaWrapperGPU
+) -> MoELoRAContext:
+    gate, up, down = adapter
+    if shape.activation.interleaved:
+        # Stock's own best form for GPT-OSS: one slice, whose gate and up share an A.
+        first_a, first_b = [gate.a], [torch.stack([gate.b, up.b], 2).flatten(1, 2)]
+    else:
+        first_a, first_b = [gate.a, up.a], [gate.b, up.b]
+
+    def stacked(factors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        return tuple(factor.repeat(slots, 1, 1, 1) for factor in factors)
+
+    return MoELoRAContext(
+        w13_lora_a_stacked=stacked(first_a),
+        w13_lora_b_stacked=stacked(first_b),
+        w2_lora_a_stacked=stacked([down.a]),
+        w2_lora_b_stacked=stacked([down.b]),
+        adapter_enabled=torch.tensor([1] * slots + [0], dtype=torch.int32, device=down.a.device),
+        max_loras=slots,
+        top_k=shape.top_k,
+        w13_num_slices=len(first_a),
+        fully_sharded=False,
+        tp_rank=0,
+        tp_size=1,
+        local_num_experts=shape.experts,
+        punica_wrapper=punica,
+        use_tuned_config=False,
+    )
+
+
+class Contenders:
+    """Every slot holds its own copy of `adapter`."""
+
+    def __init__(
+        self,
+        shape: LayerShape,
+        base: BaseWeights,
+        adapter: list[Factors],
+        slots: int,
+        max_tokens: int,
+    ) -> None:
+        apply_patches("vllm")
+        device, rank = base.down.device, adapter[0].rank
+        activation = "swigluoai" if shape.activation.interleaved else "silu"
+        self.layers = {
+            name: BareLayer(base, shape.top_k, activation) for name in ("base", "stock", "moelora")
+        }
+        self._slot_adapters = list(range(1, slots + 1))
+
+        config = LoRAConfig(max_loras=slots, max_lora_rank=rank)
+        self._punica = PunicaWrapperGPU(max_tokens, max_tokens, device, lora_config=config)
+        stock = _stock_context(shape, adapter, slots, self._punica)
+        self.layers["stock"].experts.set_lora_context(stock)
+
+        shards = {"moe": LayerShard.whole(shape)}
+        packed = pack({"moe": adapter}, shards, shape.dtype)
+        pool = Pool(shards, slots, slots * len(packed.data), shape.dtype, device)
+        for slot in range(slots):
+            pool.place(slot, packed)
+        self.token_slots = TokenSlots(max_tokens, device)
+        # The rank limits that an engine started with --max-lora-rank alone has.
+        layer = LoraLayer(shape, pool.arena, pool.tables["moe"], 2 * rank, rank)
+        plans = PlanTable(shape, rank, max_tokens, device)
+        self.context = ExpertContext(layer, self.token_slots, plans, TRITON)
+        self.layers["moelora"].experts.set_lora_context(self.context)
+
+    def assign(self, token_adapters: list[int]) -> None:
+        self.token_slots.update(token_adapters, self._slot_adapters)
+        mapping = LoRAMapping(tuple(token_adapters), tuple(token_adapters[:1]), is_prefill=True)
+        self._punica.update_metadata(mapping, self._slot_adapters, len(self._slot_adapters) + 1, 1)

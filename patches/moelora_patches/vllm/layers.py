@@ -1,0 +1,92 @@
+"""Our fused-MoE LoRA layers. They own no weights: the manager binds them to the pool.
+
+vLLM tells its MoE wrappers apart by class name, so these keep the stock names.
+"""
+
+from typing import Any
+
+from torch import nn
+from vllm.lora import layers as stock
+
+from moelora_kernels.layer import BaseWeights, LayerShape
+from moelora_patches.vllm.stages import ExpertContext
+from moelora_patches.vllm.support import check_supported, describe_activation
+from moelora_plugin.adapters.canonical import ExpertGeometry
+from moelora_plugin.adapters.packing import LayerShard
+
+_NO_SLOT_WEIGHTS = "moelora's pool holds expert adapters. Load them through the LoRA manager."
+
+
+class PooledMoELayer(stock.FusedMoEWithLoRA):
+    def __init__(self, base_layer: Any) -> None:
+        check_supported(base_layer)
+        super().__init__(base_layer)
+
+    def create_lora_weights(
+        self, max_loras: int, lora_config: Any, model_config: Any = None
+    ) -> None:
+        routed, config = self.base_layer.routed_experts, self.moe_config
+        experts, hidden, width = routed.w2_weight.shape
+        host_experts = self._moe_kernel.fused_experts
+        activation = describe_activation(routed.activation, host_experts.activation_config)
+        self.shape = LayerShape(
+            experts,
+            config.experts_per_token,
+            hidden,
+            width,
+            routed.w2_weight.dtype,
+            activation,
+            routed.apply_router_weight_on_input,
+        )
+        stride = config.intermediate_size_per_partition_unpadded
+        self.geometry = ExpertGeometry(
+            config.num_logical_experts,
+            config.hidden_dim_unpadded,
+            stride * self.tp_size,
+            activation,
+            peft_swaps_factors=getattr(model_config, "model_type", "").startswith("llama4"),
+        )
+        places = range(experts) if routed.expert_map is None else routed.expert_map.tolist()
+        self.shard = LayerShard(
+            experts,
+            hidden,
+            width,
+            activation.gated,
+            local_expert={expert: local for expert, local in enumerate(places) if local >= 0},
+            columns=slice(self.tp_rank * stride, (self.tp_rank + 1) * stride),
+        )
+
+    @property
+    def base_weights(self) -> BaseWeights:
+        routed, experts = self.base_layer.routed_experts, self._moe_kernel.fused_experts
+        return BaseWeights(routed.w13_weight, routed.w2_weight, experts.w1_bias, experts.w2_bias)
+
+    def set_mapping(self, punica_wrapper: Any) -> None:
+        self.punica_wrapper = punica_wrapper
+
+    def bind(self, context: ExpertContext) -> None:
+        self._moe_kernel.fused_experts.set_lora_context(context)
+        # The host hangs a wrapped router on this wrapper, but the runner calls its own
+        # attribute, which would drop router LoRA.
+        for name, child in list(self._modules.items()):
+            if name != "base_layer" and isinstance(child, stock.BaseLayerWithLoRA):
+                setattr(self.base_layer, name, child)
+
+    def bypassed_modules(self) -> list[nn.Module]:
+        """Routers whose weights the runner reads directly, so that LoRA cannot reach them."""
+        runner = self.base_layer
+        return [runner.gate, runner.shared_expert_gate] if runner._fse_fuse_gate else []
+
+    def set_lora(self, index: int, lora_a: Any, lora_b: Any) -> None:
+        raise NotImplementedError(_NO_SLOT_WEIGHTS)
+
+    def reset_lora(self, index: int) -> None:
+        raise NotImplementedError(_NO_SLOT_WEIGHTS)
+
+
+class FusedMoEWithLoRA(PooledMoELayer):
+    """Takes the layers that stock's 2D class would, and adapters in any layout."""
+
+
+class FusedMoE3DWithLoRA(PooledMoELayer, stock.FusedMoE3DWithLoRA):
+    """Takes the layers that stock's 3D class would, and adapters in any layout."""

@@ -1,0 +1,91 @@
+"""The patches for vLLM 0.35, where MoE layers are MoERunners. Importing this changes nothing."""
+
+import sys
+from importlib.metadata import version
+
+from moelora_patches.patching import Patches, Seam, require
+from moelora_plugin import compat
+from moelora_plugin.hookspecs import hookimpl
+from moelora_plugin.registry import plugin_manager
+
+_EXPERTS = "vllm.model_executor.layers.fused_moe.experts.triton_moe:TritonExperts"
+_MANAGER = "vllm.lora.model_manager:LRUCacheLoRAModelManager"
+_WORKER_MANAGER = "vllm.lora.worker_manager:LRUCacheWorkerLoRAManager"
+
+_APPLY = Seam(
+    f"{_EXPERTS}.apply",
+    (
+        *("output", "hidden_states", "w1", "w2", "topk_weights", "topk_ids", "expert_map"),
+        *("workspace13", "workspace2"),
+    ),
+)
+_ACTIVATION = Seam(f"{_EXPERTS}.activation", ("activation", "output", "input"))
+_MOE_SUM = Seam(f"{_EXPERTS}.moe_sum", ("input", "output"))
+_LAYER_CLASSES = Seam("vllm.lora.utils:_all_lora_classes")
+_RUNNER_MANAGER = Seam("vllm.v1.worker.lora_model_runner_mixin:LRUCacheWorkerLoRAManager")
+_CACHE_FACTORS = Seam("vllm.envs:environment_variables")
+
+# What we replace, then what our subclasses override or call. An override whose original has
+# been renamed would never run, and would raise no error.
+SEAMS = (
+    _APPLY,
+    _ACTIVATION,
+    _MOE_SUM,
+    _LAYER_CLASSES,
+    _RUNNER_MANAGER,
+    _CACHE_FACTORS,
+    Seam(f"{_EXPERTS}.set_lora_context"),
+    Seam(f"{_EXPERTS}._lora_context"),
+    Seam("vllm.lora.layers:FusedMoEWithLoRA.create_lora_weights", ("max_loras", "lora_config")),
+    Seam("vllm.lora.layers:FusedMoEWithLoRA.set_mapping"),
+    Seam("vllm.lora.layers:FusedMoE3DWithLoRA.can_replace_layer", ("source_layer",)),
+    Seam("vllm.lora.lora_model:LoRAModel.from_lora_tensors", ("tensors", "weights_mapper")),
+    Seam("vllm.lora.peft_helper:PEFTHelper.validate_legal"),
+    Seam("vllm.lora.request:_TensorLoRARequest"),
+    Seam(f"{_MANAGER}.register_module", ("module_name", "module")),
+    Seam(f"{_MANAGER}._register_packed_modules"),
+    Seam(f"{_MANAGER}._create_merged_loras_inplace"),
+    Seam(f"{_MANAGER}._deactivate_adapter", ("lora_id",)),
+    Seam(f"{_MANAGER}._set_adapter_mapping", ("mapping",)),
+    Seam(f"{_MANAGER}._match_target_modules", ("module_name",)),
+    Seam(f"{_MANAGER}._get_text_lora_names", ("module_name",)),
+    Seam(f"{_MANAGER}._validate_classification_head_lora"),
+    Seam(f"{_WORKER_MANAGER}._load_adapter", ("lora_request",)),
+    Seam(f"{_WORKER_MANAGER}._manager_cls"),
+)
+
+_patches = Patches()
+
+
+@hookimpl(trylast=True)
+def moelora_layer_classes(host: str) -> list[type]:
+    from moelora_patches.vllm.layers import FusedMoE3DWithLoRA, FusedMoEWithLoRA
+
+    return [FusedMoEWithLoRA, FusedMoE3DWithLoRA] if host == "vllm" else []
+
+
+def apply() -> None:
+    if _patches:
+        return
+    require(SEAMS, compat.remedy("vllm"))
+    from moelora_patches.vllm import stages
+    from moelora_patches.vllm.worker_manager import WorkerManager
+
+    hooks, this_module = plugin_manager(), sys.modules[__name__]
+    if not hooks.is_registered(this_module):
+        hooks.register(this_module)
+    classes = [one for some in hooks.hook.moelora_layer_classes(host="vllm") for one in some]
+    # vLLM's compile cache is keyed on its environment variables, not on which layers it traced.
+    names = [f"{one.__module__}.{one.__qualname__}" for one in classes]
+    salt = " ".join([version("moelora"), __name__, *names])
+
+    _patches.replace(_CACHE_FACTORS, lambda known: {**known, "MOELORA_BUILD": lambda: salt})
+    _patches.replace(_LAYER_CLASSES, lambda stock: (*classes, *stock))
+    _patches.replace(_RUNNER_MANAGER, lambda _: WorkerManager)
+    _patches.replace(_APPLY, stages.decorate_apply)
+    _patches.replace(_ACTIVATION, stages.decorate_activation)
+    _patches.replace(_MOE_SUM, stages.decorate_moe_sum)
+
+
+def undo() -> None:
+    _patches.undo()
