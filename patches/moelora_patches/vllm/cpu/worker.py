@@ -6,10 +6,10 @@ import vllm.v1.worker.cpu.shm  # noqa: F401
 # isort: split
 from contextlib import AbstractContextManager, nullcontext
 
-import psutil
 import torch
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.oracle import unquantized
+from vllm.utils.cpu_resource_utils import get_memory_node_info
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu.model_runner import CPUModelRunner
@@ -60,7 +60,7 @@ class NoGpuWorker(Worker):
         # One block to round up to, and one that vLLM keeps for padding.
         request_bytes = (model.max_model_len + 2 * self.cache_config.block_size) * token_bytes
         wanted = min(self.scheduler_config.max_num_seqs * request_bytes, _MAX_DEFAULT_CACHE_BYTES)
-        affordable = psutil.virtual_memory().available // (2 * parallel.world_size)
+        affordable = get_memory_node_info().available_memory // (2 * parallel.world_size)
         return min(max(wanted, request_bytes), affordable)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
