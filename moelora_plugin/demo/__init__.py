@@ -1,0 +1,1 @@
+"""`moelora demo`: train two toy adapters, and serve them through real vLLM."""

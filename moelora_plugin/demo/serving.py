@@ -1,0 +1,57 @@
+"""Runs the demo's batch in a vLLM process of its own, whose logs show only if it fails."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moelora_plugin.errors import SetupError
+from moelora_plugin.settings import CpuMode, cpu_mode
+
+_DRIVER = "moelora_patches.vllm.demo_driver"
+_LOG_LINES_SHOWN = 60
+
+
+def choose_device() -> tuple[CpuMode, str]:
+    """The mode to serve in, and its description. A MOELORA_CPU that the user set stands."""
+    mode = cpu_mode()
+    if mode is CpuMode.INTERPRET:
+        return mode, "the CPU, in Triton's interpreter"
+    if mode is CpuMode.OFF and torch.cuda.is_available():
+        return mode, torch.cuda.get_device_name()
+    return CpuMode.TORCH, "the CPU, in plain torch"
+
+
+def serve(job: dict[str, Any], mode: CpuMode, folder: Path) -> dict[str, Any]:
+    job_file, result_file = folder / "job.json", folder / "result.json"
+    job_file.write_text(json.dumps(job))
+    environment = os.environ | {
+        "MOELORA": "1",
+        "MOELORA_CPU": mode.value,
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        # With the engine in the driver's process, all requests enter the same first step.
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        # FlashInfer's sampler compiles on first use, and needs the CUDA toolkit for it.
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    }
+    engine = subprocess.run(
+        [sys.executable, "-m", _DRIVER, job_file, result_file],
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    if not result_file.exists():
+        print("", *engine.stdout.splitlines()[-_LOG_LINES_SHOWN:], sep="\n", file=sys.stderr)
+        advice = " To leave the GPU out, set MOELORA_CPU=1." if mode is CpuMode.OFF else ""
+        raise SetupError(
+            f"vLLM stopped with status {engine.returncode}; its log above has the cause.{advice}"
+        )
+    return json.loads(result_file.read_text())
