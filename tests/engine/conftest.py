@@ -1,0 +1,62 @@
+"""Tests of real vLLM engines, each in a process of its own."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+from offline import Launcher
+from parity import Toy
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--full-matrix",
+        action="store_true",
+        help="test every family in every CPU mode, offline and through vllm serve",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full_matrix: runs only with --full-matrix")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full-matrix", default=False):
+        left_out = [item for item in items if item.get_closest_marker("full_matrix")]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture(scope="session")
+def toys(tmp_path_factory):
+    """toys(family) gives that family's tiny model."""
+    # Threads only slow tensors this small, above all when test workers share the cores.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield functools.cache(lambda family: Toy(family, tmp_path_factory.mktemp(family)))
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def launchers(tmp_path_factory):
+    """launchers(mode) gives the launcher of that mode's engines."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def launcher(mode):
+            folder = tmp_path_factory.mktemp(mode)
+            return stack.enter_context(contextlib.closing(Launcher(mode, folder)))
+
+        yield launcher
+
+
+@pytest.fixture(scope="session")
+def start(launchers, tmp_path_factory):
+    """`with start(toy, mode, **options) as engine` runs an offline engine."""
+
+    def start_engine(toy, mode, selected=True, **options):
+        log = tmp_path_factory.mktemp("engine") / "engine.log"
+        return launchers(mode).engine(toy.path, toy.family, log, selected, **options)
+
+    return start_engine

@@ -1,0 +1,117 @@
+"""The engine side of the offline tests: imports vLLM once, then forks a process per engine."""
+
+import json
+import os
+import socket
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+
+class Probe:
+    """Methods added to vLLM's worker."""
+
+    def moe_layer_classes(self):
+        from vllm.lora.layers.fused_moe import FusedMoEWithLoRA
+
+        layers = [m for m in self.get_model().modules() if isinstance(m, FusedMoEWithLoRA)]
+        return [f"{type(layer).__module__}.{type(layer).__name__}" for layer in layers]
+
+    def add_lora_from_tensors(self, name, number, folder):
+        from safetensors.torch import load_file
+        from vllm.lora.request import _TensorLoRARequest
+
+        request = _TensorLoRARequest(
+            name,
+            number,
+            "not-on-disk",
+            _lora_tensors=load_file(Path(folder, "adapter_model.safetensors")),
+            _peft_config=json.loads(Path(folder, "adapter_config.json").read_text()),
+        )
+        return self.add_lora(request)
+
+
+class Commands:
+    def start(self, selected, **options):
+        from vllm import LLM
+        from vllm.model_executor.models import registry
+
+        # vLLM would import itself once more, in a subprocess, only to inspect the model's class.
+        registry._run_in_subprocess = lambda function: function()
+        os.environ["MOELORA"] = str(int(selected))
+        self.llm = LLM(worker_extension_cls="engine_process.Probe", **options)
+
+    def generate(self, prompts, adapters, **sampling):
+        from vllm import SamplingParams
+        from vllm.lora.request import LoRARequest
+
+        results = self.llm.generate(
+            [{"prompt_token_ids": prompt} for prompt in prompts],
+            SamplingParams(**sampling),
+            lora_request=[adapter and LoRARequest(*adapter) for adapter in adapters],
+            use_tqdm=False,
+        )
+        answers = []
+        for result in results:
+            output = result.outputs[0]
+            steps = [*(result.prompt_logprobs or []), *(output.logprobs or [])]
+            logprobs = [{t: entry.logprob for t, entry in step.items()} for step in steps if step]
+            answers.append((list(output.token_ids), logprobs))
+        return answers
+
+    def add_lora(self, *fields, **options):
+        from vllm.lora.request import LoRARequest
+
+        return self.llm.llm_engine.add_lora(LoRARequest(*fields, **options))
+
+    def on_engine(self, method, *args):
+        return getattr(self.llm.llm_engine, method)(*args)
+
+    def on_workers(self, method, *args):
+        return self.llm.collective_rpc(method, args=args)
+
+    def compilation(self):
+        config = self.llm.llm_engine.vllm_config.compilation_config
+        return config.mode.name, config.cudagraph_mode.name
+
+    def stop(self):
+        if hasattr(self, "llm"):
+            self.llm.llm_engine.engine_core.shutdown()
+
+
+def _obey(connection):
+    commands, name = Commands(), None
+    while name != "stop":
+        name, args, kwargs = connection.recv()
+        try:
+            reply = True, getattr(commands, name)(*args, **kwargs)
+        except Exception as error:
+            traceback.print_exc()
+            reply = False, f"{type(error).__name__}: {error}"
+        connection.send(reply)
+
+
+def _fork_engines(control):
+    # A process that has touched CUDA cannot fork, so GPU engines import for themselves.
+    if os.environ["MOELORA_CPU"] != "0":
+        from vllm import LLM  # noqa: F401
+
+        # isort: split
+        import moelora_patches.vllm.cpu.worker  # noqa: F401
+
+    while descriptors := socket.recv_fds(control, 1, 2)[1]:
+        pipe, log = descriptors
+        if os.fork() == 0:
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            try:
+                _obey(Connection(pipe))
+            finally:
+                os._exit(0)
+        os.close(pipe)
+        os.close(log)
+
+
+if __name__ == "__main__":
+    _fork_engines(socket.socket(fileno=int(sys.argv[1])))

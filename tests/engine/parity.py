@@ -1,0 +1,99 @@
+"""Requests whose right answer is beyond doubt, and the check of an engine's answers."""
+
+import random
+from dataclasses import dataclass
+
+from toy_adapters import make_adapter
+from toy_models import VOCABULARY, make_model
+
+from moelora_plugin.demo.reference import Reference, score
+
+TOLERANCE = 0.02
+NEW_TOKENS = 3
+TOP_LOGPROBS = 5
+# Several times what float16 rounding moves a router logit and a logprob.
+_ROUTER_MARGIN = 0.02
+_TOKEN_MARGIN = 0.05
+
+
+@dataclass(frozen=True)
+class Case:
+    adapter: str | None
+    path: str | None
+    prompt: list[int]
+    continuation: list[int]
+    reference: Reference
+    base_reference: Reference
+
+
+class Toy:
+    """A tiny model on disk, whose adapters and cases are made on first use."""
+
+    def __init__(self, family, folder):
+        self.family = family
+        self.folder = folder
+        self.path = str(folder / "base")
+        self._models = {None: make_model(family, self.path)}
+        self._cases = {}
+
+    def model(self, adapter):
+        if adapter not in self._models:
+            self._models[adapter] = make_adapter(adapter, self.model(None), self.folder / adapter)
+        return self._models[adapter]
+
+    def adapter_path(self, adapter):
+        self.model(adapter)
+        return adapter and str(self.folder / adapter)
+
+    def case(self, adapter, length=10):
+        if (adapter, length) not in self._cases:
+            self._cases[adapter, length] = self.case_against(self.model(adapter), adapter, length)
+        return self._cases[adapter, length]
+
+    def case_against(self, model, adapter, length=10):
+        """A request for `adapter` that should be answered as `model` answers it."""
+        tokens = _tokens_without_ties(model, length, random.Random(f"{adapter} {length}"))
+        return Case(
+            adapter,
+            self.adapter_path(adapter),
+            tokens[:length],
+            tokens[length:],
+            score(model, tokens),
+            score(self.model(None), tokens),
+        )
+
+
+def _tokens_without_ties(model, length, rng):
+    """A prompt and its greedy continuation, in which rounding can change no choice."""
+    tokens = [rng.randrange(1, VOCABULARY) for _ in range(length)]
+    for _ in range(2000):
+        reference = score(model, tokens)
+        ties = (reference.router_margins < _ROUTER_MARGIN).nonzero().flatten().tolist()
+        best = reference.logprobs[-1].topk(2)
+        if ties or best.values[0] - best.values[1] < _TOKEN_MARGIN:
+            del tokens[length:]
+            tokens[min([*ties, length - 1])] = rng.randrange(1, VOCABULARY)
+        elif len(tokens) == length + NEW_TOKENS:
+            return tokens
+        else:
+            tokens.append(int(best.indices[0]))
+    raise AssertionError("every prompt tried has a tie")
+
+
+def assert_matches_peft(engine, cases, tolerance=TOLERANCE):
+    """Serves `cases` together, and checks every position of the prompts and the continuations."""
+    answers = engine.generate(cases)
+    failures = []
+    for case, (tokens, logprobs) in zip(cases, answers, strict=True):
+        assert len(logprobs) == len(case.prompt) + NEW_TOKENS - 1
+        distance = case.reference.distance(logprobs)
+        from_base = case.base_reference.distance(logprobs)
+        line = (
+            f"{engine.label}, {case.adapter or 'base'}, {len(case.prompt)} tokens: "
+            f"{distance:.4f} from PEFT, {from_base:.2f} from the base model"
+        )
+        print(line)
+        moved = case.adapter is None or from_base > 10 * TOLERANCE
+        if not (tokens == case.continuation and distance <= tolerance and moved):
+            failures.append(f"{line}; tokens {tokens}, expected {case.continuation}")
+    assert not failures, "\n".join(failures)

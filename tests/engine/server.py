@@ -1,0 +1,108 @@
+"""`vllm serve` on a loopback port, driven from a test."""
+
+import contextlib
+import json
+import socket
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+from launching import TIMEOUT_SECONDS, announcements, end, engine_options, launch, tail
+from parity import NEW_TOKENS, TOP_LOGPROBS
+
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@contextlib.contextmanager
+def serve(toy, mode, adapters, folder):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    options = engine_options(mode, host="127.0.0.1", port=port, served_model_name="base")
+    arguments = ["-m", "vllm.entrypoints.cli.main", "serve", toy.path, *_flags(options)]
+    arguments += ["--lora-modules", *(f"{name}={toy.adapter_path(name)}" for name in adapters)]
+    server = Server(port, f"{toy.family}, {mode}, serve", folder / "server.log")
+    process = launch(arguments, mode, server.log, {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"})
+    try:
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while not server.is_healthy():
+            assert process.poll() is None and time.monotonic() < deadline, tail(server.log)
+            time.sleep(0.5)
+        yield server
+    finally:
+        end(process)
+
+
+def _flags(options):
+    for name, value in options.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{flag}" if value else f"--no-{flag}"
+        else:
+            yield f"--{flag}={json.dumps(value) if isinstance(value, dict) else value}"
+
+
+class Server:
+    def __init__(self, port, label, log):
+        self.label = label
+        self.log = log
+        self._url = f"http://127.0.0.1:{port}"
+
+    def request(self, route, **body):
+        """(status, text). Posts when there is a body."""
+        data = json.dumps(body).encode() if body else None
+        request = urllib.request.Request(
+            self._url + route, data, {"Content-Type": "application/json"}
+        )
+        try:
+            with _DIRECT.open(request, timeout=TIMEOUT_SECONDS) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def is_healthy(self):
+        try:
+            return self.request("/health")[0] == 200
+        except OSError:
+            return False
+
+    def models(self):
+        return {model["id"] for model in json.loads(self.request("/v1/models")[1])["data"]}
+
+    def load(self, name, path, **options):
+        return self.request("/v1/load_lora_adapter", lora_name=name, lora_path=str(path), **options)
+
+    def generate(self, cases):
+        with ThreadPoolExecutor(len(cases)) as clients:
+            return list(clients.map(self._complete, cases))
+
+    def _complete(self, case):
+        status, text = self.request(
+            "/v1/completions",
+            model=case.adapter or "base",
+            prompt=case.prompt,
+            temperature=0,
+            max_tokens=NEW_TOKENS,
+            ignore_eos=True,
+            logprobs=TOP_LOGPROBS,
+            prompt_logprobs=TOP_LOGPROBS,
+            return_tokens_as_token_ids=True,
+        )
+        assert status == 200, f"{text}\n{tail(self.log)}"
+        (choice,) = json.loads(text)["choices"]
+        prompt = [
+            {int(token): entry["logprob"] for token, entry in step.items()}
+            for step in choice["prompt_logprobs"][1:]
+        ]
+        generated = [
+            {_token_id(token): logprob for token, logprob in step.items()}
+            for step in choice["logprobs"]["top_logprobs"]
+        ]
+        return [_token_id(token) for token in choice["logprobs"]["tokens"]], prompt + generated
+
+    def assert_moelora_serves(self):
+        assert len(announcements(self.log)) == 1, tail(self.log)
+
+
+def _token_id(token):
+    return int(token.removeprefix("token_id:"))

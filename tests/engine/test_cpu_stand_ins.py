@@ -1,0 +1,73 @@
+"""The torch stand-ins that no tiny model reaches, against vLLM's own layers and kernels."""
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs the CPU platform")
+
+
+@pytest.fixture(autouse=True)
+def host():
+    import vllm._custom_ops  # noqa: F401
+    from vllm.config import VllmConfig, set_current_vllm_config
+
+    torch.manual_seed(0)
+    with set_current_vllm_config(VllmConfig()):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments", "layer", "layer_arguments"),
+    [
+        ("silu_and_mul", (), "SiluAndMul", ()),
+        ("gelu_and_mul", (), "GeluAndMul", ("none",)),
+        ("gelu_tanh_and_mul", (), "GeluAndMul", ("tanh",)),
+        ("swigluoai_and_mul", (), "SwigluOAIAndMul", ()),
+        ("silu_and_mul_with_clamp", (3.0, 1.5, 1.0), "SiluAndMulWithClamp", (3.0, 1.5, 1.0)),
+    ],
+)
+def test_activations(op, arguments, layer, layer_arguments):
+    from vllm.model_executor.layers import activation
+
+    gate_up, out = 6 * torch.randn(9, 32), torch.empty(9, 16)
+    getattr(torch.ops._C, op)(out, gate_up, *arguments)
+    expected = getattr(activation, layer)(*layer_arguments).forward_native(gate_up)
+    torch.testing.assert_close(out, expected)
+
+
+def test_sigmoid_routing_chooses_with_the_bias_and_weighs_without():
+    from vllm._custom_ops import topk_sigmoid
+
+    logits = torch.tensor([[0.2, 0.6, 0.5, 0.1]] * 2).logit()
+    bias, is_padding = torch.tensor([0.7, 0, 0, 0]), torch.tensor([False, True])
+    weights, (ids, rows) = torch.empty(2, 2), torch.empty(2, 2, 2, dtype=torch.int32)
+    topk_sigmoid(weights, ids, rows, logits, True, bias, 2.0, is_padding)
+    assert ids.tolist() == [[0, 1], [-1, -1]]
+    assert weights[0].tolist() == pytest.approx([0.5, 1.5])
+
+
+@pytest.mark.parametrize("assignment", ["naive", "sorted", "half of the experts elsewhere"])
+def test_the_torch_gemm_matches_the_triton_kernel(assignment):
+    import triton.language as tl
+    from moelora_patches.vllm.cpu.expert_gemm import expert_gemm
+    from vllm.model_executor.layers.fused_moe.fused_moe import (
+        _prepare_expert_assignment,
+        invoke_fused_moe_triton_kernel,
+    )
+
+    tokens, experts, top_k = 2 if assignment == "naive" else 40, 16, 2
+    config = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 32, "BLOCK_SIZE_K": 32, "GROUP_SIZE_M": 1}
+    router_weights, ids = torch.rand(tokens, experts).topk(top_k)
+    expert_map = (torch.arange(experts) - 8).clamp(min=-1).int() if "half" in assignment else None
+    grouping = _prepare_expert_assignment(ids.int(), config, tokens, top_k, experts, expert_map)
+    assert (grouping[0] is None) == (assignment == "naive")
+    x, weights, bias = torch.randn(tokens, 24), torch.randn(experts, 20, 24), torch.randn(16, 20)
+    unquantised = dict.fromkeys(
+        ("use_fp8_w8a8", "use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16", "per_channel_quant"),
+        False,
+    )
+    ours, theirs = torch.full((2, tokens, top_k, 20), torch.nan)
+    for gemm, out in ((expert_gemm, ours), (invoke_fused_moe_triton_kernel, theirs)):
+        arguments = x, weights, out, None, None, router_weights, *grouping, True, top_k, config
+        gemm(*arguments, compute_type=tl.float32, B_bias=bias, **unquantised)
+    torch.testing.assert_close(ours, theirs)

@@ -1,0 +1,148 @@
+"""Everything that vLLM's LoRA manager offers, through an offline engine."""
+
+import copy
+import dataclasses
+import re
+import shutil
+
+import pytest
+from offline import EngineError
+from parity import TOLERANCE, assert_matches_peft
+
+from moelora_plugin.demo.reference import score
+
+
+@pytest.fixture(scope="module")
+def toy(toys):
+    return toys("qwen3_moe")
+
+
+def changed(toy, adapter, part, change):
+    """The reference model with `change` applied to each LoRA weight whose name matches `part`."""
+    model = copy.deepcopy(toy.model(adapter))
+    weights = [w for name, w in model.named_parameters() if "lora_" in name and part in name]
+    assert weights
+    for weight in weights:
+        weight.data = change(weight.data)
+    return model
+
+
+class TestCache:
+    """Two slots, and room for three loaded adapters."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def shared_engine(cls, toy, start):
+        with start(toy, "torch", max_loras=2, max_cpu_loras=3) as engine:
+            engine.assert_moelora_serves()
+            assert not engine.loaded(), "a warm-up adapter stayed behind"
+            yield engine
+
+    @pytest.fixture
+    def engine(self, shared_engine):
+        yield shared_engine
+        for name in shared_engine.loaded():
+            shared_engine.remove(name)
+
+    def test_add_list_and_remove(self, toy, engine):
+        assert engine.add("fused", toy.adapter_path("fused"))
+        assert engine.add("per_expert", toy.adapter_path("per_expert"))
+        assert engine.loaded() == {"fused", "per_expert"}
+        assert engine.remove("fused")
+        assert not engine.remove("fused")
+        assert engine.loaded() == {"per_expert"}
+        assert_matches_peft(engine, [toy.case("per_expert"), toy.case(None)])
+
+    def test_a_reused_slot_keeps_nothing_of_the_adapter_before(self, toy, engine):
+        assert_matches_peft(engine, [toy.case("all_linear")])
+        engine.remove("all_linear")
+        assert_matches_peft(engine, [toy.case("per_expert_sparse")])
+
+    def test_the_least_recently_used_is_evicted(self, toy, engine):
+        for name in ("fused", "per_expert", "down_only", "fused", "all_linear"):
+            assert_matches_peft(engine, [toy.case(name)])
+        assert engine.loaded() == {"down_only", "fused", "all_linear"}
+
+    def test_one_call_may_name_more_adapters_than_fit(self, toy, engine):
+        names = ("fused", "per_expert", None, "down_only", "all_linear", "gate_up_only", "fused")
+        assert_matches_peft(engine, [toy.case(name) for name in names])
+        assert len(engine.loaded()) == 3
+
+    def test_a_pinned_adapter_outlives_eviction(self, toy, engine):
+        engine.add("fused", toy.adapter_path("fused"))
+        assert engine.pin("fused")
+        for name in ("per_expert", "down_only", "all_linear"):
+            assert_matches_peft(engine, [toy.case(name)])
+        assert engine.loaded() == {"fused", "down_only", "all_linear"}
+        assert_matches_peft(engine, [toy.case("fused")])
+
+    def test_pinning_activates_an_adapter_that_lost_its_slot(self, toy, engine):
+        for name in ("fused", "per_expert", "down_only"):
+            engine.add(name, toy.adapter_path(name))
+        assert engine.pin("fused")
+        assert_matches_peft(engine, [toy.case("fused"), toy.case("per_expert")])
+
+    def test_only_load_inplace_reads_the_folder_again(self, toy, engine, tmp_path):
+        old, new = (
+            dataclasses.replace(toy.case(name), adapter="policy", path=str(tmp_path))
+            for name in ("fused_with_attention", "per_expert")
+        )
+        shutil.copytree(toy.adapter_path("fused_with_attention"), tmp_path, dirs_exist_ok=True)
+        engine.add("policy", tmp_path)
+        shutil.copytree(toy.adapter_path("per_expert"), tmp_path, dirs_exist_ok=True)
+        engine.add("policy", tmp_path)
+        assert_matches_peft(engine, [old])
+        engine.add("policy", tmp_path, load_inplace=True)
+        assert_matches_peft(engine, [new])
+
+    @pytest.mark.parametrize("adapter", ["per_expert", "all_linear"])
+    def test_a_request_of_tensors_needs_no_file(self, toy, engine, adapter):
+        case = toy.case(adapter)
+        request = adapter, engine.number(adapter), case.path
+        assert engine.call("on_workers", "add_lora_from_tensors", *request) == [True]
+        assert_matches_peft(engine, [dataclasses.replace(case, path="not-on-disk")])
+
+    def test_a_rank_over_the_limit_is_refused_and_evicts_nothing(self, toy, engine):
+        kept = {"fused", "per_expert", "down_only"}
+        for name in kept:
+            engine.add(name, toy.adapter_path(name))
+        with pytest.raises(EngineError, match=r"rank 32.*max.lora.rank"):
+            engine.add("rank_32", toy.adapter_path("rank_32"))
+        assert engine.loaded() == kept
+        assert_matches_peft(engine, [toy.case("fused")])
+
+
+def test_max_expert_lora_rank_is_strict(toy, start):
+    with start(toy, "torch", max_lora_rank=32, max_expert_lora_rank=16) as engine:
+        engine.assert_moelora_serves()
+        # Only its gate_up is over the limit, at the doubled rank that is otherwise allowed.
+        with pytest.raises(EngineError, match=r"rank 32.*max.expert.lora.rank"):
+            engine.add("all_linear", toy.adapter_path("all_linear"))
+        assert_matches_peft(engine, [toy.case("fused"), toy.case("per_expert")])
+
+
+def test_lora_dtype_is_the_precision_of_the_weights(toy, start):
+    rounded = changed(toy, "fused", "experts", lambda weight: weight.bfloat16().float())
+    case = toy.case_against(rounded, "fused")
+    with start(toy, "torch", dtype="float32", lora_dtype="bfloat16") as engine:
+        engine.assert_moelora_serves()
+        assert_matches_peft(engine, [case])
+        ((tokens, logprobs),) = engine.generate([case])
+    unrounded = score(toy.model("fused"), case.prompt + tokens)
+    assert 3 * case.reference.distance(logprobs) < unrounded.distance(logprobs)
+
+
+@pytest.mark.parametrize(
+    ("targets", "excluded"), [(["experts"], "self_attn"), (["qkv_proj", "o_proj"], "experts")]
+)
+def test_target_modules_leaves_the_rest_out_with_one_warning(toy, start, targets, excluded):
+    adapter = "fused_with_attention"
+    case = toy.case_against(changed(toy, adapter, excluded, lambda weight: 0 * weight), adapter)
+    whole = score(toy.model(adapter), case.prompt + case.continuation)
+    assert (whole.logprobs - case.reference.logprobs).abs().max() > 10 * TOLERANCE
+    with start(toy, "torch", lora_target_modules=targets) as engine:
+        assert bool(engine.moe_layer_classes()) == ("experts" in targets)
+        already_logged = len(engine.log.read_text())
+        assert_matches_peft(engine, [case])
+        warnings = re.findall("WARNING.*target.modules.*", engine.log.read_text()[already_logged:])
+    assert len(warnings) == 1

@@ -1,0 +1,117 @@
+"""Logprobs through real vLLM against float32 transformers and PEFT."""
+
+import re
+
+import pytest
+from launching import announcements
+from offline import EngineError
+from parity import assert_matches_peft
+from server import serve
+
+FAMILIES = ("qwen3_moe", "mixtral", "granitemoe")
+MIXED = ("per_expert", "fused_with_attention", "all_linear")
+SWAPPED_IN = ("down_only", "per_expert_sparse", "gate_up_only")
+LONG_PROMPT = 136
+
+
+def matrix(default):
+    """Every family in every mode. CPU pairs outside `default` need --full-matrix."""
+    for family in FAMILIES:
+        yield pytest.param(family, "gpu", marks=pytest.mark.gpu)
+        for mode in ("torch", "interpret"):
+            marks = () if (family, mode) in default else pytest.mark.full_matrix
+            yield pytest.param(family, mode, marks=marks)
+
+
+def check_mixed_batch_and_swaps(engine, toy):
+    # Decode steps must take the staged path, and the long prompts the fused one.
+    staged_limit = re.search(r"staged to (\d+) tokens, fused", announcements(engine.log)[0])
+    assert staged_limit and 5 <= int(staged_limit[1]) < LONG_PROMPT
+    mixed = [toy.case(name) for name in (None, *MIXED)]
+    assert_matches_peft(engine, [toy.case("per_expert", LONG_PROMPT), *mixed])
+    # There are three slots, so these evict the first three, and then give way to them again.
+    swapped_in = [toy.case(name) for name in SWAPPED_IN]
+    assert_matches_peft(engine, [toy.case("gate_up_only", LONG_PROMPT), *swapped_in])
+    assert_matches_peft(engine, mixed[::-1])
+
+
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    list(matrix([*((family, "torch") for family in FAMILIES), ("qwen3_moe", "interpret")])),
+)
+def test_offline(toys, start, family, mode):
+    toy = toys(family)
+    with start(toy, mode) as engine:
+        engine.assert_moelora_serves()
+        if mode == "gpu":
+            assert engine.call("compilation") == ("VLLM_COMPILE", "FULL_AND_PIECEWISE")
+        check_mixed_batch_and_swaps(engine, toy)
+        assert_matches_peft(engine, [toy.case(None)])
+
+
+@pytest.mark.parametrize(("family", "mode"), list(matrix([("granitemoe", "interpret")])))
+def test_serve(toys, tmp_path, family, mode):
+    toy = toys(family)
+    with serve(toy, mode, MIXED + SWAPPED_IN, tmp_path) as server:
+        server.assert_moelora_serves()
+        check_mixed_batch_and_swaps(server, toy)
+
+
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [
+        ("qwen2_moe", "torch"),
+        ("glm4_moe", "torch"),
+        pytest.param("glm4_moe", "interpret", marks=pytest.mark.full_matrix),
+        pytest.param("glm4_moe", "gpu", marks=pytest.mark.gpu),
+    ],
+)
+def test_shared_experts_beside_routed_ones(toys, start, family, mode):
+    toy = toys(family)
+    assert any("shared_expert" in name for name in lora_weights(toy, "shared_and_routed"))
+    with start(toy, mode) as engine:
+        engine.assert_moelora_serves()
+        cases = [toy.case(None), toy.case("per_expert"), toy.case("shared_and_routed", LONG_PROMPT)]
+        assert_matches_peft(engine, cases)
+
+
+@pytest.mark.parametrize(
+    "mode", ["torch", pytest.param("interpret", marks=pytest.mark.full_matrix)]
+)
+def test_interleaved_experts_with_biases(toys, start, mode):
+    toy = toys("gpt_oss")
+    with start(toy, mode) as engine:
+        engine.assert_moelora_serves("FusedMoE3DWithLoRA")
+        cases = [toy.case(name) for name in (None, "fused_with_attention", "gate_up_only")]
+        assert_matches_peft(engine, [*cases, toy.case("fused", LONG_PROMPT)])
+
+
+def test_tensor_parallel(toys, start):
+    toy = toys("qwen3_moe")
+    with start(toy, "torch", tensor_parallel_size=2) as engine:
+        assert len(engine.call("on_workers", "moe_layer_classes")) == 2
+        engine.assert_moelora_serves()
+        check_mixed_batch_and_swaps(engine, toy)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_all_linear_has_a_router_and_a_doubled_gate_up(toys, family):
+    """Holds PEFT to the layout that the tests above rely on it to write."""
+    weights = lora_weights(toys(family), "all_linear")
+    layer = "base_model.model.model.layers.0.mlp"
+    experts = len(weights[f"{layer}.gate.lora_B.default.weight"])
+    assert len(weights[f"{layer}.experts.base_layer.lora_A.default.weight"]) == experts * 32
+    assert len(weights[f"{layer}.experts.lora_A.default.weight"]) == experts * 16
+
+
+@pytest.mark.gpu
+def test_a_quantised_base_is_refused_by_name(toys, start):
+    with (
+        pytest.raises(EngineError, match=r"SetupError.*fp8"),
+        start(toys("qwen3_moe"), "gpu", quantization="fp8", dtype="bfloat16"),
+    ):
+        pass
+
+
+def lora_weights(toy, adapter):
+    return {name: w for name, w in toy.model(adapter).named_parameters() if "lora_" in name}

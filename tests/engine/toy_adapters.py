@@ -1,0 +1,111 @@
+"""Random adapters in each layout. PEFT writes every file, and computes every reference."""
+
+import copy
+import warnings
+import zlib
+
+import torch
+from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
+
+_BOTH = ["experts.gate_up_proj", "experts.down_proj"]
+# The families whose routed experts and router PEFT's "all-linear" reaches by itself.
+_CONVERTED = ("qwen3_moe", "mixtral", "glm4_moe")
+
+
+def make_adapter(name, base, path):
+    """Saves the adapter `name` at `path`, and returns a float32 model that has it."""
+    torch.manual_seed(zlib.crc32(name.encode()))
+    model = copy.deepcopy(base)
+    family = base.config.model_type
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="peft")
+        if name.startswith("per_expert"):
+            return _per_expert(name, model, path)
+        return _saved(model, LoraConfig(**_fused_settings(name, family)), path)
+
+
+def _fused_settings(name, family):
+    experts_only = {"target_modules": [], "target_parameters": _BOTH}
+    return {
+        "fused_with_attention": {
+            "r": 8,
+            "lora_alpha": 4,
+            "use_rslora": True,
+            "target_modules": ["q_proj", "v_proj", "o_proj"],
+            "target_parameters": _BOTH,
+            "rank_pattern": {"experts.down_proj": 3},
+            "alpha_pattern": {"experts.gate_up_proj": 12},
+        },
+        "all_linear": {
+            "r": 16,
+            "lora_alpha": 32,
+            "target_modules": "all-linear",
+            "target_parameters": None if family in _CONVERTED else _BOTH,
+        },
+        "fused": experts_only | {"r": 8, "lora_alpha": 16},
+        "shared_and_routed": {
+            "r": 4,
+            "lora_alpha": 8,
+            "target_modules": r".*\.shared_experts?\.(gate|up|down)_proj",
+            "target_parameters": _BOTH,
+        },
+        # PEFT saves both of these under the same keys.
+        "gate_up_only": experts_only | {"r": 5, "target_parameters": _BOTH[:1]},
+        "down_only": experts_only | {"r": 1, "lora_alpha": 2, "target_parameters": _BOTH[1:]},
+        "rank_32": experts_only | {"r": 32},
+    }[name]
+
+
+def _saved(model, config, path):
+    adapted = get_peft_model(model, config)
+    for layer in adapted.modules():
+        if isinstance(layer, LoraLayer):
+            a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+            torch.nn.init.normal_(a, std=a.shape[1] ** -0.5)
+            # Whatever its rank and scale, the change is half the size of the weight.
+            std = 0.5 / layer.r["default"] ** 0.5 / layer.scaling["default"]
+            torch.nn.init.normal_(b, std=std)
+    adapted.save_pretrained(path, save_embedding_layers=False)
+    return adapted.eval()
+
+
+def _per_expert(adapter, model, path):
+    """Gives PEFT the modules of transformers 4, one per projection, as views of fused weights."""
+    if model.config.model_type in ("mixtral", "granitemoe"):
+        block, (gate, up, down) = "block_sparse_moe", ("w1", "w3", "w2")
+    else:
+        block, (gate, up, down) = "mlp", ("gate_proj", "up_proj", "down_proj")
+    unfused, views = torch.nn.Module(), {}
+    for index, layer in enumerate(model.model.layers):
+        experts = (getattr(layer, "mlp", None) or layer.block_sparse_moe).experts
+        for expert, gate_up in enumerate(experts.gate_up_proj.data):
+            weights = (*gate_up.chunk(2), experts.down_proj.data[expert])
+            for projection, weight in zip((gate, up, down), weights, strict=True):
+                name = f"model.layers.{index}.{block}.experts.{expert}.{projection}"
+                views[name] = weight
+                _add_linear(unfused, name, weight)
+    plain = {"r": 4, "lora_alpha": 8, "target_modules": [gate, up, down]}
+    patterns = {"rank_pattern": {down: 6, rf"experts\.1\.{gate}": 2}, "alpha_pattern": {up: 3}}
+    some_experts = rf".*\.experts\.([0-4]\.{up}|[3-6]\.{down})"
+    settings = {
+        "per_expert": plain | patterns,
+        "per_expert_plain": plain,
+        "per_expert_sparse": {"r": 2, "target_modules": some_experts},
+    }
+    config = LoraConfig(**settings[adapter])
+    merged = _saved(unfused, config, path).merge_and_unload()
+    for name, view in views.items():
+        view.copy_(merged.get_submodule(name).weight.data)
+    return model
+
+
+def _add_linear(root, name, weight):
+    *parents, leaf = name.split(".")
+    for part in parents:
+        if not hasattr(root, part):
+            root.add_module(part, torch.nn.Module())
+        root = getattr(root, part)
+    linear = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False)
+    linear.weight.data = weight.clone()
+    root.add_module(leaf, linear)

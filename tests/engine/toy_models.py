@@ -1,0 +1,84 @@
+"""Tiny random models of each family, saved in float16 and kept in float32 as the reference."""
+
+import copy
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from moelora_plugin.demo.toy_model import make_tokenizer
+
+VOCABULARY = 64
+MAX_LENGTH = 192
+LAYERS = 2
+_EXPERTS = 8
+# Not a power of two, and neither the hidden size nor half of it, so that axes cannot be mixed up.
+_WIDTH = 96
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": _WIDTH,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "num_experts_per_tok": 2,
+    "max_position_embeddings": MAX_LENGTH,
+    "tie_word_embeddings": False,
+    "bos_token_id": None,
+    "eos_token_id": 0,
+    "pad_token_id": None,
+}
+_FAMILIES = {
+    "qwen3_moe": {"num_experts": _EXPERTS, "moe_intermediate_size": _WIDTH, "norm_topk_prob": True},
+    "mixtral": {"num_local_experts": _EXPERTS},
+    "granitemoe": {
+        "num_local_experts": _EXPERTS,
+        "attention_multiplier": 0.125,
+        "residual_multiplier": 0.75,
+    },
+    "qwen2_moe": {
+        "num_experts": _EXPERTS,
+        "moe_intermediate_size": _WIDTH,
+        "shared_expert_intermediate_size": 160,
+    },
+    "glm4_moe": {
+        "n_routed_experts": _EXPERTS,
+        "moe_intermediate_size": _WIDTH,
+        "first_k_dense_replace": 0,
+        "routed_scaling_factor": 1.5,
+    },
+    "gpt_oss": {
+        "num_local_experts": _EXPERTS,
+        "sliding_window": 24,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 150000.0,
+            "factor": 2.0,
+            "beta_fast": 32.0,
+            "beta_slow": 1.0,
+            "truncate": False,
+            "original_max_position_embeddings": MAX_LENGTH // 2,
+        },
+    },
+}
+
+
+def make_model(family, path):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **_COMMON, **_FAMILIES[family])
+    model = AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
+    )
+    # The default weights are so small that experts would hardly touch the output.
+    for name, weight in model.named_parameters():
+        if "embed" in name or "sinks" in name:
+            torch.nn.init.normal_(weight)
+        elif name.endswith("bias"):
+            torch.nn.init.normal_(weight, std=0.2)
+        elif "norm" not in name:
+            torch.nn.init.normal_(weight, std=config.hidden_size**-0.5)
+        weight.data = weight.data.half().float()
+    copy.deepcopy(model).half().save_pretrained(path)
+    make_tokenizer().save_pretrained(path)
+    return model.eval()
