@@ -15,20 +15,37 @@ from moelora_plugin.registry import plugin_manager
 
 
 @dataclass(frozen=True)
+class Card:
+    shared_bytes: int  # for one program
+    has_tma: bool
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Card":
+        if device.type != "cuda":
+            return H100  # so that the interpreter runs what a GPU would
+        card = torch.cuda.get_device_properties(device)
+        shared_bytes = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
+        return cls(shared_bytes, has_tma=card.major >= 9 and torch.version.hip is None)
+
+
+H100 = Card(shared_bytes=227 * 1024, has_tma=True)
+
+
+@dataclass(frozen=True)
 class PlanQuery:
     shape: LayerShape
     tokens: int  # a power of two: the plan serves batches above half of it, up to it
     max_rank: int
-    device: torch.device
+    card: Card
 
 
 class PlanTable:
     def __init__(
         self, shape: LayerShape, max_rank: int, max_tokens: int, device: torch.device
     ) -> None:
-        ask = plugin_manager().hook.moelora_kernel_plan
+        ask, card = plugin_manager().hook.moelora_kernel_plan, Card.of(device)
         self._plans: list[Plan] = [
-            ask(query=PlanQuery(shape, 1 << bucket, max_rank, device))
+            ask(query=PlanQuery(shape, 1 << bucket, max_rank, card))
             for bucket in range((max_tokens - 1).bit_length() + 1)
         ]
 

@@ -13,7 +13,7 @@ from moelora_kernels.paths import TORCH, TRITON
 from moelora_kernels.tiles import FusedPlan, GemmTile, PairTile, ShrinkTile, StagedPlan
 
 STAGED = StagedPlan(PairTile(8, 64), PairTile(16, 32), PairTile(16, 64))
-SHRINK, GEMM = ShrinkTile(2, 2, 32), GemmTile(32, 32, units=2, group=2)
+SHRINK, GEMM = ShrinkTile(2, 2, 32, rows=16), GemmTile(32, 32, units=2, group=2)
 FUSED = FusedPlan(16, 128, SHRINK, GEMM, SHRINK, GEMM)
 FUSED_TMA = replace(FUSED, rows=64, gate_up=replace(GEMM, tma=True), down=replace(GEMM, tma=True))
 MIXED = [(8, "separate"), None, (20, "fused"), (3, "shared"), (17, "uneven")]

@@ -1,5 +1,6 @@
 """Our decorators on vLLM's real modular kernel, for what no tiny model's config reaches."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
@@ -23,26 +24,30 @@ HOST_ACTIVATIONS = {
 }
 
 
-def hosted(device, plan, activation="silu", *, top_k=2, weight_on_input=False, **config):
-    """A case, the host's layer with our context on it, and that context's token slots."""
+def hosted_case(case, plans, activation="silu", *, max_tokens=64, **config):
+    """The host's layer with our context on it, and that context's token slots."""
     apply_patches("vllm")
-    from vllm.model_executor.layers.fused_moe.activation import (
-        ApplyMoEActivationConfig,
-        MoEActivation,
-    )
-
     from moelora_patches.vllm.bare_layer import BareLayer
     from moelora_patches.vllm.stages import ExpertContext
+
+    shape, slots = case.shape, TokenSlots(max_tokens, case.device)
+    layer = BareLayer(
+        case.base, shape.top_k, activation, weight_on_input=shape.weight_on_input, **config
+    )
+    layer.experts.set_lora_context(ExpertContext(case.layer, slots, plans, TRITON))
+    return layer, slots
+
+
+def hosted(device, plan, activation="silu", *, top_k=2, weight_on_input=False, **config):
+    from vllm.model_executor.layers.fused_moe import activation as host
+
     from moelora_patches.vllm.support import describe_activation
 
-    settings = ApplyMoEActivationConfig(*config.values())
-    described = describe_activation(MoEActivation.from_str(activation), settings)
+    settings = host.ApplyMoEActivationConfig(*config.values())
+    described = describe_activation(host.MoEActivation.from_str(activation), settings)
     shape = small_shape(device, activation=described, top_k=top_k, weight_on_input=weight_on_input)
     case = Case.make(shape, MIXED, device, bias=True)
-    layer = BareLayer(case.base, top_k, activation, weight_on_input=weight_on_input, **config)
-    slots = TokenSlots(64, device)
-    layer.experts.set_lora_context(ExpertContext(case.layer, slots, [plan] * 65, TRITON))
-    return case, layer, slots
+    return case, *hosted_case(case, defaultdict(lambda: plan), activation, **config)
 
 
 def assign(slots, routing):

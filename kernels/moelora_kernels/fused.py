@@ -62,6 +62,7 @@ def _shrink_rows(
     K: tl.constexpr,
     MAX_RANK: tl.constexpr,
     PROGRAMS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -69,33 +70,39 @@ def _shrink_rows(
     expert, first_row, end_row, first_unit, end_unit = load_tile(
         tiles, tl.program_id(0) // PROGRAMS, DOWN_UNITS if IS_DOWN else GATE_UP_UNITS
     )
-    first_unit += tl.program_id(0) % PROGRAMS * UNITS
-    if (first_row >= end_row) | (first_unit >= end_unit):
+    if first_row >= end_row:
         return
-    row = first_row + tl.arange(0, ROWS)
-    row_slot = tl.load(row_slots + row, row < end_row, -2)
-    source = tl.minimum(row, end_row - 1)
-    if not IS_DOWN:
-        source = tl.load(row_pairs + source) // TOP_K
-    k = tl.arange(0, DEPTH)
-    inputs = x + source.to(tl.int64)[:, None] * K + k[None, :]
-    lane = tl.arange(0, UNITS * TARGETS * UNIT)
+    k, lane = tl.arange(0, DEPTH), tl.arange(0, UNITS * TARGETS * UNIT)
     part = lane // UNIT % TARGETS
     target = (DOWN if IS_DOWN else UP + 1 - TARGETS) + part
-    for unit in range(first_unit, end_unit, PROGRAMS * UNITS):
+    for unit in range(first_unit + tl.program_id(0) % PROGRAMS * UNITS, end_unit, PROGRAMS * UNITS):
         slot, first_rank = load_units(units, unit + lane // (TARGETS * UNIT), end_unit)
         r = first_rank + lane % UNIT
         entry = find_entry(table, slot, expert, target, SLOT_STRIDE)
         a_rows = load_offset(entry, slot >= 0, A, ALIGN) + r * K
         live = r < load_rank(entry, slot >= 0)
         scale = load_scale(entry, slot >= 0)
-        total = tl.zeros((ROWS, UNITS * TARGETS * UNIT), tl.float32)
-        for start in range(0, K, DEPTH):
-            a = load_rows(arena, a_rows, live, start + k, K).to(x.dtype.element_ty)
-            total = tl.dot(_load_depth(inputs, start, K), a.T, total)
-        # Every row met every unit; a row keeps only its own slot's.
-        at = row.to(tl.int64)[:, None] * (TARGETS * MAX_RANK) + (part * MAX_RANK + r)[None, :]
-        tl.store(shrunk + at, total * scale[None, :], row_slot[:, None] == slot[None, :])
+
+        begin, end = first_row, end_row
+        if ROWS < TILE_ROWS:  # visit only the rows of these units' slots
+            first_slot, _ = load_units(units, unit, end_unit)
+            last_slot, _ = load_units(units, tl.minimum(unit + UNITS, end_unit) - 1, end_unit)
+            every_row = first_row + tl.arange(0, TILE_ROWS)
+            every_slot = tl.load(row_slots + every_row, every_row < end_row, 1 << 30)
+            begin = first_row + tl.sum((every_slot < first_slot).to(tl.int32))
+            end = first_row + tl.sum((every_slot <= last_slot).to(tl.int32))
+        for block in range(begin, end, ROWS):
+            row = block + tl.arange(0, ROWS)
+            row_slot = tl.load(row_slots + row, row < end, -2)
+            source = row if IS_DOWN else tl.load(row_pairs + row, row < end, 0) // TOP_K
+            x_rows = source.to(tl.int64) * K
+            total = tl.zeros((ROWS, UNITS * TARGETS * UNIT), tl.float32)
+            for start in range(0, K, DEPTH):
+                a = load_rows(arena, a_rows, live, start + k, K).to(x.dtype.element_ty)
+                total = tl.dot(load_rows(x, x_rows, row < end, start + k, K), a.T, total)
+            # Every row met every unit; a row keeps only its own slot's.
+            at = row.to(tl.int64)[:, None] * (TARGETS * MAX_RANK) + (part * MAX_RANK + r)[None, :]
+            tl.store(shrunk + at, total * scale[None, :], row_slot[:, None] == slot[None, :])
 
 
 def shrink_rows(
@@ -123,7 +130,8 @@ def shrink_rows(
         K=x.shape[1],
         MAX_RANK=max_rank,
         PROGRAMS=tile.programs,
-        ROWS=order.tile_rows,
+        TILE_ROWS=order.tile_rows,
+        ROWS=min(tile.rows, order.tile_rows),
         UNITS=tile.units,
         DEPTH=tile.depth,
         num_warps=tile.warps,
@@ -190,6 +198,7 @@ def _gemm(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     UNITS: tl.constexpr,
+    UNIT_STAGES: tl.constexpr,
     GROUP: tl.constexpr,
     TMA: tl.constexpr,
 ):
@@ -215,7 +224,7 @@ def _gemm(
     gate = tl.zeros((ROWS, COLUMNS), tl.float32)
     lane = tl.arange(0, UNITS * UNIT)
     row_shrunk = shrunk + row.to(tl.int64) * ((2 if HAS_GATE else 1) * MAX_RANK)
-    for unit in tl.range(first_unit, end_unit, UNITS, num_stages=1):
+    for unit in tl.range(first_unit, end_unit, UNITS, num_stages=UNIT_STAGES):
         slot, first_rank = load_units(units, unit + lane // UNIT, end_unit)
         r = first_rank + lane % UNIT
         mine = row_slot[:, None] == slot[None, :]
@@ -302,6 +311,7 @@ def _launch_gemm(
         COLUMNS=tile.columns,
         DEPTH=tile.depth,
         UNITS=tile.units,
+        UNIT_STAGES=tile.unit_stages,
         GROUP=tile.group,
         TMA=tile.tma,
         num_warps=tile.warps,

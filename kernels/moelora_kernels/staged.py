@@ -66,7 +66,7 @@ def shrink_pairs(
 ) -> None:
     """shrunk[p, target, :rank] = scale A x, for gate and up. `shrunk` is float32."""
     shape = layer.shape
-    rank_programs = triton.cdiv(min(layer.max_down_rank, 32), tile.ranks)
+    rank_programs = triton.cdiv(min(layer.max_down_rank, 64), tile.ranks)
     _shrink_pairs[routing.pairs, rank_programs, shape.activation.inputs](
         x,
         routing.experts,

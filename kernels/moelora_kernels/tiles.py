@@ -28,6 +28,7 @@ class ShrinkTile:
     depth: int
     warps: int = 4
     stages: int = 4
+    rows: int = 128  # in one step, at most
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class GemmTile:
     units: int = 4  # of 16 ranks, added in one step
     group: int = 1  # row tiles that run together and share weights through L2
     tma: bool = False
+    unit_stages: int = 1
 
 
 @dataclass(frozen=True)

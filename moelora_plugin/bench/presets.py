@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 
 
+SLOTS = 8
+
+
 @dataclass(frozen=True)
 class Preset:
     experts: int
@@ -10,6 +13,11 @@ class Preset:
     hidden: int
     width: int
     gpt_oss_style: bool = False  # interleaved, clamped SwiGLU, with biases
+
+    @property
+    def engine_layers(self) -> int:
+        """As many as hold the weights of 24 Qwen3-30B-A3B layers, so that two engines share 80 GB."""
+        return max(1, 24 * 128 * 2048 * 768 // (self.experts * self.hidden * self.width))
 
     def adapter_elements(self, rank: int) -> int:
         """Of one expert. GPT-OSS trains gate and up as one projection, with one A."""

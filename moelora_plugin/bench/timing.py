@@ -6,6 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 
+def bytes_per_microsecond() -> float:
+    """The card's memory bandwidth, from a large copy: bytes read plus bytes written."""
+    source = torch.ones(1 << 30, dtype=torch.uint8, device="cuda")
+    target = torch.empty_like(source)
+    # Not under a graph, where a copy goes to the slower copy engines.
+    return 2 * source.nbytes / median_microseconds({"copy": lambda: target.copy_(source)}, 9)["copy"]
+
+
 def capture(calls: Sequence[Callable[[], object]]) -> torch.cuda.CUDAGraph:
     calls[0]()  # compiles, and sizes the workspaces
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
@@ -22,20 +30,16 @@ def capture(calls: Sequence[Callable[[], object]]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def replay_microseconds(
-    graphs: Mapping[str, torch.cuda.CUDAGraph], repeats: int
-) -> dict[str, float]:
-    """The median of each. They take turns, so that a drifting clock meets them all alike."""
-    marks: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {
-        name: [] for name in graphs
-    }
-    for graph in graphs.values():
-        graph.replay()
+def median_microseconds(runs: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+    """The runs take turns, so that a drifting clock meets them all alike."""
+    marks: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in runs}
+    for run in runs.values():
+        run()
     for _ in range(repeats):
-        for name, graph in graphs.items():
+        for name, run in runs.items():
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()
-            graph.replay()
+            run()
             end.record()
             marks[name].append((start, end))
     torch.cuda.synchronize()

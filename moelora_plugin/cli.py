@@ -1,0 +1,41 @@
+"""The `moelora` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from moelora_plugin.errors import MoeLoraError
+
+
+def _parser() -> argparse.ArgumentParser:
+    # Command modules import torch only once they run, so that --help answers at once.
+    from moelora_plugin.bench import command as bench
+    from moelora_plugin.demo import command as demo
+
+    parser = argparse.ArgumentParser(
+        prog="moelora",
+        description="LoRA on Mixture-of-Experts models at nearly base speed.",
+        epilog="example: moelora demo",
+    )
+    parser.add_argument("--version", action="version", version=f"moelora {version('moelora')}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for command in (demo, bench):
+        command.add_parser(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 on success, 1 when a check fails, 2 on a mistake in the call or set-up."""
+    arguments = _parser().parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except MoeLoraError as error:
+        print(f"moelora: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

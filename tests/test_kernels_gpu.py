@@ -1,0 +1,100 @@
+"""Real sizes with the plans that serve them, CUDA graphs, syncs and compilation."""
+
+import pytest
+import torch
+import triton
+from layer_cases import Case
+from test_kernels import poisoned_scratch  # noqa: F401
+from test_stages import hosted_case
+
+from moelora_kernels.layer import GPT_OSS_SWIGLU, LayerShape
+from moelora_kernels.paths import TRITON, compile_plan
+from moelora_plugin.plans import PlanTable
+
+pytestmark = pytest.mark.gpu
+
+CUDA = torch.device("cuda", 0)
+BF16 = torch.bfloat16
+# The real hidden sizes and widths, with fewer experts where the reference would take minutes.
+SHAPES = {
+    "qwen3": LayerShape(128, 8, 2048, 768, BF16),
+    "gpt_oss": LayerShape(8, 4, 2880, 2880, BF16, GPT_OSS_SWIGLU),
+    "qwen2": LayerShape(15, 6, 2048, 1408, BF16),
+    "mixtral": LayerShape(4, 2, 4096, 14336, BF16),
+    "deepseek_shard": LayerShape(24, 8, 7168, 256, BF16),
+    "float16": LayerShape(32, 8, 1024, 512, torch.float16),
+}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_every_plan_at_real_sizes(name):
+    shape = SHAPES[name]
+    largest = 64 if shape.experts > 32 else 256
+    adapters = [(1, "separate"), (16, "fused"), (largest, "separate"), (8, "shared"), (40, "uneven")]
+    case = Case.make(shape, adapters, CUDA, bias=name == "gpt_oss")
+    plans = PlanTable(shape, largest, 8192, CUDA)
+    counts = {plans[tokens]: tokens for tokens in (1, 3, 7, 13, 29, 61, 125, 250, 500, 1000, 8191)}
+    worst = 0
+    for plan, tokens in counts.items():
+        x, routing = case.batch(tokens, skew=2 / shape.experts, padding=tokens // 10)
+        out = case.run(TRITON, plan, x, routing)
+        worst = max(worst, case.check(out, x, routing))
+        assert torch.equal(out, case.run(TRITON, plan, x, routing))
+    print(f"{name}: relative error at most {worst:.1e} over {len(counts)} plans")
+
+
+def small_hosted_layer():
+    shape = LayerShape(16, 4, 256, 128, BF16)
+    case = Case.make(shape, [(16, "separate"), (8, "fused"), (4, "uneven")], CUDA)
+    plans = PlanTable(shape, 16, 1024, CUDA)
+    return case, plans, *hosted_case(case, plans, max_tokens=1024)
+
+
+def assign(slots, routing):
+    slots.update([slot + 1 for slot in routing.slots.tolist()], [1, 2, 3])
+
+
+@pytest.mark.parametrize("tokens", [4, 200])
+def test_a_captured_graph_follows_swaps_and_new_batches(tokens):
+    case, _, layer, slots = small_hosted_layer()
+    x, routing = case.batch(tokens)
+    assign(slots, routing)
+    layer(x, routing)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = layer(x, routing)
+    for slot, rank, style in [(0, 3, "fused"), (2, 12, "shared"), (1, 13, "separate")]:
+        case.load(slot, rank, style)
+        new_x, new_routing = case.batch(tokens)
+        x.copy_(new_x)
+        routing.experts.copy_(new_routing.experts)
+        routing.slots.copy_(new_routing.slots)
+        assign(slots, routing)
+        out.fill_(torch.nan)
+        graph.replay()
+        case.check(out, x, routing)
+
+
+def test_no_sync_and_no_compilation_after_warm_up(monkeypatch):
+    case, plans, layer, slots = small_hosted_layer()
+    for plan in plans.distinct():
+        compile_plan(plan, case.layer, case.base, slots.slots)
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda fn, **_: compiled.append(fn.module)
+    )
+    for tokens in (1, 2, 3, 15, 16, 17, 32, 100, 256, 777, 1024):
+        x, routing = case.batch(tokens)
+        adapters = [slot + 1 for slot in routing.slots.tolist()]
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            slots.update(adapters, [1, 2, 3])
+            out = layer(x, routing)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        case.check(out, x, routing)
+    assert not [module for module in compiled if module.startswith("moelora")]
+    # The hook does see our kernels: another rank limit needs new ones.
+    other = Case.make(case.shape, [(5, "fused")], CUDA)
+    compile_plan(plans[1], other.layer, other.base, slots.slots)
+    assert [module for module in compiled if module.startswith("moelora")]
