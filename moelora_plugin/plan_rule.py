@@ -85,10 +85,10 @@ def _fused_plan(query: PlanQuery) -> FusedPlan:
 
     def shrink(tile: ShrinkTile, targets: int, inputs: int) -> ShrinkTile:
         if has_few_tiles:  # spread the units over more programs, each with long steps
-            tile = ShrinkTile(1, 8, min(512, 16384 // rows), stages=3)
+            tile = ShrinkTile(1, 8, 512 if rows == 16 else 256, stages=3, rows=32)
         programs = tile.programs * _block(64, query.max_rank) // 16
         tile = replace(tile, programs=programs, depth=_block(tile.depth, inputs))
-        return _fit_shared_memory(tile, rows + 16 * tile.units * targets, query)
+        return _fit_shared_memory(tile, min(rows, tile.rows) + 16 * tile.units * targets, query)
 
     def gemm(tile: GemmTile, targets: int, inputs: int, outputs: int) -> GemmTile:
         tile = replace(
@@ -102,6 +102,11 @@ def _fused_plan(query: PlanQuery) -> FusedPlan:
     shrink_gate_up, gate_up, shrink_down, down = _FUSED_TILES[rows]
     if rows <= 32 and shape.width <= 512:  # too few K steps to fill a deep pipeline
         down = GemmTile(128, 64, stages=3)
+    if rows == 128 and shape.width <= 1024:  # two programs on an SM hide each other's start
+        down = replace(down, columns=128, stages=3)
+    if rows == 128 and pairs < 512 * shape.experts:  # an adapter's rows seldom fill half a tile
+        units = 1 if query.max_rank <= 16 else 2
+        shrink_gate_up = ShrinkTile(units, 8 // units, 64, rows=64)
     return FusedPlan(
         rows=rows,
         sort_block=1024 if pairs <= 2048 else 4096,

@@ -198,7 +198,6 @@ def _gemm(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     UNITS: tl.constexpr,
-    UNIT_STAGES: tl.constexpr,
     GROUP: tl.constexpr,
     TMA: tl.constexpr,
 ):
@@ -224,7 +223,7 @@ def _gemm(
     gate = tl.zeros((ROWS, COLUMNS), tl.float32)
     lane = tl.arange(0, UNITS * UNIT)
     row_shrunk = shrunk + row.to(tl.int64) * ((2 if HAS_GATE else 1) * MAX_RANK)
-    for unit in tl.range(first_unit, end_unit, UNITS, num_stages=UNIT_STAGES):
+    for unit in tl.range(first_unit, end_unit, UNITS, num_stages=1):
         slot, first_rank = load_units(units, unit + lane // UNIT, end_unit)
         r = first_rank + lane % UNIT
         mine = row_slot[:, None] == slot[None, :]
@@ -311,7 +310,6 @@ def _launch_gemm(
         COLUMNS=tile.columns,
         DEPTH=tile.depth,
         UNITS=tile.units,
-        UNIT_STAGES=tile.unit_stages,
         GROUP=tile.group,
         TMA=tile.tma,
         num_warps=tile.warps,

@@ -40,7 +40,6 @@ class GemmTile:
     units: int = 4  # of 16 ranks, added in one step
     group: int = 1  # row tiles that run together and share weights through L2
     tma: bool = False
-    unit_stages: int = 1
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,7 @@ def test_all_linear_has_a_router_and_a_doubled_gate_up(toys, family):
 @pytest.mark.gpu
 def test_a_quantised_base_is_refused_by_name(toys, start):
     with (
-        pytest.raises(EngineError, match=r"SetupError.*fp8"),
+        pytest.raises(EngineError, match=r"SetupError.*quantised.*Fp8"),
         start(toys("qwen3_moe"), "gpu", quantization="fp8", dtype="bfloat16"),
     ):
         pass
