@@ -30,7 +30,13 @@ SHAPES = {
 def test_every_plan_at_real_sizes(name):
     shape = SHAPES[name]
     largest = 64 if shape.experts > 32 else 256
-    adapters = [(1, "separate"), (16, "fused"), (largest, "separate"), (8, "shared"), (40, "uneven")]
+    adapters = [
+        (1, "separate"),
+        (16, "fused"),
+        (largest, "separate"),
+        (8, "shared"),
+        (40, "uneven"),
+    ]
     case = Case.make(shape, adapters, CUDA, bias=name == "gpt_oss")
     plans = PlanTable(shape, largest, 8192, CUDA)
     counts = {plans[tokens]: tokens for tokens in (1, 3, 7, 13, 29, 61, 125, 250, 500, 1000, 8191)}

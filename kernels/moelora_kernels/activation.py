@@ -19,7 +19,7 @@ def activation_arguments(activation: Activation) -> dict[str, object]:
 
 
 @triton.jit
-def _nonlinearity(x, FUNCTION: tl.constexpr, ALPHA: tl.constexpr):
+def _nonlinearity(x: tl.tensor, FUNCTION: tl.constexpr, ALPHA: tl.constexpr) -> tl.tensor:
     if FUNCTION == "silu":
         y = x * tl.sigmoid(ALPHA * x)
     elif FUNCTION == "gelu":
@@ -35,14 +35,14 @@ def _nonlinearity(x, FUNCTION: tl.constexpr, ALPHA: tl.constexpr):
 
 @triton.jit
 def activate(
-    gate,
-    up,
+    gate: tl.tensor,
+    up: tl.tensor,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
     BETA: tl.constexpr,
-):
+) -> tl.tensor:
     if GATED:
         if LIMIT is not None:
             gate = tl.minimum(gate, LIMIT)

@@ -33,7 +33,7 @@ from moelora_kernels.tiles import GemmTile, ShrinkTile
 
 
 @triton.jit
-def _load_depth(pointers, start, K: tl.constexpr):
+def _load_depth(pointers: tl.tensor, start: tl.tensor, K: tl.constexpr) -> tl.tensor:
     """The next K step of a tile whose second axis runs along K."""
     if tl.constexpr(K) % pointers.shape[1] == 0:
         tile = tl.load(pointers + start)
@@ -46,14 +46,14 @@ def _load_depth(pointers, start, K: tl.constexpr):
 
 @triton.jit
 def _shrink_rows(
-    x,
-    shrunk,
-    row_pairs,
-    row_slots,
-    tiles,
-    units,
-    arena,
-    table,
+    x: tl.tensor,
+    shrunk: tl.tensor,
+    row_pairs: tl.tensor,
+    row_slots: tl.tensor,
+    tiles: tl.tensor,
+    units: tl.tensor,
+    arena: tl.tensor,
+    table: tl.tensor,
     SLOT_STRIDE: tl.constexpr,
     ALIGN: tl.constexpr,
     IS_DOWN: tl.constexpr,
@@ -66,7 +66,7 @@ def _shrink_rows(
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
     DEPTH: tl.constexpr,
-):
+) -> None:
     expert, first_row, end_row, first_unit, end_unit = load_tile(
         tiles, tl.program_id(0) // PROGRAMS, DOWN_UNITS if IS_DOWN else GATE_UP_UNITS
     )
@@ -142,8 +142,14 @@ def shrink_rows(
 
 @triton.jit
 def _load_weights(
-    weights, expert, first_column, offsets, start, K: tl.constexpr, TMA: tl.constexpr
-):
+    weights: tl.tensor,
+    expert: tl.tensor,
+    first_column: tl.tensor,
+    offsets: tl.tensor,
+    start: tl.tensor,
+    K: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
     if TMA:
         tile = weights.load([expert, first_column, start]).reshape(offsets.shape)
     else:
@@ -153,8 +159,17 @@ def _load_weights(
 
 @triton.jit
 def _expand_step(
-    total, shrunk, mine, entry, present, r, n, arena, N: tl.constexpr, ALIGN: tl.constexpr
-):
+    total: tl.tensor,
+    shrunk: tl.tensor,
+    mine: tl.tensor,
+    entry: tl.tensor,
+    present: tl.tensor,
+    r: tl.tensor,
+    n: tl.tensor,
+    arena: tl.tensor,
+    N: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> tl.tensor:
     b_rows = load_offset(entry, present, B, ALIGN) + r * N
     b = load_rows(arena, b_rows, r < load_rank(entry, present), n, N)
     s = tl.load(shrunk[:, None] + r[None, :], mine, 0.0)
@@ -163,21 +178,21 @@ def _expand_step(
 
 @triton.jit(do_not_specialize=["tile_count"])
 def _gemm(
-    x,
-    gate_weights,
-    weights,
-    gate_bias,
-    bias,
-    router_weights,
-    shrunk,
-    out,
-    row_pairs,
-    row_slots,
-    tiles,
-    units,
-    tile_count,
-    arena,
-    table,
+    x: tl.tensor,
+    gate_weights: tl.tensor,
+    weights: tl.tensor,
+    gate_bias: tl.tensor,
+    bias: tl.tensor,
+    router_weights: tl.tensor,
+    shrunk: tl.tensor,
+    out: tl.tensor,
+    row_pairs: tl.tensor,
+    row_slots: tl.tensor,
+    tiles: tl.tensor,
+    units: tl.tensor,
+    tile_count: tl.tensor,
+    arena: tl.tensor,
+    table: tl.tensor,
     SLOT_STRIDE: tl.constexpr,
     ALIGN: tl.constexpr,
     IS_DOWN: tl.constexpr,
@@ -200,7 +215,7 @@ def _gemm(
     UNITS: tl.constexpr,
     GROUP: tl.constexpr,
     TMA: tl.constexpr,
-):
+) -> None:
     HAS_GATE: tl.constexpr = GATED and not IS_DOWN
     GROUP_PROGRAMS: tl.constexpr = GROUP * ((N + COLUMNS - 1) // COLUMNS)
     tile = tl.program_id(0) // GROUP_PROGRAMS * GROUP + tl.program_id(0) % GROUP
@@ -351,7 +366,14 @@ def down_rows(
 
 
 @triton.jit
-def _sum_rows(rows, experts, out, TOP_K: tl.constexpr, HIDDEN: tl.constexpr, COLUMNS: tl.constexpr):
+def _sum_rows(
+    rows: tl.tensor,
+    experts: tl.tensor,
+    out: tl.tensor,
+    TOP_K: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     BLOCKS: tl.constexpr = (HIDDEN + COLUMNS - 1) // COLUMNS
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     n = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)

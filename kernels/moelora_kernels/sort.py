@@ -36,7 +36,9 @@ class SortedPairs:
 
 
 @triton.jit
-def load_tile(tiles, tile, WHICH_UNITS: tl.constexpr):
+def load_tile(
+    tiles: tl.tensor, tile: tl.tensor, WHICH_UNITS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     record = tiles + tile * TILE_WORDS
     expert, first_row, end_row = tl.load(record), tl.load(record + 1), tl.load(record + 2)
     first_unit, end_unit = tl.load(record + WHICH_UNITS), tl.load(record + WHICH_UNITS + 1)
@@ -44,14 +46,16 @@ def load_tile(tiles, tile, WHICH_UNITS: tl.constexpr):
 
 
 @triton.jit
-def load_units(units, unit, end_unit):
+def load_units(units: tl.tensor, unit: tl.tensor, end_unit: tl.tensor) -> tuple[tl.tensor, ...]:
     """The slot (-1 past the end) and the first rank of each unit."""
     code = tl.load(units + unit, unit < end_unit, -1)
     return code >> 16, (code & 0xFFFF) * UNIT
 
 
 @triton.jit
-def _write_units(units, start, rank, key, MAX_UNITS: tl.constexpr):
+def _write_units(
+    units: tl.tensor, start: tl.tensor, rank: tl.tensor, key: tl.tensor, MAX_UNITS: tl.constexpr
+) -> tl.tensor:
     count = tl.cdiv(rank, UNIT)
     first = start + tl.cumsum(count, 0) - count
     index = tl.arange(0, MAX_UNITS)[None, :]
@@ -60,13 +64,27 @@ def _write_units(units, start, rank, key, MAX_UNITS: tl.constexpr):
 
 
 @triton.jit
-def _write_unit_range(words, live, start, count, is_past, has_begun):
+def _write_unit_range(
+    words: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    count: tl.tensor,
+    is_past: tl.tensor,
+    has_begun: tl.tensor,
+) -> None:
     tl.store(words, start + tl.sum(tl.where(is_past, count[None, :], 0), 1), live)
     tl.store(words + 1, start + tl.sum(tl.where(has_begun, count[None, :], 0), 1), live)
 
 
 @triton.jit
-def _load_keys(unsorted, slots, row, end, TOP_K: tl.constexpr, SLOTS: tl.constexpr):
+def _load_keys(
+    unsorted: tl.tensor,
+    slots: tl.tensor,
+    row: tl.tensor,
+    end: tl.tensor,
+    TOP_K: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
     pair = tl.load(unsorted + row, row < end, 0)
     slot = tl.load(slots + pair // TOP_K, row < end, 0)
     slot = tl.where((slot >= 0) & (slot < SLOTS), slot, SLOTS)
@@ -75,16 +93,16 @@ def _load_keys(unsorted, slots, row, end, TOP_K: tl.constexpr, SLOTS: tl.constex
 
 @triton.jit(do_not_specialize=["tokens", "tile_count"])
 def _sort_pairs(
-    experts,
-    slots,
-    table,
-    unsorted,
-    row_pairs,
-    row_slots,
-    tiles,
-    units,
-    tokens,
-    tile_count,
+    experts: tl.tensor,
+    slots: tl.tensor,
+    table: tl.tensor,
+    unsorted: tl.tensor,
+    row_pairs: tl.tensor,
+    row_slots: tl.tensor,
+    tiles: tl.tensor,
+    units: tl.tensor,
+    tokens: tl.tensor,
+    tile_count: tl.tensor,
     SLOT_STRIDE: tl.constexpr,
     SLOTS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -93,7 +111,7 @@ def _sort_pairs(
     TILE_ROWS: tl.constexpr,
     SCAN: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """One program for each expert. No atomics, so the order is stable."""
     expert = tl.program_id(0)
     pairs = tokens * TOP_K

@@ -28,12 +28,12 @@ from moelora_kernels.tiles import PairTile
 
 @triton.jit
 def _shrink_pairs(
-    x,
-    experts,
-    slots,
-    shrunk,
-    arena,
-    table,
+    x: tl.tensor,
+    experts: tl.tensor,
+    slots: tl.tensor,
+    shrunk: tl.tensor,
+    arena: tl.tensor,
+    table: tl.tensor,
     SLOT_STRIDE: tl.constexpr,
     ALIGN: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -42,7 +42,7 @@ def _shrink_pairs(
     MAX_RANK: tl.constexpr,
     RANKS: tl.constexpr,
     COLUMNS: tl.constexpr,
-):
+) -> None:
     pair = tl.program_id(0).to(tl.int64)
     target = UP - tl.program_id(2)
     expert, slot = tl.load(experts + pair), tl.load(slots + pair // TOP_K)
@@ -84,22 +84,30 @@ def shrink_pairs(
 
 
 @triton.jit
-def _expand_products(arena, b_at, rank, shrunk, r, n, WIDTH: tl.constexpr):
+def _expand_products(
+    arena: tl.tensor,
+    b_at: tl.tensor,
+    rank: tl.tensor,
+    shrunk: tl.tensor,
+    r: tl.tensor,
+    n: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
     b = load_rows(arena, b_at + r * WIDTH, r < rank, n, WIDTH)
     return b.to(tl.float32) * tl.load(shrunk + r, r < rank, 0.0)[:, None]
 
 
 @triton.jit
 def _activate_pairs(
-    gate_up,
-    shrunk,
-    experts,
-    weights,
-    slots,
-    hidden,
-    partials,
-    arena,
-    table,
+    gate_up: tl.tensor,
+    shrunk: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    slots: tl.tensor,
+    hidden: tl.tensor,
+    partials: tl.tensor,
+    arena: tl.tensor,
+    table: tl.tensor,
     SLOT_STRIDE: tl.constexpr,
     ALIGN: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -116,7 +124,7 @@ def _activate_pairs(
     BETA: tl.constexpr,
     RANKS: tl.constexpr,
     COLUMNS: tl.constexpr,
-):
+) -> None:
     PARTS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     pair, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
     n, r = part * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, RANKS)
@@ -207,16 +215,16 @@ def activate_pairs(
 
 @triton.jit
 def _down_products(
-    arena,
-    b_at,
-    rank,
-    partials,
-    r,
-    n,
+    arena: tl.tensor,
+    b_at: tl.tensor,
+    rank: tl.tensor,
+    partials: tl.tensor,
+    r: tl.tensor,
+    n: tl.tensor,
     HIDDEN: tl.constexpr,
     MAX_RANK: tl.constexpr,
     PARTS: tl.constexpr,
-):
+) -> tl.tensor:
     b = load_rows(arena, b_at + r * HIDDEN, r < rank, n, HIDDEN)
     shrunk = tl.zeros(r.shape, tl.float32)
     # One load for each part: after a 2D load, Triton would move `b` into that load's layout.
@@ -227,13 +235,13 @@ def _down_products(
 
 @triton.jit
 def _total_pairs(
-    rows,
-    partials,
-    experts,
-    slots,
-    out,
-    arena,
-    table,
+    rows: tl.tensor,
+    partials: tl.tensor,
+    experts: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    arena: tl.tensor,
+    table: tl.tensor,
     SLOT_STRIDE: tl.constexpr,
     ALIGN: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -244,7 +252,7 @@ def _total_pairs(
     CHOICES: tl.constexpr,
     RANKS: tl.constexpr,
     COLUMNS: tl.constexpr,
-):
+) -> None:
     BLOCKS: tl.constexpr = (HIDDEN + COLUMNS - 1) // COLUMNS
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     n = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)

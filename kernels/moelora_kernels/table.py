@@ -46,28 +46,42 @@ def table_arguments(layer: LoraLayer) -> dict[str, object]:
 
 
 @triton.jit
-def find_entry(table, slot, expert, target, SLOT_STRIDE: tl.constexpr):
+def find_entry(
+    table: tl.tensor,
+    slot: tl.tensor,
+    expert: tl.tensor,
+    target: tl.tensor,
+    SLOT_STRIDE: tl.constexpr,
+) -> tl.tensor:
     return table + slot * SLOT_STRIDE + expert * 12 + target * 4
 
 
 @triton.jit
-def load_offset(entry, present, FACTOR: tl.constexpr, ALIGN: tl.constexpr):
+def load_offset(
+    entry: tl.tensor, present: tl.tensor, FACTOR: tl.constexpr, ALIGN: tl.constexpr
+) -> tl.tensor:
     # Rounding changes nothing, but proves the alignment; without it, loads are 2 bytes wide.
     return tl.load(entry + FACTOR, present, 0) // ALIGN * ALIGN
 
 
 @triton.jit
-def load_rank(entry, present):
+def load_rank(entry: tl.tensor, present: tl.tensor) -> tl.tensor:
     return tl.load(entry + 2, present, 0).to(tl.int32)
 
 
 @triton.jit
-def load_scale(entry, present):
+def load_scale(entry: tl.tensor, present: tl.tensor) -> tl.tensor:
     return tl.load(entry + 3, present, 0).to(tl.int32).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def load_rows(source, row_offsets, row_mask, columns, LENGTH: tl.constexpr):
+def load_rows(
+    source: tl.tensor,
+    row_offsets: tl.tensor,
+    row_mask: tl.tensor,
+    columns: tl.tensor,
+    LENGTH: tl.constexpr,
+) -> tl.tensor:
     """[rows, columns] of rows that are LENGTH long; zero for masked rows and past the end."""
     mask = row_mask[:, None]
     if tl.constexpr(LENGTH) % columns.shape[0] != 0:

@@ -24,7 +24,9 @@ def _draw_engine(figure: FigureBase, run: EngineRun) -> None:
     for shift, (name, colour) in zip((-0.2, 0.2), _COLOURS.items(), strict=True):
         shares = [row.shares[name] for row in run.rows]
         bars = axes.bar([at + shift for at in places], shares, 0.38, color=colour, label=name)
-        axes.bar_label(bars, [f"{s:.0%}" for s in shares], padding=-16, color="white", weight="bold")
+        axes.bar_label(
+            bars, [f"{s:.0%}" for s in shares], padding=-16, color="white", weight="bold"
+        )
     limits = [row.shares["limit"] for row in run.rows]
     left, right = [at - 0.42 for at in places], [at + 0.42 for at in places]
     axes.hlines(limits, left, right, colors="black", linestyles="dotted", label=_LIMIT)

@@ -24,7 +24,7 @@ def write_model(folder: Path, preset: Preset, layers: int) -> None:
         "num_attention_heads": 32,
         "num_key_value_heads": 4,
         "head_dim": 128,
-        # Scaled with the depth, so that the head keeps the share of a step that it has at 48 layers.
+        # Scaled with the depth, so that the head keeps its share of a 48-layer step.
         "vocab_size": 151936 * layers // 48 // 64 * 64,
     }
     (folder / "config.json").write_text(json.dumps(config))

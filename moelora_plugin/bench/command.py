@@ -16,8 +16,6 @@ from moelora_plugin.errors import SetupError
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256)  # those that vLLM accepts as --max-lora-rank
 _CHART_TYPES = (".png", ".svg", ".pdf")
-# Each side is within 1e-2 of float32 in bfloat16, so they are within twice that of each other.
-_MAX_DISAGREEMENT = 2e-2
 
 _EXAMPLES = """examples:
   moelora bench --output results.json --chart results.png
@@ -134,7 +132,7 @@ def run(arguments: argparse.Namespace) -> int:
         from moelora_plugin.bench import chart
 
         chart.save(results, arguments.chart)
-    wrong = [row for row in results.layer if not row.error < _MAX_DISAGREEMENT]
-    for row in wrong:
-        print(f"moelora: the result differs from stock's in {row}", file=sys.stderr)
-    return 1 if wrong else 0
+    faults = results.faults()
+    for fault in faults:
+        print(f"moelora: {fault}", file=sys.stderr)
+    return 1 if faults else 0

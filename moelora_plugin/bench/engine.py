@@ -32,7 +32,7 @@ class Case:
     is_decode: bool
 
     def adapter_bytes(self, preset: Preset, rank: int) -> float:
-        """For one layer and step: each (adapter, expert) that uniform routing is expected to meet."""
+        """For one layer and step: each (adapter, expert) that uniform routing should meet."""
         adapters = min(SLOTS, self.requests)
         tokens_each = self.requests * (1 if self.is_decode else self.prompt) / adapters
         met = preset.experts * (1 - (1 - preset.top_k / preset.experts) ** tokens_each)
@@ -104,7 +104,9 @@ def _alternate(
     return times
 
 
-def run(preset_name: str, layers: int | None, rank: int, repeats: int, bandwidth: float) -> EngineRun:
+def run(
+    preset_name: str, layers: int | None, rank: int, repeats: int, bandwidth: float
+) -> EngineRun:
     preset = PRESETS[preset_name]
     layers = layers or preset.engine_layers
     base_times: dict[Case, list[float]] = {case: [] for case in CASES}

@@ -17,7 +17,9 @@ from moelora_plugin.bench.results import LayerRow
 _Batch = tuple[torch.Tensor, Routing]
 
 
-def _measure(contenders: Any, batches: list[_Batch], repeats: int) -> tuple[dict[str, float], float]:
+def _measure(
+    contenders: Any, batches: list[_Batch], repeats: int
+) -> tuple[dict[str, float], float]:
     """Microseconds for each contender, and moelora's distance from stock."""
     stock, ours = (contenders.layers[name](*batches[0]).float() for name in ("stock", "moelora"))
     graphs = {

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-
 SLOTS = 8
 
 
@@ -16,7 +15,7 @@ class Preset:
 
     @property
     def engine_layers(self) -> int:
-        """As many as hold the weights of 24 Qwen3-30B-A3B layers, so that two engines share 80 GB."""
+        """As many as weigh what 24 Qwen3-30B-A3B layers do, so that two engines fit in 80 GB."""
         return max(1, 24 * 128 * 2048 * 768 // (self.experts * self.hidden * self.width))
 
     def adapter_elements(self, rank: int) -> int:

@@ -7,6 +7,8 @@ from pathlib import Path
 from moelora_plugin.errors import SetupError
 
 FORMAT = 1
+# Each side is within 1e-2 of float32 in bfloat16, so they are within twice that of each other.
+_MAX_DISAGREEMENT = 2e-2
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,19 @@ class Results:
     versions: dict[str, str]
     layer: list[LayerRow] = field(default_factory=list)
     engine: EngineRun | None = None
+
+    def faults(self) -> list[str]:
+        """Signs that moelora was timed while it computed something else than stock did."""
+        found = [
+            f"the result differs from stock's in {row}"
+            for row in self.layer
+            if not row.error < _MAX_DISAGREEMENT
+        ]
+        if self.engine:
+            ours, stock = (self.engine.facts[name].adapter_effect for name in ("moelora", "stock"))
+            if not (stock > 0 and 0.5 < ours / stock < 2):
+                found.append(f"an adapter moves logprobs by {ours}, but by {stock} under stock")
+        return found
 
     def to_json(self) -> str:
         """One line for each layer row, so that a file of hundreds stays readable."""

@@ -11,7 +11,9 @@ def bytes_per_microsecond() -> float:
     source = torch.ones(1 << 30, dtype=torch.uint8, device="cuda")
     target = torch.empty_like(source)
     # Not under a graph, where a copy goes to the slower copy engines.
-    return 2 * source.nbytes / median_microseconds({"copy": lambda: target.copy_(source)}, 9)["copy"]
+    return (
+        2 * source.nbytes / median_microseconds({"copy": lambda: target.copy_(source)}, 9)["copy"]
+    )
 
 
 def capture(calls: Sequence[Callable[[], object]]) -> torch.cuda.CUDAGraph:

@@ -49,11 +49,12 @@ def test_sigmoid_routing_chooses_with_the_bias_and_weighs_without():
 @pytest.mark.parametrize("assignment", ["naive", "sorted", "half of the experts elsewhere"])
 def test_the_torch_gemm_matches_the_triton_kernel(assignment):
     import triton.language as tl
-    from moelora_patches.vllm.cpu.expert_gemm import expert_gemm
     from vllm.model_executor.layers.fused_moe.fused_moe import (
         _prepare_expert_assignment,
         invoke_fused_moe_triton_kernel,
     )
+
+    from moelora_patches.vllm.cpu.expert_gemm import expert_gemm
 
     tokens, experts, top_k = 2 if assignment == "naive" else 40, 16, 2
     config = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 32, "BLOCK_SIZE_K": 32, "GROUP_SIZE_M": 1}

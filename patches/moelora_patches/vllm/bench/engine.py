@@ -60,7 +60,9 @@ class BenchEngine:
         self._llm = LLM(model, **options)
         self._llm.apply_model(_spread_routing)
         if self._llm.apply_model(_is_served_by_moelora) != [settings.is_selected()]:
-            raise RuntimeError("The plugin did not load. Name moelora in VLLM_PLUGINS, or unset it.")
+            raise RuntimeError(
+                "The plugin did not load. Name moelora in VLLM_PLUGINS, or unset it."
+            )
         load_seconds = [self._load(request) for request in self._adapters]
         return {
             "gpu_bytes": torch.cuda.memory_allocated(),

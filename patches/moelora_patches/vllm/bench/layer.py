@@ -8,14 +8,14 @@ from vllm.model_executor.layers.fused_moe.experts.lora_context import MoELoRACon
 
 from moelora_kernels.layer import BaseWeights, LayerShape, LoraLayer
 from moelora_kernels.paths import TRITON
+from moelora_patches.vllm.bare_layer import BareLayer
+from moelora_patches.vllm.stages import ExpertContext
 from moelora_plugin.adapters.canonical import Factors
 from moelora_plugin.adapters.packing import LayerShard, pack
 from moelora_plugin.entry import apply_patches
 from moelora_plugin.plans import PlanTable
 from moelora_plugin.pool import Pool
 from moelora_plugin.token_slots import TokenSlots
-from moelora_patches.vllm.bare_layer import BareLayer
-from moelora_patches.vllm.stages import ExpertContext
 
 
 def _stock_context(
