@@ -11,3 +11,7 @@ class SetupError(MoeLoraError, RuntimeError):
 
 class AdapterError(MoeLoraError, ValueError):
     """An adapter that cannot be served as it was saved."""
+
+
+class AdapterNotFoundError(AdapterError):
+    """There is no adapter at a path."""

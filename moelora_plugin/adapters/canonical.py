@@ -1,11 +1,19 @@
 """The one form that every adapter layout ends in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from moelora_kernels.layer import Activation
 from moelora_kernels.table import Target
+
+# Matrices of one shape. A list spares copying those that lie apart in a file.
+Matrices = torch.Tensor | list[torch.Tensor]
+
+
+def stacked(matrices: Matrices) -> torch.Tensor:
+    return torch.stack(matrices) if isinstance(matrices, list) else matrices
 
 
 @dataclass(frozen=True)
@@ -16,8 +24,7 @@ class ExpertGeometry:
     hidden: int
     width: int
     activation: Activation = Activation()
-    # PEFT saves A and B swapped for experts stored [in, out] with no flag that says so (Llama 4).
-    peft_swaps_factors: bool = False
+    family: str = ""  # the model_type in config.json; trainers treat some families apart
 
     def sizes(self, target: Target) -> tuple[int, int]:
         """(in, out)"""
@@ -28,21 +35,42 @@ class ExpertGeometry:
 class Factors:
     """The weight of `target` in expert `experts[i]` changes by scale * b[i] @ a[i].
 
-    A factor of leading size 1 serves all of `experts`. A gate and an up that were trained as one
-    projection hold the very same `a`, and it is stored once.
+    A factor of length 1 serves all of `experts`.
     """
 
     target: Target
-    experts: range | tuple[int, ...]
-    a: torch.Tensor  # [len(experts) or 1, rank, in]
-    b: torch.Tensor  # [len(experts) or 1, out, rank]
+    experts: Sequence[int]
+    a: Matrices  # [len(experts) or 1, rank, in]
+    b: Matrices  # [len(experts) or 1, out, rank]
     scale: float
-    source: str  # the module's name in the file, for messages
+    source: str | list[str]  # the module's name in the file, or one for each expert
 
     @property
     def rank(self) -> int:
-        return self.a.shape[1]
+        return self.a[0].shape[0]
+
+    def name(self, index: int = 0) -> str:
+        return self.source if isinstance(self.source, str) else self.source[index]
+
+    def pair(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """A and B of `experts[index]`."""
+        return self.a[index % len(self.a)], self.b[index % len(self.b)]
 
 
 # The factors of each MoE layer, by the layer's name. Anything absent is unchanged.
 CanonicalAdapter = dict[str, list[Factors]]
+
+
+@dataclass(frozen=True)
+class DenseFactors:
+    """The weight of a linear layer or an embedding changes by scale * b @ a."""
+
+    a: torch.Tensor  # [rank, in]; an embedding's `in` is the vocabulary
+    b: torch.Tensor  # [out, rank]
+    scale: float
+    source: str
+    is_embedding: bool = False
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[0]

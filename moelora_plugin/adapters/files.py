@@ -1,26 +1,73 @@
-"""Read an adapter's folder."""
+"""Find an adapter's files and read them."""
 
 import json
-from collections.abc import Mapping
+import os
+import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 
-from moelora_plugin.errors import AdapterError
+from moelora_plugin.adapters.tensor_files import TensorBudget, read_tensor_file
+from moelora_plugin.errors import AdapterError, AdapterNotFoundError
 
-_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
+CONFIG_NAME = "adapter_config.json"
+MAX_JSON_BYTES = 64 * 2**20
+_SUFFIXES = (".safetensors", ".bin", ".pt")  # the first that is present wins, as in PEFT
+_SHARD = re.compile(r"(?P<stem>.+)-[0-9]{5}-of-(?P<count>[0-9]{5})(?P<suffix>\.\w+)")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """Raises FileNotFoundError where there is no adapter, which hosts report as "not found"."""
-    path = folder / "adapter_config.json"
+@dataclass(frozen=True)
+class SavedAdapter:
+    fields: dict[str, Any]  # of adapter_config.json
+    tensors: dict[str, torch.Tensor]
+
+
+def locate(name: str) -> Path:
+    """A folder or a file of an adapter, from its path or its id on the Hugging Face Hub."""
+    path = Path(os.path.expanduser(name))
+    if os.path.lexists(path) or not _HUB_ID.fullmatch(name):
+        return path
+    try:
+        from huggingface_hub import snapshot_download
+
+        return Path(snapshot_download(name, allow_patterns="adapter_*"))
+    except Exception as error:
+        raise AdapterNotFoundError(
+            f"{name!r} is not a path here, and the Hub did not give it ({type(error).__name__}). "
+            "Check the name, and `hf auth login` if it is private."
+        ) from error
+
+
+def read_saved(path: Path) -> SavedAdapter:
+    """`path` is the adapter's folder, its config, its weights, their index or one shard."""
+    try:
+        folder = path.parent if path.is_file() else path
+        if not (folder / CONFIG_NAME).is_file():
+            raise AdapterNotFoundError(
+                f"There is no {str(folder / CONFIG_NAME)!r}. "
+                "Give the folder that the trainer saved the adapter to."
+            )
+        fields = _read_json(folder / CONFIG_NAME)
+        is_weights = path != folder and path.name != CONFIG_NAME
+        return SavedAdapter(fields, _read_weights(path if is_weights else _find_weights(folder)))
+    except OSError as error:
+        raise AdapterError(
+            f"{str(path)!r} cannot be read ({error.strerror}). Check the path and its permissions."
+        ) from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise AdapterError(
+            f"{str(path)!r} is above the limit of {MAX_JSON_BYTES:,} bytes. "
+            "Restore the file that the trainer saved."
+        )
     try:
         fields = json.loads(path.read_bytes())  # bytes: json detects a BOM and UTF-16
-    except NotADirectoryError as error:
-        raise AdapterError(f"{str(folder)!r} is a file. Give the adapter's folder.") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise AdapterError(
             f"{str(path)!r} is not valid JSON ({error}). Restore the file that the trainer saved."
         ) from error
@@ -31,21 +78,58 @@ def read_config(folder: Path) -> dict[str, Any]:
     return fields
 
 
-def read_tensors(folder: Path) -> Mapping[str, torch.Tensor]:
-    path = next((folder / name for name in _WEIGHT_FILES if (folder / name).is_file()), None)
-    if path is None:
+def _find_weights(folder: Path) -> Path:
+    for suffix in _SUFFIXES:
+        whole = folder / f"adapter_model{suffix}"
+        index = folder / f"adapter_model{suffix}.index.json"
+        shards = [index] if index.is_file() else [*folder.glob(f"adapter_model-00001-of-*{suffix}")]
+        found = [path for path in (whole, *shards) if path.is_file()]
+        if len(found) > 1:
+            raise AdapterError(
+                f"{str(folder)!r} holds both {found[0].name!r} and {found[1].name!r}, perhaps "
+                "from different saves. Remove the stale one, or give the path of the other."
+            )
+        if found:
+            return found[0]
+    raise AdapterError(
+        f"{str(folder)!r} has no adapter_model.safetensors, .bin or .pt, or it is a broken link. "
+        "Copy or download the adapter again, whole."
+    )
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    places = _read_json(path).get("weight_map")
+    if not isinstance(places, dict) or not all(
+        isinstance(name, str) and name == Path(name).name for name in places.values()
+    ):
         raise AdapterError(
-            f"{str(folder)!r} has none of {', '.join(_WEIGHT_FILES)}. "
-            "Give the folder that the trainer saved the adapter to."
+            f'{str(path)!r} needs a "weight_map" from tensors to files in its own folder. '
+            "Restore the file that the trainer saved."
         )
-    try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # each library has its own errors for a damaged file
+    return places
+
+
+def _read_weights(path: Path) -> dict[str, torch.Tensor]:
+    listed, names = {}, [path.name]
+    if path.name.endswith(".index.json"):
+        listed = _read_index(path)
+        names = sorted(set(listed.values()))
+    elif (shard := _SHARD.fullmatch(path.name)) and (count := int(shard["count"])):
+        names = [f"{shard['stem']}-{n + 1:05}-of-{count:05}{shard['suffix']}" for n in range(count)]
+    if missing := next((name for name in names if not (path.parent / name).is_file()), None):
         raise AdapterError(
-            f"{str(path)!r} cannot be read ({error!r}). Copy or download it again."
-        ) from error
-    if not isinstance(tensors, Mapping) or not all(map(torch.is_tensor, tensors.values())):
-        raise AdapterError(f"{str(path)!r} is not a map of tensors. Save the adapter with PEFT.")
+            f"The shard {missing!r} is missing from {str(path.parent)!r}. "
+            "Copy or download the adapter again, whole."
+        )
+
+    budget, tensors = TensorBudget(), dict[str, torch.Tensor]()
+    for name in names:
+        found = read_tensor_file(path.parent / name, budget)
+        if twice := tensors.keys() & found.keys():
+            raise AdapterError(f"{min(twice)!r} is in two shards. Save the adapter again.")
+        tensors.update(found)
+    if lost := listed.keys() - tensors.keys():
+        raise AdapterError(
+            f"{path.name!r} lists {min(lost)!r}, but no shard holds it. Save the adapter again."
+        )
     return tensors

@@ -1,15 +1,30 @@
 """Cut this rank's shard out of a canonical adapter, and lay it out as the pool holds it."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from moelora_kernels.layer import LayerShape
-from moelora_kernels.table import ENTRY_SHAPE, Target, scale_bits
-from moelora_plugin.adapters.canonical import CanonicalAdapter, Factors
-from moelora_plugin.errors import AdapterError
+from moelora_kernels.table import (
+    A_WORD,
+    B_WORD,
+    ENTRY_SHAPE,
+    RANK_WORD,
+    SCALE_WORD,
+    Target,
+    scale_bits,
+)
+from moelora_plugin.adapters import host_memory
+from moelora_plugin.adapters.canonical import CanonicalAdapter, Factors, Matrices, stacked
+from moelora_plugin.adapters.matrix_store import Buffer, MatrixStore, NotFiniteError
+from moelora_plugin.adapters.values import not_finite
+
+_MAX_THREADS = 8
+_CHUNK_ELEMENTS = 1 << 21  # bounds each thread's temporary copy
 
 
 @dataclass(frozen=True)
@@ -41,71 +56,79 @@ class PackedAdapter:
 
 
 @dataclass(frozen=True)
-class _Block:
-    values: torch.Tensor  # [count, rank, at most `length`]
-    length: int
-    offset: int
-    source: str
+class _Job:
+    """One side of the factors that can be copies of each other: gate and up, or down."""
+
+    factors: list[Factors]
+    word: int  # A_WORD or B_WORD
+    shard: LayerShard
+    table: np.ndarray  # the layer's part
 
     @property
-    def stride(self) -> int:
-        """From one expert's factor to the next; 0 for a shared one."""
-        count, rank, _ = self.values.shape
-        return rank * self.length if count > 1 else 0
+    def spans_width(self) -> bool:
+        return (self.factors[0].target is Target.DOWN) == (self.word == A_WORD)
 
-    def view(self, data: torch.Tensor) -> torch.Tensor:
-        count, rank, _ = self.values.shape
-        return data[self.offset : self.offset + count * rank * self.length].view(count, rank, -1)
+    @property
+    def length(self) -> int:
+        return self.shard.width if self.spans_width else self.shard.hidden
 
+    def side(self, factors: Factors) -> Matrices:
+        return factors.a if self.word == A_WORD else factors.b
 
-class _Layout:
-    """Hands out offsets first, so that the data is copied once, into its final buffer."""
+    @property
+    def most_elements(self) -> int:
+        rows = (min(len(self.side(f)), self.shard.experts) * f.rank for f in self.factors)
+        return sum(rows) * self.length
 
-    def __init__(self) -> None:
-        self.blocks: list[_Block] = []
-        self.size = 0
-
-    def add(self, values: torch.Tensor, kept: list[int], length: int, source: str) -> _Block:
-        if len(values) > 1 and len(kept) < len(values):
-            values = values[kept]
-        block = _Block(values, length, self.size, source)
-        self.blocks.append(block)
-        self.size += len(values) * values.shape[1] * length
-        return block
-
-
-def _lay_out_layer(
-    layout: _Layout, all_factors: list[Factors], shard: LayerShard, table: np.ndarray
-) -> None:
-    placed_a: dict[tuple[int, range | tuple[int, ...], bool], _Block] = {}
-    for factors in all_factors:
-        kept = [i for i, expert in enumerate(factors.experts) if expert in shard.local_expert]
-        if not kept:
-            continue
-        a, b = factors.a, factors.b.transpose(1, 2)
-        is_down = factors.target is Target.DOWN
-        if is_down:
-            a, a_length, b_length = a[..., shard.columns], shard.width, shard.hidden
+    def _cut(self, matrices: Matrices, indices: list[int]) -> torch.Tensor:
+        """[len(indices), rank, this rank's columns]"""
+        if isinstance(matrices, torch.Tensor) and indices[-1] - indices[0] == len(indices) - 1:
+            values = matrices[indices[0] : indices[-1] + 1].cpu()
         else:
-            b, a_length, b_length = b[..., shard.columns], shard.hidden, shard.width
-        identity = (id(factors.a), factors.experts, is_down)
-        if identity not in placed_a:
-            placed_a[identity] = layout.add(a, kept, a_length, f"{factors.source}.lora_A")
-        a_block = placed_a[identity]
-        b_block = layout.add(b, kept, b_length, f"{factors.source}.lora_B")
-        scale = scale_bits(factors.scale)
-        for position, index in enumerate(kept):
-            table[shard.local_expert[factors.experts[index]], factors.target] = (
-                a_block.offset + position * a_block.stride,
-                b_block.offset + position * b_block.stride,
-                factors.rank,
-                scale,
-            )
+            values = stacked([matrices[index] for index in indices]).cpu()
+        values = values if self.word == A_WORD else values.transpose(1, 2)
+        return values[..., self.shard.columns] if self.spans_width else values
+
+    def _store(
+        self, store: MatrixStore, factors: Factors, kept: list[int], dtype: torch.dtype
+    ) -> list[int]:
+        matrices, offsets = self.side(factors), []
+        indices = kept if len(matrices) > 1 else [0]
+        step = max(1, _CHUNK_ELEMENTS // matrices[0].numel())
+        for start in range(0, len(indices), step):
+            try:
+                offsets += store.add(self._cut(matrices, indices[start : start + step]))
+            except NotFiniteError as error:
+                index = indices[start + error.index]
+                name = f"{factors.name(index)}.lora_{'A' if self.word == A_WORD else 'B'}"
+                raise not_finite(name, matrices[index], dtype) from None
+        return offsets
+
+    def run(self, buffer: Buffer) -> None:
+        store, local = MatrixStore(buffer, self.length), self.shard.local_expert
+        stored: dict[tuple[int, ...], list[int]] = {}  # a fused gate_up has one A: read it once
+        for factors in self.factors:
+            if kept := [index for index, expert in enumerate(factors.experts) if expert in local]:
+                identity = (id(self.side(factors)), *kept)
+                if identity not in stored:
+                    stored[identity] = self._store(store, factors, kept, buffer.data.dtype)
+                entries = [local[factors.experts[index]] for index in kept], factors.target
+                self.table[*entries, self.word] = stored[identity]
+                self.table[*entries, RANK_WORD] = factors.rank
+                self.table[*entries, SCALE_WORD] = scale_bits(factors.scale)
 
 
-def _is_finite(values: torch.Tensor) -> bool:
-    # aminmax passes NaN on, and needs no temporary of the adapter's size.
-    return values.numel() == 0 or all(bound.isfinite() for bound in values.aminmax())
+def _run_side_by_side(jobs: list[_Job], run: Callable[[_Job], None]) -> None:
+    """Torch's own threads do not share out a gather of many small tensors."""
+    threads, torch_threads = (
+        min(_MAX_THREADS, len(os.sched_getaffinity(0))),
+        torch.get_num_threads(),
+    )
+    try:
+        with ThreadPoolExecutor(threads, "moelora-pack", torch.set_num_threads, (1,)) as pool:
+            list(pool.map(run, jobs))
+    finally:
+        torch.set_num_threads(torch_threads)  # the default for threads to come
 
 
 def pack(
@@ -117,27 +140,20 @@ def pack(
 ) -> PackedAdapter:
     """`shards` lists the layers in the order of the pool's table."""
     table = np.zeros((sum(shard.experts for shard in shards.values()), *ENTRY_SHAPE), np.int64)
-    layout, first = _Layout(), 0
+    jobs, first = [], 0
     for name, shard in shards.items():
-        _lay_out_layer(layout, adapter.get(name, []), shard, table[first : first + shard.experts])
-        first += shard.experts
+        part, first = table[first : first + shard.experts], first + shard.experts
+        for is_down in (False, True):
+            group = [f for f in adapter.get(name, ()) if (f.target is Target.DOWN) == is_down]
+            jobs += [_Job(group, word, shard, part) for word in (A_WORD, B_WORD) if group]
+            for factors in group:
+                if abs(factors.scale) > torch.finfo(dtype).max:
+                    scale = torch.tensor(factors.scale, dtype=torch.float64)
+                    raise not_finite(f"{factors.name()}, scaled by lora_alpha", scale, dtype)
 
-    data = torch.empty(layout.size, dtype=dtype, pin_memory=pin_memory)
-    for block in layout.blocks:
-        view, used = block.view(data), block.values.shape[2]
-        if used < block.length:
-            view[..., used:] = 0
-            view = view[..., :used]
-        view.copy_(block.values)
-    if not _is_finite(data):
-        culprit = next(block for block in layout.blocks if not _is_finite(block.view(data)))
-        if _is_finite(culprit.values.float()):
-            raise AdapterError(
-                f"{culprit.source!r} has values too large for {dtype}. "
-                "Serve the model and its adapters in bfloat16."
-            )
-        raise AdapterError(
-            f"{culprit.source!r} holds NaN or infinite values. "
-            "Use a checkpoint from before the training diverged."
-        )
-    return PackedAdapter(data, torch.from_numpy(table))
+    buffer = Buffer(host_memory.reserve(sum(job.most_elements for job in jobs), dtype))
+    _run_side_by_side(jobs, lambda job: job.run(buffer))
+    packed = PackedAdapter(buffer.data[: buffer.used], torch.from_numpy(table))
+    if pin_memory:
+        host_memory.pin(packed.data, packed)
+    return packed

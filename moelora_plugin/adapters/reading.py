@@ -1,138 +1,93 @@
-"""Turn an adapter's expert tensors into the canonical form. Each is used, or named in an error."""
+"""Turn the saved modules of one MoE block into canonical factors, through the format readers."""
 
-import re
-from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
-
-import torch
 
 from moelora_kernels.table import Target
 from moelora_plugin.adapters.canonical import ExpertGeometry, Factors
 from moelora_plugin.adapters.peft_config import PeftConfig
+from moelora_plugin.adapters.saved import ABSENT, SavedModule, half_a_module
 from moelora_plugin.errors import AdapterError
-from moelora_plugin.pool import RankLimits
 from moelora_plugin.registry import plugin_manager
 
-PEFT_PREFIX = "base_model.model."
-# input_linear and output_linear are Granite's experts in older transformers.
-_EXPERT_KEY = re.compile(r"(?P<block>.+?)\.(?P<rest>(?:experts|input_linear|output_linear)\..+)")
-_FACTOR_KEY = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
+
+@dataclass
+class Findings:
+    """What the readers took a file to be, and why. Each sentence is kept once."""
+
+    layouts: dict[str, list[str]] = field(default_factory=dict)  # with the evidence for each
+    warnings: list[str] = field(default_factory=list)
+
+    def layout(self, name: str, *evidence: str) -> None:
+        self.layouts[name] = list(dict.fromkeys([*self.layouts.get(name, ()), *evidence]))
+
+    def warn(self, sentence: str) -> None:
+        if sentence not in self.warnings:
+            self.warnings.append(sentence)
 
 
 @dataclass(frozen=True)
-class SavedModule:
-    """A module's two tensors, as the file has them."""
-
-    block: str  # the MoE block, such as model.layers.0.mlp
-    local_name: str  # within the block, such as experts.3.up_proj
-    a: torch.Tensor
-    b: torch.Tensor
-
-    @property
-    def name(self) -> str:
-        return f"{self.block}.{self.local_name}"
+class Context:
+    geometry: ExpertGeometry
+    config: PeftConfig
+    findings: Findings
 
 
 class ExpertFormat(Protocol):
     def claims(self, module: SavedModule) -> bool: ...
 
-    def read(
-        self, modules: list[SavedModule], geometry: ExpertGeometry, config: PeftConfig
-    ) -> list[Factors]:
+    def read(self, modules: list[SavedModule], context: Context) -> list[Factors]:
         """The factors of one layer, from all of its modules that this format claims."""
 
 
-@dataclass
-class SplitTensors:
-    # Each MoE block's tensors, by their names within the block.
-    experts: dict[str, dict[str, torch.Tensor]] = field(default_factory=lambda: defaultdict(dict))
-    others: dict[str, torch.Tensor] = field(default_factory=dict)
-
-
-def split_tensors(tensors: Mapping[str, torch.Tensor]) -> SplitTensors:
-    split = SplitTensors()
-    for key, tensor in tensors.items():
-        if match := _EXPERT_KEY.fullmatch(key.removeprefix(PEFT_PREFIX)):
-            split.experts[match["block"]][match["rest"]] = tensor
-        else:
-            split.others[key] = tensor
-    return split
-
-
-def _pair_up(block: str, tensors: Mapping[str, torch.Tensor]) -> list[SavedModule]:
-    sides: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
-    for key, tensor in tensors.items():
-        match = _FACTOR_KEY.fullmatch(key)
-        if not match or not tensor.is_floating_point():
-            raise AdapterError(
-                f"{f'{block}.{key}'!r} is not a floating-point lora_A or lora_B weight. "
-                "moelora serves plain LoRA; merge other changes into the base model."
-            )
-        sides[match["module"]][match["side"]] = tensor.detach()
-    for name, found in sides.items():
-        if len(found) == 1:
-            raise AdapterError(
-                f"{f'{block}.{name}'!r} has only its lora_{next(iter(found))}. "
-                "Save the adapter again, whole."
-            )
-    return [SavedModule(block, name, found["A"], found["B"]) for name, found in sides.items()]
-
-
 def _check_factors(all_factors: list[Factors], geometry: ExpertGeometry) -> None:
-    taken: dict[tuple[Target, int], str] = {}
+    taken: dict[Target, dict[int, Factors]] = {target: {} for target in Target}
     for factors in all_factors:
         inputs, outputs = geometry.sizes(factors.target)
-        a, b, counts = factors.a.shape, factors.b.shape, (1, len(factors.experts))
-        fits = a[0] in counts and b[0] in counts and (a[2], *b[1:]) == (inputs, outputs, a[1])
-        if not fits or max(factors.experts) >= geometry.experts:
+        counts = (1, len(factors.experts))
+        if len(factors.a) not in counts or len(factors.b) not in counts:
             raise AdapterError(
-                f"{factors.source!r} (A {tuple(a)}, B {tuple(b)}) does not fit this model's "
-                f"{geometry.experts} experts, whose {factors.target.name.lower()} projection maps "
-                f"{inputs} to {outputs}. Serve the base model that the adapter was trained on."
+                f"{factors.name()!r} has A for {len(factors.a)} experts and B for "
+                f"{len(factors.b)}, but this model has {geometry.experts}. "
+                "Serve the base model that the adapter was trained on."
             )
-        for expert in factors.experts:
-            other = taken.setdefault((factors.target, expert), factors.source)
-            if other != factors.source:
+        a, b = tuple(factors.a[0].shape), tuple(factors.b[0].shape)
+        if (a, b) != ((factors.rank, inputs), (outputs, factors.rank)):
+            raise AdapterError(
+                f"{factors.name()!r} (A {a}, B {b}) does not fit this model, whose "
+                f"{factors.target.name.lower()} projection maps {inputs} to {outputs}. "
+                "Serve the base model that the adapter was trained on."
+            )
+        if (last := max(factors.experts)) >= geometry.experts:
+            raise AdapterError(
+                f"{factors.name(factors.experts.index(last))!r} is for expert {last}, but this "
+                f"model has {geometry.experts}. Serve the base model that it was trained on."
+            )
+        holders = taken[factors.target]
+        for index, expert in enumerate(factors.experts):
+            if other := holders.get(expert):
                 raise AdapterError(
-                    f"{other!r} and {factors.source!r} both adapt the same weight. Remove one."
+                    f"{other.name(other.experts.index(expert))!r} and {factors.name(index)!r} "
+                    "both adapt the same weight. Remove one."
                 )
+            holders[expert] = factors
 
 
-def read_layer(
-    block: str, tensors: Mapping[str, torch.Tensor], geometry: ExpertGeometry, config: PeftConfig
-) -> list[Factors]:
-    """The factors of one MoE block, from the tensors that `split_tensors` gave it."""
+def read_layer(modules: list[SavedModule], context: Context) -> list[Factors]:
     formats = [one for some in plugin_manager().hook.moelora_adapter_formats() for one in some]
-    claimed: list[list[SavedModule]] = [[] for _ in formats]
-    for module in _pair_up(block, tensors):
-        index = next((i for i, one in enumerate(formats) if one.claims(module)), None)
-        if index is None:
-            raise AdapterError(
-                f"{module.name!r} (A {tuple(module.a.shape)}, B {tuple(module.b.shape)}) is in no "
-                "layout that moelora reads. Save the adapter with a current PEFT."
-            )
-        claimed[index].append(module)
-    factors = [
-        one
-        for reader, modules in zip(formats, claimed, strict=True)
-        if modules
-        for one in reader.read(modules, geometry, config)
-    ]
-    _check_factors(factors, geometry)
+    factors: list[Factors] = []
+    for reader in formats:
+        claimed: list[SavedModule] = []
+        left: list[SavedModule] = []
+        for module in modules:
+            (claimed if reader.claims(module) else left).append(module)
+        factors += reader.read(claimed, context) if claimed else []
+        modules = left
+    for module in modules:
+        if module.a is ABSENT or module.b is ABSENT:
+            raise half_a_module(module)
+        raise AdapterError(
+            f"{module.describe()} is in no layout that moelora reads. Save the adapter with PEFT."
+        )
+    _check_factors(factors, context.geometry)
     return factors
-
-
-def check_ranks(all_factors: list[Factors], limits: RankLimits, flag: str) -> None:
-    """`flag` is the host's option that sets `limits`."""
-    gates = {id(factors.a) for factors in all_factors if factors.target is Target.GATE}
-    ups = {id(factors.a) for factors in all_factors if factors.target is Target.UP}
-    fused = gates & ups
-    for factors in all_factors:
-        limit = limits.fused_gate_up_rank if id(factors.a) in fused else limits.rank
-        if factors.rank > limit:
-            raise AdapterError(
-                f"{factors.source!r} has rank {factors.rank}, above the {limit} that "
-                f"{flag}={limits.rank} allows. Restart with a higher --{flag.replace('_', '-')}."
-            )

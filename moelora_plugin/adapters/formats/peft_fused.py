@@ -1,142 +1,150 @@
-"""PEFT's `target_parameters` layout, as PEFT 0.19.1 and later save it.
+"""PEFT's `target_parameters` layout, which Unsloth, Axolotl and Megatron-Bridge also write.
 
-A is [E * r, in], expert by expert. B is [out, r * E], rank by rank. The key does not name the
-parameter, so it is told from the sizes, then from the nesting or the config.
+Each parameter has two 2D tensors for all of its experts. The key does not name the parameter, so
+it is told from the sizes, then from the config and the nesting.
 """
 
 import itertools
-
-from packaging.version import Version
+from dataclasses import dataclass
 
 from moelora_kernels.table import Target
 from moelora_plugin.adapters.canonical import ExpertGeometry, Factors
-from moelora_plugin.adapters.peft_config import PeftConfig
-from moelora_plugin.adapters.reading import SavedModule
+from moelora_plugin.adapters.formats import fused_writers as writers
+from moelora_plugin.adapters.formats.projections import FUSED, projection_factors
+from moelora_plugin.adapters.reading import Context
+from moelora_plugin.adapters.saved import SavedModule
 from moelora_plugin.errors import AdapterError
 
-_CURRENT_PEFT = Version("0.19.1")
-_RESAVE = f"Merge it, or save it in the layout of PEFT {_CURRENT_PEFT} or later."
 # In the order in which PEFT nests two wrapped parameters: the first one is innermost.
 _NESTED = ("experts.base_layer", "experts")
 _NAMED = {"input_linear": False, "output_linear": True}
 
-# A reading says, for each module, whether it is the down projection.
-_Reading = tuple[bool, ...]
+
+@dataclass(frozen=True)
+class _Reading:
+    is_down: tuple[bool, ...]  # for each module
+    is_swapped: bool
 
 
-def _parameter(is_down: bool, geometry: ExpertGeometry) -> str:
+def _projection(is_down: bool, geometry: ExpertGeometry) -> str:
     if is_down:
         return "down_proj"
-    return "gate_up_proj" if geometry.activation.gated else "up_proj"
+    return FUSED if geometry.activation.gated else "up_proj"
 
 
-def _fits(module: SavedModule, is_down: bool, geometry: ExpertGeometry, swapped: bool) -> bool:
+def _path(module: SavedModule, is_down: bool, geometry: ExpertGeometry) -> str:
+    """The parameter's path, which the config's patterns and markers use in place of the key."""
+    if module.local_name in _NAMED:
+        return f"{module.name}.weight"
+    return f"{module.block}.experts.{_projection(is_down, geometry)}"
+
+
+def _fits(module: SavedModule, is_down: bool, is_swapped: bool, geometry: ExpertGeometry) -> bool:
     if is_down != _NAMED.get(module.local_name, is_down):
         return False
     first_gemm = (geometry.hidden, geometry.width * geometry.activation.inputs)
     sizes = geometry.sizes(Target.DOWN) if is_down else first_gemm
     stacked = len(module.a)
     return (
-        (module.a.shape[1], len(module.b)) == (sizes[::-1] if swapped else sizes)
+        (module.a.shape[1], len(module.b)) == (sizes[::-1] if is_swapped else sizes)
         and stacked == module.b.shape[1]
         and stacked % geometry.experts == 0
     )
 
 
-def _readings(
-    modules: list[SavedModule], geometry: ExpertGeometry, swapped: bool
-) -> list[_Reading]:
-    return [
-        reading
-        for reading in itertools.permutations((False, True), len(modules))
-        if all(_fits(*pair, geometry, swapped) for pair in zip(modules, reading, strict=True))
+def _fitting_readings(modules: list[SavedModule], geometry: ExpertGeometry) -> list[_Reading]:
+    readings = [
+        _Reading(downs, is_swapped)
+        for downs in itertools.permutations((False, True), len(modules))
+        for is_swapped in (False, True)
+        if all(_fits(*pair, is_swapped, geometry) for pair in zip(modules, downs, strict=True))
     ]
-
-
-def _refuse_other_packings(config: PeftConfig, name: str) -> None:
-    """Unsloth has trained B expert by expert, under the same keys and shapes."""
-    fields = config.fields
-    layouts = {str(fields["lora_B_layout"])} if "lora_B_layout" in fields else set()
-    details = fields.get("unsloth_fused_expert_lora")
-    parameters = details.get("parameters") if isinstance(details, dict) else None
-    for entry in parameters.values() if isinstance(parameters, dict) else ():
-        if isinstance(entry, dict) and "lora_B_layout" in entry:
-            layouts.add(str(entry["lora_B_layout"]))
-    origin = fields.get("auto_mapping")
-    unmarked_unsloth = not layouts and isinstance(origin, dict) and origin.get("unsloth_fixed")
-    if unmarked_unsloth or layouts - {"rank_major"}:
-        raise AdapterError(
-            f"{name!r} comes from Unsloth, with lora_B perhaps grouped by expert, which moelora "
-            f"does not read. {_RESAVE}"
-        )
-
-
-def _choose_reading(
-    modules: list[SavedModule], geometry: ExpertGeometry, config: PeftConfig
-) -> _Reading:
-    name = modules[0].name
-    readings = _readings(modules, geometry, geometry.peft_swaps_factors)
-    is_current = (config.peft_version or Version("0")) >= _CURRENT_PEFT
-    if _readings(modules, geometry, not geometry.peft_swaps_factors):
-        if not readings:
-            raise AdapterError(f"{name!r} has A and B swapped, as older PEFT saved them. {_RESAVE}")
-        if not is_current:
-            raise AdapterError(
-                f"{name!r} fits the model in both orientations, and its config names no current "
-                f'PEFT. If PEFT {_CURRENT_PEFT} or later saved it, add "peft_version" to '
-                "adapter_config.json."
-            )
     if not readings:
-        shapes = ", ".join(f"A {tuple(m.a.shape)} B {tuple(m.b.shape)}" for m in modules)
         raise AdapterError(
-            f"{name!r} ({shapes}) does not fit this model's {geometry.experts} experts of hidden "
-            f"size {geometry.hidden} and width {geometry.width}. "
-            "Serve the base model that the adapter was trained on."
+            f"{' with '.join(module.describe() for module in modules)} does not fit this model's "
+            f"{geometry.experts} experts of hidden size {geometry.hidden} and width "
+            f"{geometry.width}. Serve the base model that the adapter was trained on."
         )
-    if len(readings) == 1 or len(modules) == 2:
-        return readings[0]
-    targeted = {parameter.rpartition(".")[2] for parameter in config.target_parameters}
-    readings = [reading for reading in readings if _parameter(reading[0], geometry) in targeted]
-    if len(readings) != 1:
+    return readings
+
+
+def _choose_reading(modules: list[SavedModule], context: Context) -> tuple[_Reading, str]:
+    """With the evidence that settled it."""
+    geometry, config, name = context.geometry, context.config, modules[0].name
+    readings, evidence = _fitting_readings(modules, geometry), "the shapes fit in one way only"
+    declared = writers.declared_orientation(config)
+    if declared:
+        readings = [reading for reading in readings if reading.is_swapped == declared.value]
+        evidence = declared.evidence
+        if not readings:
+            raise AdapterError(f"{name!r} does not fit, given that {evidence}. Remove that field.")
+
+    if len({reading.is_down for reading in readings}) > 1:
+        if len(modules) == 2:
+            readings = [reading for reading in readings if reading.is_down == (False, True)]
+            evidence = "PEFT nests the up projection inside the down projection"
+        else:
+            targeted = {parameter.rpartition(".")[2] for parameter in config.target_parameters}
+            named = [r for r in readings if _projection(r.is_down[0], geometry) in targeted]
+            if len({reading.is_down for reading in named}) == 1:
+                readings, evidence = named, "target_parameters names the projection"
+        is_in_doubt = len(modules) == 2
+    else:
+        is_in_doubt = False
+
+    # Nesting is reversed in quantised modules, so it stands only if the version agrees.
+    versioned = None if declared else writers.versioned_orientation(config, geometry.family)
+    if versioned and (len(readings) > 1 or is_in_doubt):
+        readings = [reading for reading in readings if reading.is_swapped == versioned.value]
+        evidence = versioned.evidence
+    if len(readings) == 1:
+        return readings[0], evidence
+    if len({reading.is_down for reading in readings}) > 1 and (declared or versioned):
         raise AdapterError(
             f"{name!r} fits both the up and the down projection. "
             'List the one that was trained under "target_parameters" in adapter_config.json.'
         )
-    return readings[0]
+    raise AdapterError(
+        f"{modules[0].describe()} fits this model with A and B either way round, and its config "
+        f"does not settle which. To load it, {writers.SET_ORIENTATION}."
+    )
 
 
-def _unstack(
-    module: SavedModule, is_down: bool, geometry: ExpertGeometry, config: PeftConfig
-) -> list[Factors]:
-    experts, rank = range(geometry.experts), len(module.a) // geometry.experts
-    # Rank and alpha patterns match the parameter's path, not the saved key.
-    if module.local_name in _NAMED:
-        scale = config.scale(f"{module.name}.weight", rank)
-    else:
-        scale = config.scale(f"{module.block}.experts.{_parameter(is_down, geometry)}", rank)
-    a = module.a.unflatten(0, (len(experts), rank))
-    b = module.b.unflatten(1, (rank, len(experts))).permute(2, 0, 1)
-    if geometry.peft_swaps_factors:
-        a, b = b.transpose(1, 2), a.transpose(1, 2)
-    if is_down or not geometry.activation.gated:
-        parts = {Target.DOWN if is_down else Target.UP: b}
-    else:
-        parts = dict(zip((Target.GATE, Target.UP), geometry.activation.split(b, 1), strict=True))
-    return [Factors(target, experts, a, part, scale, module.name) for target, part in parts.items()]
+def _is_grouped(path: str, rank: int, is_swapped: bool, why: str, context: Context) -> bool:
+    layout = f"fused, {'swapped' if is_swapped else 'straight'}"
+    if 1 in (rank, context.geometry.experts):  # both packings are the same
+        context.findings.layout(layout, why)
+        return False
+    verdict = writers.packing(context.config, context.geometry.family, path, is_swapped)
+    packing = "grouped by expert" if verdict.value else "rank-major"
+    context.findings.layout(f"{layout}, {packing}", why, verdict.evidence)
+    if verdict.is_guess:
+        context.findings.warn(
+            f"The fused lora_B is read as {packing}, because {verdict.evidence}. "
+            f"To choose, and to end this warning, {writers.SET_PACKING}."
+        )
+    return verdict.value
 
 
 class PeftFused:
     def claims(self, module: SavedModule) -> bool:
         return module.a.ndim == module.b.ndim == 2 and module.local_name in (*_NESTED, *_NAMED)
 
-    def read(
-        self, modules: list[SavedModule], geometry: ExpertGeometry, config: PeftConfig
-    ) -> list[Factors]:
-        _refuse_other_packings(config, modules[0].name)
+    def read(self, modules: list[SavedModule], context: Context) -> list[Factors]:
+        geometry, experts = context.geometry, context.geometry.experts
         modules = sorted(modules, key=lambda module: (*_NESTED, *_NAMED).index(module.local_name))
-        reading = _choose_reading(modules, geometry, config)
-        return [
-            factors
-            for module, is_down in zip(modules, reading, strict=True)
-            for factors in _unstack(module, is_down, geometry, config)
-        ]
+        reading, evidence = _choose_reading(modules, context)
+        factors = []
+        for module, is_down in zip(modules, reading.is_down, strict=True):
+            path, rank = _path(module, is_down, geometry), len(module.a) // experts
+            scale = context.config.scale(path, rank)
+            a = module.a.unflatten(0, (experts, rank))
+            if _is_grouped(path, rank, reading.is_swapped, evidence, context):
+                b = module.b.unflatten(1, (experts, rank)).permute(1, 0, 2)
+            else:
+                b = module.b.unflatten(1, (rank, experts)).permute(2, 0, 1)
+            if reading.is_swapped:
+                a, b = b.transpose(1, 2), a.transpose(1, 2)
+            projection, name = _projection(is_down, geometry), module.name
+            factors += projection_factors(projection, range(experts), a, b, scale, name, geometry)
+        return factors

@@ -1,58 +1,68 @@
-"""Read the part of an adapter that the host's own dense LoRA layers serve."""
+"""The host's own dense LoRA layers: their sizes, and weights in the form that they take."""
 
-import re
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
-from vllm.lora.lora_weights import LoRALayerWeights
-from vllm.lora.utils import is_base_embedding_weights
+from vllm.lora.layers import LogitsProcessorWithLoRA, VocabParallelEmbeddingWithLoRA
+from vllm.lora.lora_weights import LoRAFullModuleWeights, LoRALayerWeights
+from vllm.model_executor.layers.linear import QKVParallelLinear
 
-from moelora_plugin.adapters.peft_config import PeftConfig
-from moelora_plugin.adapters.reading import PEFT_PREFIX
+from moelora_plugin.adapters.base_model import DenseLayer
+from moelora_plugin.adapters.canonical import DenseFactors
+from moelora_plugin.adapters.values import converted, scaled_pair
 from moelora_plugin.errors import AdapterError
 
-_FACTOR_KEY = re.compile(
-    r"(?P<module>.+)\.lora_(?:(?P<linear>[AB])\.weight|embedding_(?P<table>[AB]))"
-)
+
+def _slice_sizes(linear: Any) -> list[int]:
+    """As a trainer saw them: with no padding, and no KV head repeated for other ranks."""
+    if isinstance(linear, QKVParallelLinear):
+        keys = linear.total_num_kv_heads
+        heads = linear.total_num_heads
+        return [heads * linear.head_size, keys * linear.head_size, keys * linear.v_head_size]
+    sizes = list(getattr(linear, "output_sizes", None) or [linear.output_size])
+    return sizes[:-1] if getattr(linear, "padding_size", 0) else sizes
 
 
-def split_dense(
-    tensors: Mapping[str, torch.Tensor],
-) -> tuple[dict[str, dict[str, torch.Tensor]], dict[str, torch.Tensor]]:
-    """Each module's A and B, and the tensors that are neither, such as a classifier head."""
-    modules: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
-    whole = {}
-    for key, tensor in tensors.items():
-        if match := _FACTOR_KEY.fullmatch(key.removeprefix(PEFT_PREFIX)):
-            modules[match["module"]][match["linear"] or match["table"]] = tensor.detach()
-        elif not is_base_embedding_weights(key):  # PEFT saves these copies beside embedding LoRA
-            whole[key] = tensor
-    return modules, whole
+def describe(name: str, module: Any, parts: Sequence[str]) -> list[DenseLayer]:
+    """The names under which an adapter may address a layer, which packs `parts` if it has any."""
+    base = module.base_layer
+    if isinstance(module, LogitsProcessorWithLoRA):
+        return [DenseLayer(name, module.hidden_size, base.org_vocab_size)]
+    if isinstance(module, VocabParallelEmbeddingWithLoRA):
+        return [DenseLayer(name, base.org_vocab_size, base.embedding_dim, is_embedding=True)]
+    if not hasattr(base, "input_size"):  # one of the host's wrappers for a single model
+        return [DenseLayer(one, None, None) for one in parts or [name]]
+    sizes = _slice_sizes(base)
+    if parts and len(parts) != len(sizes):  # the host lines these up, and checks them
+        return [DenseLayer(part, base.input_size, None) for part in parts]
+    outputs = {name: sum(sizes), **dict(zip(parts, sizes, strict=False))}
+    return [DenseLayer(one, base.input_size, size) for one, size in outputs.items()]
 
 
-def dense_weights(
-    saved: str,
-    sides: Mapping[str, torch.Tensor],
-    config: PeftConfig,
-    max_rank: int,
-    dtype: torch.dtype,
-) -> LoRALayerWeights:
-    a, b = sides.get("A"), sides.get("B")
-    if a is None or b is None or a.ndim != 2 or b.ndim != 2 or len(a) != b.shape[1]:
-        raise AdapterError(f"{saved!r} lacks a matching lora_A and lora_B. Save the adapter again.")
-    rank = len(a)
-    scale = config.scale(saved, rank)
-    if rank > max_rank:
+def host_weights(
+    dense: Mapping[str, DenseFactors], manager: Any, dtype: torch.dtype
+) -> dict[str, LoRALayerWeights]:
+    weights = {}
+    for name, factors in dense.items():
+        a, b = scaled_pair(factors, dtype)
+        pieces = [(name, b)]
+        if parts := manager.packed_modules.get(name):  # trained whole, where the host has slices
+            if twice := next((part for part in parts if part in dense), None):
+                raise AdapterError(f"{name!r} and {twice!r} adapt the same weight. Remove one.")
+            sizes = _slice_sizes(manager.modules[name].base_layer)
+            pieces = list(zip(parts, b.split(sizes), strict=True))
+        for part, rows in pieces:
+            weights[part] = LoRALayerWeights(part, factors.rank, factors.rank, a, rows, scaling=1)
+    return weights
+
+
+def host_heads(heads: Mapping[str, torch.Tensor]) -> dict[str, LoRAFullModuleWeights]:
+    names = sorted({key.partition(".")[0] for key in heads})
+    if len(names) > 1 or any(f"{name}.weight" not in heads for name in names):
         raise AdapterError(
-            f"{saved!r} has rank {rank}, above max_lora_rank={max_rank}. "
-            "Restart with a higher --max-lora-rank."
+            f"The adapter has {sorted(heads)!r}, where one classifier head with its weight is "
+            "expected. Save the adapter again with PEFT."
         )
-    # Copies, since the tensors of a tensor request still belong to its caller.
-    a, b = a.to("cpu", dtype, copy=True), (b.float() * scale).to("cpu", dtype)
-    if not (a.isfinite().all() and b.isfinite().all()):
-        raise AdapterError(
-            f"{saved!r} has values that are not finite in {dtype}. "
-            "Serve in bfloat16, or use a checkpoint from before the training diverged."
-        )
-    return LoRALayerWeights(saved, rank, rank, a, b, scaling=1)
+    own = {key: converted(key, tensor, torch.float32) for key, tensor in heads.items()}
+    return {n: LoRAFullModuleWeights(n, own[f"{n}.weight"], own.get(f"{n}.bias")) for n in names}

@@ -44,7 +44,7 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
             config.hidden_dim_unpadded,
             stride * self.tp_size,
             activation,
-            peft_swaps_factors=getattr(model_config, "model_type", "").startswith("llama4"),
+            family=getattr(model_config, "model_type", ""),
         )
         places = range(experts) if routed.expert_map is None else routed.expert_map.tolist()
         self.shard = LayerShard(

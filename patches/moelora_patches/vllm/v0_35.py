@@ -24,6 +24,17 @@ _MOE_SUM = Seam(f"{_EXPERTS}.moe_sum", ("input", "output"))
 _LAYER_CLASSES = Seam("vllm.lora.utils:_all_lora_classes")
 _RUNNER_MANAGER = Seam("vllm.v1.worker.lora_model_runner_mixin:LRUCacheWorkerLoRAManager")
 _CACHE_FACTORS = Seam("vllm.envs:environment_variables")
+_CORE = "vllm.v1.engine.core:EngineCore"
+_ADD_LORA = Seam(f"{_CORE}.add_lora", ("lora_request",))
+_ADD_REQUEST = Seam(f"{_CORE}.add_request")
+_WORKER_CALLS = (Seam(f"{_CORE}.remove_lora"), Seam(f"{_CORE}.collective_rpc"))
+_IS_READY = Seam(
+    "vllm.v1.core.sched.scheduler:Scheduler._handle_blocked_waiting_request", ("request",)
+)
+_PROCESS_OUTPUTS = Seam(
+    "vllm.v1.engine.output_processor:OutputProcessor.process_outputs", ("engine_core_outputs",)
+)
+_LOAD_ROUTE = Seam("vllm.entrypoints.openai.models.serving:OpenAIServingModels.load_lora_adapter")
 
 # What we replace, then what our subclasses override or call. An override whose original has
 # been renamed would never run, and would raise no error.
@@ -34,13 +45,19 @@ SEAMS = (
     _LAYER_CLASSES,
     _RUNNER_MANAGER,
     _CACHE_FACTORS,
+    _ADD_LORA,
+    _ADD_REQUEST,
+    *_WORKER_CALLS,
+    _IS_READY,
+    _PROCESS_OUTPUTS,
+    _LOAD_ROUTE,
     Seam(f"{_EXPERTS}.set_lora_context"),
     Seam(f"{_EXPERTS}._lora_context"),
     Seam("vllm.lora.layers:FusedMoEWithLoRA.create_lora_weights", ("max_loras", "lora_config")),
     Seam("vllm.lora.layers:FusedMoEWithLoRA.set_mapping"),
     Seam("vllm.lora.layers:FusedMoE3DWithLoRA.can_replace_layer", ("source_layer",)),
-    Seam("vllm.lora.lora_model:LoRAModel.from_lora_tensors", ("tensors", "weights_mapper")),
-    Seam("vllm.lora.peft_helper:PEFTHelper.validate_legal"),
+    Seam("vllm.lora.lora_model:LoRAModel._should_skip_module"),
+    Seam("vllm.outputs:RequestError", ("code", "message")),
     Seam("vllm.lora.request:_TensorLoRARequest"),
     Seam(f"{_MANAGER}.register_module", ("module_name", "module")),
     Seam(f"{_MANAGER}._register_packed_modules"),
@@ -48,9 +65,10 @@ SEAMS = (
     Seam(f"{_MANAGER}._deactivate_adapter", ("lora_id",)),
     Seam(f"{_MANAGER}._set_adapter_mapping", ("mapping",)),
     Seam(f"{_MANAGER}._match_target_modules", ("module_name",)),
-    Seam(f"{_MANAGER}._get_text_lora_names", ("module_name",)),
+    Seam(f"{_MANAGER}._get_punica_wrapper", ("module_name",)),
     Seam(f"{_MANAGER}._validate_classification_head_lora"),
     Seam(f"{_WORKER_MANAGER}._load_adapter", ("lora_request",)),
+    Seam(f"{_WORKER_MANAGER}._apply_adapters", ("lora_requests",)),
     Seam(f"{_WORKER_MANAGER}._manager_cls"),
 )
 
@@ -68,7 +86,7 @@ def apply() -> None:
     if _patches:
         return
     require(SEAMS, compat.remedy("vllm"))
-    from moelora_patches.vllm import stages
+    from moelora_patches.vllm import gate, refusals, stages
     from moelora_patches.vllm.worker_manager import WorkerManager
 
     hooks, this_module = plugin_manager(), sys.modules[__name__]
@@ -85,6 +103,13 @@ def apply() -> None:
     _patches.replace(_APPLY, stages.decorate_apply)
     _patches.replace(_ACTIVATION, stages.decorate_activation)
     _patches.replace(_MOE_SUM, stages.decorate_moe_sum)
+    _patches.replace(_ADD_LORA, gate.decorate_add_lora)
+    _patches.replace(_ADD_REQUEST, gate.decorate_add_request)
+    for seam in _WORKER_CALLS:
+        _patches.replace(seam, gate.decorate_worker_call)
+    _patches.replace(_IS_READY, gate.decorate_is_ready)
+    _patches.replace(_PROCESS_OUTPUTS, refusals.decorate_process_outputs)
+    _patches.replace(_LOAD_ROUTE, refusals.decorate_load_route)
 
 
 def undo() -> None:

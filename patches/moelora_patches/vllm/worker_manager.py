@@ -1,43 +1,56 @@
-"""Load adapters for the manager. Every tensor is applied, or named in an error or a warning."""
+"""Load adapters for the manager, and keep those that the gate has let requests through for."""
 
-import dataclasses
-from collections.abc import Mapping
+import os
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
+import msgspec
+from vllm import envs
 from vllm.exceptions import LoRAAdapterNotFoundError
-from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest, _TensorLoRARequest
 from vllm.lora.utils import get_adapter_absolute_path
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 
-from moelora_patches.vllm.dense import dense_weights, split_dense
+from moelora_patches.vllm.dense import host_heads, host_weights
 from moelora_patches.vllm.manager import Manager, PooledAdapter, logger
-from moelora_patches.vllm.names import ModelNames, Unserved
-from moelora_plugin.adapters.canonical import CanonicalAdapter
-from moelora_plugin.adapters.files import read_config, read_tensors
-from moelora_plugin.adapters.packing import PackedAdapter, pack
-from moelora_plugin.adapters.peft_config import PeftConfig
-from moelora_plugin.adapters.reading import check_ranks, read_layer, split_tensors
-from moelora_plugin.errors import AdapterError
-
-Tensors = Mapping[str, torch.Tensor]
+from moelora_patches.vllm.running_model import RunningModel
+from moelora_plugin.adapters.files import SavedAdapter, locate, read_saved
+from moelora_plugin.adapters.loading import Adapter, read_adapter
+from moelora_plugin.adapters.packing import pack
+from moelora_plugin.adapters.ranks import check_dense_rank, check_expert_ranks
+from moelora_plugin.errors import AdapterError, AdapterNotFoundError
 
 
-def _read(request: LoRARequest) -> tuple[Mapping[str, Any], Tensors]:
+def _read(request: LoRARequest) -> SavedAdapter:
     if isinstance(request, _TensorLoRARequest):
-        return request._peft_config, request._lora_tensors
-    folder = Path(get_adapter_absolute_path(request.lora_path))
+        return SavedAdapter(request._peft_config, request._lora_tensors)
+    path = request.lora_path
     try:
-        return read_config(folder), read_tensors(folder)
-    except FileNotFoundError as error:
-        raise LoRAAdapterNotFoundError(request.lora_name, request.lora_path) from error
+        is_on_modelscope = envs.VLLM_USE_MODELSCOPE and not os.path.lexists(path)
+        return read_saved(
+            Path(get_adapter_absolute_path(path)) if is_on_modelscope else locate(path)
+        )
+    except AdapterNotFoundError as error:
+        # The host's server answers 404 when it finds its own sentence in the message.
+        missing = LoRAAdapterNotFoundError(request.lora_name, path)
+        missing.message += f". {error}"
+        raise missing from error
 
 
-def _served_twice(saved: str, name: str) -> AdapterError:
-    return AdapterError(f"{saved!r} is a second set of weights for {name!r}. Remove one.")
+def _warn(name: str, adapter: Adapter) -> None:
+    for sentence in adapter.findings.warnings:
+        logger.warning("Adapter %r: %s", name, sentence)
+    if adapter.excluded:
+        logger.warning(
+            "Adapter %r: the weights of %d modules are not applied, because this engine's "
+            "LoRA flags (--lora-target-modules, --enable-lora-embedding-modules, "
+            "--enable-tower-connector-lora) or the model leave them out: %r",
+            name,
+            len(adapter.excluded),
+            sorted(adapter.excluded),
+        )
 
 
 class WorkerManager(LRUCacheWorkerLoRAManager):
@@ -46,104 +59,108 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # Outlives eviction from the host's cache, since a request can bring an adapter back.
-        self._admitted_bytes: dict[int, int] = {}
+        # What the gate may schedule. The host's cache can evict these, but no step reads a file.
+        self._promised: dict[int, PooledAdapter] = {}
+        self._next: PooledAdapter | None = None  # what `_load_adapter` returns in place of reading
+        self._replaced: PooledAdapter | None = None  # until a load has succeeded on every rank
 
     @cached_property
-    def _names(self) -> ModelNames:
-        return ModelNames(self._adapter_manager)
+    def _model(self) -> RunningModel:
+        return RunningModel(self._adapter_manager)
+
+    def _cached(self) -> dict[int, PooledAdapter]:
+        return self._adapter_manager.list_adapters()
+
+    def prepare(self, request: LoRARequest, in_use: Collection[int], is_explicit: bool) -> None:
+        """Read and check an adapter unless it is here. Changes nothing that serves."""
+        self._next, number = None, request.lora_int_id
+        self.promise(in_use)
+        self._replaced = self._promised.get(number)
+        here = self._cached() if is_explicit else self._promised
+        if request.load_inplace or number not in here:
+            self._next = self._read_adapter(request)
+
+    def commit(self, request: LoRARequest, is_explicit: bool) -> bool:
+        """Serve what `prepare` read. A request's adapter that was already here needs nothing."""
+        if self._next is None and not is_explicit:
+            return True
+        return self.add_adapter(request)
+
+    def discard(self, number: int, was_committed: bool) -> None:
+        """After `prepare` or `commit` has failed on any rank."""
+        self._next = None
+        if was_committed:
+            self.remove_adapter(number)
+            if self._replaced:
+                self._promised[number] = self._replaced
+
+    def promise(self, in_use: Collection[int]) -> list[int]:
+        """The adapters that steps may use until the next `prepare`."""
+        self._replaced = None
+        self._promised = {n: one for n, one in self._promised.items() if n in in_use}
+        self._promised.update(self._cached())
+        return list(self._promised)
+
+    def add_adapter(self, lora_request: LoRARequest) -> bool:
+        added, number = super().add_adapter(lora_request), lora_request.lora_int_id
+        if number in self._promised:
+            self._promised[number] = self._adapter_manager.get_adapter(number)
+        return added
+
+    def _apply_adapters(self, lora_requests: set[LoRARequest]) -> None:
+        """Within the model step, where an exception ends the engine."""
+        requests = {request.lora_int_id: request for request in lora_requests if request}
+        if len(requests) > self._adapter_manager.lora_slots or not self._promised:
+            return super()._apply_adapters(lora_requests)
+        try:
+            for number, request in requests.items():
+                self._next = self._promised.get(number)
+                if request.load_inplace and self._next:  # the gate has reloaded it, once
+                    request = msgspec.structs.replace(request, load_inplace=False)
+                self.add_adapter(request)
+        finally:
+            self._next = None
 
     def _load_adapter(self, lora_request: LoRARequest) -> PooledAdapter:
-        fields, tensors = _read(lora_request)
-        config, split = PeftConfig(fields), split_tensors(tensors)
-        modules, whole = split_dense(split.others)
-        if not (split.experts or modules or whole):
-            raise AdapterError("The adapter holds no weights. Save it again from the trainer.")
+        ready, self._next = self._next, None
+        return ready or self._read_adapter(lora_request)
 
-        adapter = self._load_whole_modules(lora_request.lora_int_id, config, whole)
-        excluded: list[str] = []
-        adapter.loras.update(self._read_dense(modules, config, excluded))
-        self._adapter_manager._validate_classification_head_lora(adapter)
-        if canonical := self._read_experts(split.experts, config, excluded):
-            shards, dtype = self._adapter_manager.shards, self.lora_config.lora_dtype
-            adapter.experts = pack(canonical, shards, dtype, pin_memory=self.device.type == "cuda")
-            self._admit(adapter.id, adapter.experts)
-        if excluded:
-            logger.warning(
-                "Adapter %r: the weights of %d modules are not applied, because this engine's "
-                "LoRA flags (--lora-target-modules, --enable-lora-embedding-modules, "
-                "--enable-tower-connector-lora) or the model leave them out: %r",
-                lora_request.lora_name,
-                len(excluded),
-                sorted(excluded),
-            )
-        return adapter
+    def _read_adapter(self, request: LoRARequest) -> PooledAdapter:
+        manager, dtype = self._adapter_manager, self.lora_config.lora_dtype
+        saved = _read(request)
+        adapter = read_adapter(saved.fields, saved.tensors, self._model)
+        for factors in adapter.dense.values():
+            check_dense_rank(factors, self.lora_config.max_lora_rank)
+        for layer in adapter.experts.values():
+            check_expert_ranks(layer, manager.rank_limits, manager.rank_flag)
 
-    def _load_whole_modules(
-        self, lora_id: int, config: PeftConfig, whole: Tensors
-    ) -> PooledAdapter:
-        """The host judges the config's features, and reads classifier heads."""
-        helper = PEFTHelper.from_dict({"target_modules": [], **config.fields})
-        # Ranks are checked on the tensors instead, where a fused gate_up has a limit of its own.
-        dataclasses.replace(helper, r=1, rank_pattern={}).validate_legal(self.lora_config)
-        heads = helper.modules_to_save or ()
-        for key in whole:
-            if key.rpartition(".")[0].rpartition(".")[2] not in heads:
-                raise AdapterError(
-                    f"{key!r} is neither a LoRA factor nor a classifier head. "
-                    "moelora serves plain LoRA; merge other changes into the base model."
-                )
-        return PooledAdapter.from_lora_tensors(lora_id, dict(whole), helper, device="cpu")
+        rank = max((factors.rank for factors in adapter.dense.values()), default=1)
+        weights, heads = host_weights(adapter.dense, manager, dtype), host_heads(adapter.heads)
+        loaded = PooledAdapter(request.lora_int_id, rank, weights, modules_to_save=heads)
+        try:
+            manager._validate_classification_head_lora(loaded)
+        except ValueError as error:
+            raise AdapterError(f"{error} Serve the model that it was trained on.") from error
+        if adapter.experts:
+            is_on_gpu = self.device.type == "cuda"
+            loaded.experts = pack(adapter.experts, manager.shards, dtype, pin_memory=is_on_gpu)
+            self._admit(loaded.id, loaded.experts.nbytes)
+        _warn(request.lora_name, adapter)
+        return loaded
 
-    def _read_dense(
-        self, modules: Mapping[str, Tensors], config: PeftConfig, excluded: list[str]
-    ) -> dict[str, Any]:
-        loras: dict[str, Any] = {}
-        for saved, sides in modules.items():
-            name = self._names.dense_module(saved)
-            if name is Unserved.EXCLUDED:
-                excluded.append(saved)
-            elif isinstance(name, str):
-                if name in loras:
-                    raise _served_twice(saved, name)
-                limit, dtype = self.lora_config.max_lora_rank, self.lora_config.lora_dtype
-                loras[name] = dense_weights(saved, sides, config, limit, dtype)
-        return loras
-
-    def _read_experts(
-        self, blocks: Mapping[str, Tensors], config: PeftConfig, excluded: list[str]
-    ) -> CanonicalAdapter:
-        manager, canonical = self._adapter_manager, CanonicalAdapter()
-        for block, tensors in blocks.items():
-            name = self._names.expert_layer(block)
-            if name is Unserved.EXCLUDED:
-                excluded.append(f"{block}.experts")
-            elif isinstance(name, str):
-                if name in canonical:
-                    raise _served_twice(block, name)
-                geometry = manager.expert_layers[name].geometry
-                canonical[name] = read_layer(block, tensors, geometry, config)
-                check_ranks(canonical[name], manager.rank_limits, manager.rank_flag)
-        return canonical
-
-    def _admit(self, lora_id: int, experts: PackedAdapter) -> None:
+    def _admit(self, number: int, size: int) -> None:
         """The scheduler counts adapters, not bytes, so any `max_loras` of them must fit."""
         manager = self._adapter_manager
         assert manager.pool is not None
-        others = [size for other, size in self._admitted_bytes.items() if other != lora_id]
+        others = [
+            experts.nbytes
+            for other, adapter in (self._promised | self._cached()).items()
+            if other != number and (experts := getattr(adapter, "experts", None))
+        ]
         company = sum(sorted(others, reverse=True)[: manager.lora_slots - 1])
-        if experts.nbytes + company > manager.pool.arena.nbytes:
+        if size + company > manager.pool.arena.nbytes:
             raise AdapterError(
-                f"The adapter's experts need {experts.nbytes:,} bytes, and those that can share a "
+                f"The adapter's experts need {size:,} bytes, and those that can share a "
                 f"batch with it {company:,}, but the pool has {manager.pool.arena.nbytes:,}. "
                 "Raise MOELORA_POOL_GB, lower --max-loras or unload another adapter."
             )
-        self._admitted_bytes[lora_id] = experts.nbytes
-
-    def remove_adapter(self, adapter_id: int) -> bool:
-        self._admitted_bytes.pop(adapter_id, None)
-        return super().remove_adapter(adapter_id)
-
-    def remove_all_adapters(self) -> None:
-        self._admitted_bytes.clear()
-        super().remove_all_adapters()

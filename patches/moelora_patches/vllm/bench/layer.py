@@ -10,7 +10,7 @@ from moelora_kernels.layer import BaseWeights, LayerShape, LoraLayer
 from moelora_kernels.paths import TRITON
 from moelora_patches.vllm.bare_layer import BareLayer
 from moelora_patches.vllm.stages import ExpertContext
-from moelora_plugin.adapters.canonical import Factors
+from moelora_plugin.adapters.canonical import Factors, stacked
 from moelora_plugin.adapters.packing import LayerShard, pack
 from moelora_plugin.entry import apply_patches
 from moelora_plugin.plans import PlanTable
@@ -21,22 +21,23 @@ from moelora_plugin.token_slots import TokenSlots
 def _stock_context(
     shape: LayerShape, adapter: list[Factors], slots: int, punica: PunicaWrapperGPU
 ) -> MoELoRAContext:
-    gate, up, down = adapter
+    (*first_a, down_a), (*first_b, down_b) = (
+        [stacked(one.a) for one in adapter],
+        [stacked(one.b) for one in adapter],
+    )
     if shape.activation.interleaved:
         # Stock's own best form for GPT-OSS: one slice, whose gate and up share an A.
-        first_a, first_b = [gate.a], [torch.stack([gate.b, up.b], 2).flatten(1, 2)]
-    else:
-        first_a, first_b = [gate.a, up.a], [gate.b, up.b]
+        first_a, first_b = first_a[:1], [torch.stack(first_b, 2).flatten(1, 2)]
 
-    def stacked(factors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    def in_each_slot(factors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         return tuple(factor.repeat(slots, 1, 1, 1) for factor in factors)
 
     return MoELoRAContext(
-        w13_lora_a_stacked=stacked(first_a),
-        w13_lora_b_stacked=stacked(first_b),
-        w2_lora_a_stacked=stacked([down.a]),
-        w2_lora_b_stacked=stacked([down.b]),
-        adapter_enabled=torch.tensor([1] * slots + [0], dtype=torch.int32, device=down.a.device),
+        w13_lora_a_stacked=in_each_slot(first_a),
+        w13_lora_b_stacked=in_each_slot(first_b),
+        w2_lora_a_stacked=in_each_slot([down_a]),
+        w2_lora_b_stacked=in_each_slot([down_b]),
+        adapter_enabled=torch.tensor([1] * slots + [0], dtype=torch.int32, device=down_a.device),
         max_loras=slots,
         top_k=shape.top_k,
         w13_num_slices=len(first_a),

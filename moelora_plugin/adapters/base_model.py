@@ -1,0 +1,49 @@
+"""What reading an adapter needs to know of the base model. An engine answers, or a config."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Protocol
+
+import torch
+
+from moelora_plugin.adapters.canonical import ExpertGeometry
+from moelora_plugin.errors import AdapterError
+
+
+class Unserved(Enum):
+    OTHER_RANK = auto()  # another pipeline stage applies it
+    EXCLUDED = auto()  # by a flag, or by the model itself
+
+
+@dataclass(frozen=True)
+class ExpertLayer:
+    name: str
+    geometry: ExpertGeometry
+
+
+@dataclass(frozen=True)
+class DenseLayer:
+    """With its whole sizes, however it is sharded. None is a size that only the host knows."""
+
+    name: str
+    inputs: int | None
+    outputs: int | None
+    is_embedding: bool = False
+
+
+class BaseModel(Protocol):
+    """Takes names as the adapter spells them, and raises `unknown_layer` for those it lacks."""
+
+    def expert_layer(self, saved_block: str) -> ExpertLayer | Unserved: ...
+
+    def dense_layer(self, saved: str) -> DenseLayer | Unserved: ...
+
+    def has_embedding(self, saved: str, weight: torch.Tensor) -> bool | None:
+        """Whether `weight` is what the embedding or head `saved` holds; None if it cannot tell."""
+
+
+def unknown_layer(saved: str) -> AdapterError:
+    return AdapterError(
+        f"The adapter has weights for {saved!r}, which is not a layer of this model that "
+        "can take LoRA. Serve the base model that it was trained on, or remove these weights."
+    )

@@ -1,0 +1,57 @@
+"""What the names of expert projections mean."""
+
+from collections.abc import Sequence
+
+from moelora_kernels.table import Target
+from moelora_plugin.adapters.canonical import ExpertGeometry, Factors, Matrices
+from moelora_plugin.errors import AdapterError
+
+FUSED = "gate_up_proj"
+_GATED = {
+    "gate_proj": Target.GATE,
+    "up_proj": Target.UP,
+    "down_proj": Target.DOWN,
+    "w1": Target.GATE,
+    "w3": Target.UP,
+    "w2": Target.DOWN,
+}
+_UNGATED = {"up_proj": Target.UP, "down_proj": Target.DOWN, "w1": Target.UP, "w2": Target.DOWN}
+PROJECTION = "|".join([FUSED, *_GATED])
+
+
+def _split_gate_up(b: Matrices, geometry: ExpertGeometry) -> tuple[Matrices, Matrices]:
+    if not isinstance(b, list):
+        return geometry.activation.split(b, 1)
+    halves = [geometry.activation.split(matrix, 0) for matrix in b]
+    return [gate for gate, _ in halves], [up for _, up in halves]
+
+
+def projection_factors(
+    projection: str,
+    experts: Sequence[int],
+    a: Matrices,
+    b: Matrices,
+    scale: float,
+    source: str | list[str],
+    geometry: ExpertGeometry,
+) -> list[Factors]:
+    """Two factors for a fused gate_up, whose rows are in the base model's order; else one."""
+    name = source if isinstance(source, str) else source[0]
+    if not geometry.activation.gated and projection not in _UNGATED:
+        raise AdapterError(
+            f"{name!r} is for gated experts, and this model's have no gate. "
+            "Serve the base model that the adapter was trained on."
+        )
+    if projection != FUSED:
+        target = (_GATED if geometry.activation.gated else _UNGATED)[projection]
+        return [Factors(target, experts, a, b, scale, source)]
+    if not len(b) or len(b[0]) != 2 * geometry.width:
+        raise AdapterError(
+            f"{name!r} does not fit this model, whose gate and up projections have "
+            f"{2 * geometry.width} outputs. Serve the base model that it was trained on."
+        )
+    gate, up = _split_gate_up(b, geometry)
+    return [
+        Factors(Target.GATE, experts, a, gate, scale, source),
+        Factors(Target.UP, experts, a, up, scale, source),
+    ]

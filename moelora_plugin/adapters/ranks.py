@@ -1,0 +1,43 @@
+"""Hold an adapter's ranks to the engine's limits."""
+
+import torch
+
+from moelora_kernels.table import Target
+from moelora_plugin.adapters.canonical import DenseFactors, Factors
+from moelora_plugin.errors import AdapterError
+from moelora_plugin.pool import RankLimits
+
+
+def _too_high(name: str, rank: int, limit: int, flag: str, value: int) -> AdapterError:
+    return AdapterError(
+        f"{name!r} has rank {rank}, above the {limit} that {flag}={value} allows. "
+        f"Restart with a higher --{flag.replace('_', '-')}."
+    )
+
+
+def _is_fused(factors: Factors, layer: list[Factors]) -> bool:
+    """Whether gate and up have the same A in each of these experts, as one tensor or as copies."""
+    if factors.target is Target.DOWN:
+        return False
+    others = [other for other in layer if other.target not in (factors.target, Target.DOWN)]
+    if any(other.a is factors.a and other.experts == factors.experts for other in others):
+        return True
+    partners = {e: other.pair(i)[0] for other in others for i, e in enumerate(other.experts)}
+    return all(
+        expert in partners and torch.equal(factors.pair(index)[0], partners[expert])
+        for index, expert in enumerate(factors.experts)
+    )
+
+
+def check_expert_ranks(layer: list[Factors], limits: RankLimits, flag: str) -> None:
+    """`flag` is the host's option that sets `limits`."""
+    for factors in layer:
+        if factors.rank > limits.rank:
+            limit = limits.fused_gate_up_rank if _is_fused(factors, layer) else limits.rank
+            if factors.rank > limit:
+                raise _too_high(factors.name(), factors.rank, limit, flag, limits.rank)
+
+
+def check_dense_rank(factors: DenseFactors, limit: int) -> None:
+    if factors.rank > limit:
+        raise _too_high(factors.source, factors.rank, limit, "max_lora_rank", limit)

@@ -1,0 +1,44 @@
+"""One spelling for the names that trainers, transformers versions and engines give one module."""
+
+import re
+
+# Around the language model: none (pooling models), multimodal wrappers, Nemotron-H's backbone.
+_TRUNK = re.compile(
+    r"(?:(?:model|language_model|llm|backbone)\.)*"
+    r"(?=layers\.[0-9]+(?:\.|$)|(?:embed_tokens|embeddings|embedding|lm_head|unembed_tokens)$)"
+)
+_LAYER = r"^(layers\.[0-9]+)"
+_RENAMES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"^unembed_tokens$", "lm_head"),
+        (r"^embeddings?$", "embed_tokens"),
+        (rf"{_LAYER}\.(?:block_sparse_moe|feed_forward|moe)(?=\.|$)", r"\1.mlp"),
+        (rf"{_LAYER}$", r"\1.mlp"),  # experts that hang on the layer itself
+        (rf"{_LAYER}\.attn\.", r"\1.self_attn."),
+        (r"\.mlp\.router(?:\.layer)?$", ".mlp.gate"),
+        (r"\.shared_expert\.", ".shared_experts."),
+    )
+]
+
+
+def without_trunk(name: str) -> str:
+    return name[trunk.end() :] if (trunk := _TRUNK.match(name)) else name
+
+
+def standard_name(name: str) -> str | None:
+    """Of a module or MoE block in the language model; None for anything else, such as a tower."""
+    if not _TRUNK.match(name):
+        return None
+    name = without_trunk(name)
+    for pattern, replacement in _RENAMES:
+        name = pattern.sub(replacement, name)
+    return name
+
+
+def by_standard_name(names: list[str]) -> dict[str, str]:
+    """A model's own names, by their standard ones. Those that would be confused are left out."""
+    holders: dict[str | None, list[str]] = {}
+    for name in dict.fromkeys(names):
+        holders.setdefault(standard_name(name), []).append(name)
+    return {key: names[0] for key, names in holders.items() if key and len(names) == 1}

@@ -1,0 +1,126 @@
+"""Match the module names in an adapter to the modules of the running model."""
+
+import torch
+from vllm.lora.lora_model import LoRAModel
+from vllm.model_executor.layers.fused_moe import MoERunner
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.models.utils import PPMissingLayer
+
+from moelora_patches.vllm.dense import describe
+from moelora_patches.vllm.manager import Manager
+from moelora_plugin.adapters.base_model import DenseLayer, ExpertLayer, Unserved, unknown_layer
+from moelora_plugin.adapters.spelling import by_standard_name, standard_name, without_trunk
+
+_COMPARED_ROWS = 4096  # at a time
+
+
+def _outward(name: str) -> list[str]:
+    """A module's name and those of the modules around it, with no wrapper around the model."""
+    parts = without_trunk(name).split(".")
+    return [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
+
+
+class RunningModel:
+    def __init__(self, manager: Manager) -> None:
+        self._manager, model = manager, manager.model
+        mapper = getattr(model, "hf_to_vllm_mapper", None)
+        self._mapper = mapper and mapper.get_rename_mapper()
+        self._skipped_prefixes = getattr(model, "lora_skip_prefixes", None) or []
+        modules = dict(model.named_modules(remove_duplicate=False))
+
+        self._other_ranks = {
+            _outward(name)[0] for name, m in modules.items() if isinstance(m, PPMissingLayer)
+        }
+        unwrapped = [name for name, module in modules.items() if isinstance(module, MoERunner)]
+        self._runners = {  # by the block around each
+            name.rpartition(".")[0]: name for name in (*unwrapped, *manager.expert_layers)
+        }
+        bypassed = [m for layer in manager.expert_layers.values() for m in layer.bypassed_modules()]
+        self._dense = {
+            layer.name: layer
+            for name, module in manager.modules.items()
+            if module not in bypassed
+            for layer in describe(name, module, manager.packed_modules.get(name, ()))
+        }
+        self._embeddings = {
+            name.removesuffix(".base_layer"): module
+            for name, module in modules.items()
+            if isinstance(module, VocabParallelEmbedding)
+        }
+        self._known = {part for name in modules for part in self._unpacked(name)}
+        self._by_standard_name = by_standard_name([*self._known])
+        # Some models spell a layer in two ways, and the host wraps only one.
+        self._by_standard_name.update(by_standard_name([*self._dense]))
+        self._blocks_by_standard_name = by_standard_name([*self._runners])
+
+    def _unpacked(self, name: str) -> list[str]:
+        parent, _, leaf = name.rpartition(".")
+        parts = self._manager.packed_modules_mapping.get(leaf, ()) if leaf != "experts" else ()
+        return [name, *(f"{parent}.{part}" for part in parts)]
+
+    def _renamed(self, saved: str) -> str | None:
+        """In vLLM's spelling, or None for a part that the model leaves out (such as MTP)."""
+        if LoRAModel._should_skip_module(saved, self._skipped_prefixes):
+            return None
+        # Renames are written for the names of tensors, so they may need a following dot.
+        name = self._mapper._map_name(f"{saved}.") if self._mapper else saved
+        return name and name.removesuffix(".")
+
+    def _own_name(self, saved: str) -> str | None:
+        if (name := self._renamed(saved)) is None or name in self._known:
+            return name
+        return self._by_standard_name.get(standard_name(name) or "", name)
+
+    def _is_on_another_rank(self, name: str) -> bool:
+        return not self._other_ranks.isdisjoint(_outward(standard_name(name) or name))
+
+    def _unserved(self, saved: str, name: str, is_excluded: bool) -> Unserved:
+        if self._is_on_another_rank(name):
+            return Unserved.OTHER_RANK
+        if is_excluded:
+            return Unserved.EXCLUDED
+        raise unknown_layer(saved)
+
+    def expert_layer(self, saved_block: str) -> ExpertLayer | Unserved:
+        if (block := self._renamed(saved_block)) is None:
+            return Unserved.EXCLUDED
+        if block not in self._runners:
+            block = self._blocks_by_standard_name.get(standard_name(block) or "", block)
+        runner, manager = self._runners.get(block), self._manager
+        if runner in manager.expert_layers:
+            return ExpertLayer(runner, manager.expert_layers[runner].geometry)
+        is_excluded = runner is not None and not manager._match_target_modules(runner)
+        return self._unserved(f"{saved_block}.experts", block, is_excluded)
+
+    def dense_layer(self, saved: str) -> DenseLayer | Unserved:
+        if (name := self._own_name(saved)) is None:
+            return Unserved.EXCLUDED
+        if name in self._dense:
+            return self._dense[name]
+        manager = self._manager
+        is_excluded = name in self._known and (
+            name.rpartition(".")[2] in manager.disabled_embedding_modules
+            or not manager._match_target_modules(name)
+            or not manager._get_punica_wrapper(name)
+        )
+        return self._unserved(saved, name, is_excluded)
+
+    def has_embedding(self, saved: str, weight: torch.Tensor) -> bool | None:
+        name = self._own_name(saved) or saved
+        if self._is_on_another_rank(name):
+            return True
+        if (module := self._embeddings.get(name)) is None:
+            raise unknown_layer(saved)
+        if weight.shape != (module.org_vocab_size, module.embedding_dim):
+            return False
+        held, rows = getattr(module, "weight", None), module.shard_indices
+        if held is None or not held.is_floating_point() or held.itemsize < 2:
+            return None
+        ours = weight[rows.org_vocab_start_index : rows.org_vocab_end_index]
+        return all(
+            # Within one rounding to bfloat16: the trainer may have held the model in another dtype.
+            torch.allclose(theirs.to(held.device).float(), part.float(), rtol=2**-7, atol=1e-6)
+            for theirs, part in zip(
+                ours.split(_COMPARED_ROWS), held[: len(ours)].split(_COMPARED_ROWS), strict=True
+            )
+        )
