@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.moelora-ready
+# These releases saved fused adapters in other ways, and the tests read what they write.
+OLD_PEFT := 0.17.1 0.18.1 0.19.0
 
 .PHONY: demo test lint setup
 
@@ -32,4 +34,6 @@ $(BIN)/uv: | $(BIN)/python
 # Without bytecode, every engine process compiles its imports again.
 $(READY): pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --editable '.[vllm,test]'
+	for release in $(OLD_PEFT); do $(BIN)/uv pip install --python $(BIN)/python --quiet \
+		--no-deps --target $(VENV)/old-peft/$$release peft==$$release || exit; done
 	@touch $@

@@ -24,7 +24,7 @@ from moelora_plugin.adapters.matrix_store import Buffer, MatrixStore, NotFiniteE
 from moelora_plugin.adapters.values import not_finite
 
 _MAX_THREADS = 8
-_CHUNK_ELEMENTS = 1 << 21  # bounds each thread's temporary copy
+_CHUNK_ELEMENTS = 1 << 22  # bounds each thread's temporary copy
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Checks on the numbers in an adapter."""
 
+import math
+
 import torch
 
 from moelora_plugin.adapters.canonical import DenseFactors
@@ -8,7 +10,7 @@ from moelora_plugin.errors import AdapterError
 
 def is_finite(values: torch.Tensor) -> bool:
     # aminmax passes NaN on, and needs no temporary of the adapter's size.
-    return values.numel() == 0 or bool(torch.stack(values.aminmax()).isfinite().all())
+    return values.numel() == 0 or all(map(math.isfinite, values.aminmax()))
 
 
 def not_finite(name: str, saved: torch.Tensor, dtype: torch.dtype) -> AdapterError:

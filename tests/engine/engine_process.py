@@ -32,6 +32,12 @@ class Probe:
         return self.add_lora(request)
 
 
+def _greedy():
+    from vllm import SamplingParams
+
+    return SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
+
+
 class Commands:
     def start(self, selected, **options):
         from vllm import LLM
@@ -59,6 +65,45 @@ class Commands:
             logprobs = [{t: entry.logprob for t, entry in step.items()} for step in steps if step]
             answers.append((list(output.token_ids), logprobs))
         return answers
+
+    def outcomes(self, prompts, adapters, **request_options):
+        """Each request's tokens, or the reason for which it failed."""
+        from vllm.lora.request import LoRARequest
+
+        results = self.llm.generate(
+            [{"prompt_token_ids": prompt} for prompt in prompts],
+            _greedy(),
+            lora_request=[one and LoRARequest(*one, **request_options) for one in adapters],
+            use_tqdm=False,
+        )
+        outputs = [result.outputs[0] for result in results]
+        return [o.stop_reason if o.finish_reason == "error" else list(o.token_ids) for o in outputs]
+
+    def embed(self, prompt, adapters):
+        """The prompt's embedding under each adapter, or the reason for which it failed."""
+        from vllm.lora.request import LoRARequest
+
+        results = self.llm.embed(
+            [{"prompt_token_ids": prompt}] * len(adapters),
+            lora_request=[adapter and LoRARequest(*adapter) for adapter in adapters],
+            use_tqdm=False,
+        )
+        return [r.error.message if r.error else r.outputs.embedding for r in results]
+
+    def begin(self, prompt, adapter):
+        """Runs a request up to its first token."""
+        from vllm.lora.request import LoRARequest
+
+        engine, prompt = self.llm.llm_engine, {"prompt_token_ids": prompt}
+        engine.add_request("begun", prompt, _greedy(), lora_request=LoRARequest(*adapter))
+        while not engine.step():
+            pass
+
+    def finish(self):
+        results = []
+        while self.llm.llm_engine.has_unfinished_requests():
+            results += self.llm.llm_engine.step()
+        return list(results[-1].outputs[0].token_ids)
 
     def add_lora(self, *fields, **options):
         from vllm.lora.request import LoRARequest

@@ -90,7 +90,7 @@ class Engine:
         names = {number: name for name, number in self._numbers.items()}
         return {names.get(number, number) for number in self.call("on_engine", "list_loras")}
 
-    def generate(self, cases):
+    def generate(self, cases, prompt_logprobs=TOP_LOGPROBS):
         return self.call(
             "generate",
             [case.prompt for case in cases],
@@ -99,7 +99,7 @@ class Engine:
             max_tokens=NEW_TOKENS,
             ignore_eos=True,
             logprobs=TOP_LOGPROBS,
-            prompt_logprobs=TOP_LOGPROBS,
+            prompt_logprobs=prompt_logprobs,
         )
 
     def moe_layer_classes(self):

@@ -41,6 +41,12 @@ class Toy:
             self._models[adapter] = make_adapter(adapter, self.model(None), self.folder / adapter)
         return self._models[adapter]
 
+    def adopt(self, adapter, saved, model):
+        """An adapter that PEFT did not write, and the model that has it merged in."""
+        saved.write(self.folder / adapter)
+        self._models[adapter] = model
+        return adapter
+
     def adapter_path(self, adapter):
         self.model(adapter)
         return adapter and str(self.folder / adapter)

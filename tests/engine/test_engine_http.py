@@ -70,7 +70,20 @@ def test_a_bad_file_fails_only_its_own_load(toy, server, tmp_path, damage, messa
     folder = shutil.copytree(toy.adapter_path("fused"), tmp_path / "bad")
     damage(folder / "adapter_model.safetensors")
     status, text = server.load("bad", folder)
-    assert status >= 400
+    assert status == (404 if damage is delete else 400)
     assert message in text
     assert "bad" not in server.models()
     assert_matches_peft(server, [toy.case(None), toy.case("per_expert")])
+
+
+def test_a_file_damaged_after_eviction_fails_only_its_own_requests(toy, server, tmp_path):
+    folder = shutil.copytree(toy.adapter_path("fused"), tmp_path / "evicted")
+    assert server.load("evicted", folder)[0] == 200
+    others = [toy.case(name) for name in AT_START]
+    assert_matches_peft(server, others)
+    poison(folder / "adapter_model.safetensors")
+    status, text = server.request("/v1/completions", model="evicted", prompt=[1, 2, 3])
+    assert status == 400
+    assert "NaN" in text
+    assert_matches_peft(server, [toy.case(None), *others])
+    assert server.request("/v1/unload_lora_adapter", lora_name="evicted")[0] == 200

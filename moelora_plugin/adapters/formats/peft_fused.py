@@ -68,6 +68,10 @@ def _fitting_readings(modules: list[SavedModule], geometry: ExpertGeometry) -> l
     return readings
 
 
+def _differ_in_projection(readings: list[_Reading]) -> bool:
+    return len({reading.is_down for reading in readings}) > 1
+
+
 def _choose_reading(modules: list[SavedModule], context: Context) -> tuple[_Reading, str]:
     """With the evidence that settled it."""
     geometry, config, name = context.geometry, context.config, modules[0].name
@@ -79,27 +83,27 @@ def _choose_reading(modules: list[SavedModule], context: Context) -> tuple[_Read
         if not readings:
             raise AdapterError(f"{name!r} does not fit, given that {evidence}. Remove that field.")
 
-    if len({reading.is_down for reading in readings}) > 1:
-        if len(modules) == 2:
-            readings = [reading for reading in readings if reading.is_down == (False, True)]
-            evidence = "PEFT nests the up projection inside the down projection"
-        else:
-            targeted = {parameter.rpartition(".")[2] for parameter in config.target_parameters}
-            named = [r for r in readings if _projection(r.is_down[0], geometry) in targeted]
-            if len({reading.is_down for reading in named}) == 1:
-                readings, evidence = named, "target_parameters names the projection"
-        is_in_doubt = len(modules) == 2
-    else:
-        is_in_doubt = False
+    goes_by_nesting = len(modules) == 2 and _differ_in_projection(readings)
+    if goes_by_nesting:
+        readings = [reading for reading in readings if reading.is_down == (False, True)]
+        evidence = "PEFT nests the up projection inside the down projection"
+    elif _differ_in_projection(readings):
+        named = [
+            reading
+            for reading in readings
+            if config.targets_parameter(_path(modules[0], reading.is_down[0], geometry))
+        ]
+        if named and not _differ_in_projection(named):
+            readings, evidence = named, "target_parameters names the projection"
 
     # Nesting is reversed in quantised modules, so it stands only if the version agrees.
     versioned = None if declared else writers.versioned_orientation(config, geometry.family)
-    if versioned and (len(readings) > 1 or is_in_doubt):
+    if versioned and (len(readings) > 1 or goes_by_nesting):
         readings = [reading for reading in readings if reading.is_swapped == versioned.value]
         evidence = versioned.evidence
     if len(readings) == 1:
         return readings[0], evidence
-    if len({reading.is_down for reading in readings}) > 1 and (declared or versioned):
+    if _differ_in_projection(readings) and (declared or versioned):
         raise AdapterError(
             f"{name!r} fits both the up and the down projection. "
             'List the one that was trained under "target_parameters" in adapter_config.json.'

@@ -42,15 +42,17 @@ class RunningModel:
             if module not in bypassed
             for layer in describe(name, module, manager.packed_modules.get(name, ()))
         }
+        # A layer that hangs in two places may be wrapped in one only; it still knows its own name.
+        for name, module in manager.modules.items():
+            if name in self._dense and (own_name := getattr(module.base_layer, "prefix", "")):
+                self._dense.setdefault(own_name, self._dense[name])
         self._embeddings = {
             name.removesuffix(".base_layer"): module
             for name, module in modules.items()
             if isinstance(module, VocabParallelEmbedding)
         }
         self._known = {part for name in modules for part in self._unpacked(name)}
-        self._by_standard_name = by_standard_name([*self._known])
-        # Some models spell a layer in two ways, and the host wraps only one.
-        self._by_standard_name.update(by_standard_name([*self._dense]))
+        self._by_standard_name = by_standard_name([*self._known]) | by_standard_name([*self._dense])
         self._blocks_by_standard_name = by_standard_name([*self._runners])
 
     def _unpacked(self, name: str) -> list[str]:

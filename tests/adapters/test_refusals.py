@@ -1,0 +1,156 @@
+"""What is not plain LoRA for this model is refused, by name."""
+
+import random
+import re
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reading_back import Loaded
+from trainers import PREFIX, TRAINERS, Base, trained_by
+
+from moelora_plugin.adapters.patterns import MAX_SECONDS, Patterns
+from moelora_plugin.errors import AdapterError
+
+BASE = Base()
+Q_PROJ = f"{PREFIX}model.layers.0.self_attn.q_proj"
+each_trainer = pytest.mark.parametrize("trainer", TRAINERS)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("peft_type", "LOHA"),
+        ("use_dora", True),
+        ("lora_bias", True),
+        ("bias", "all"),
+        ("modules_to_save", ["gate"]),
+        ("trainable_token_indices", [5]),
+        ("init_lora_weights", "pissa_niter_4"),
+        ("init_lora_weights", "loftq"),
+        ("alora_invocation_tokens", [1]),
+        ("layer_replication", [[0, 1]]),
+        ("use_qalora", True),
+        ("use_bdlora", {"nblocks": 2}),
+        ("r", "8"),
+        ("r", None),
+        ("lora_alpha", float("nan")),
+        ("lora_alpha", 10**400),
+        ("use_rslora", "false"),
+        ("rank_pattern", {"(": 2}),
+        ("alpha_pattern", {"up_proj": None}),
+        ("target_parameters", 3),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_config_fields(field, value):
+    _, saved = trained_by("axolotl", BASE)
+    saved.config[field] = value
+    with pytest.raises(AdapterError, match=field):
+        Loaded(BASE, saved)
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        f"{Q_PROJ}.lora_magnitude_vector",
+        f"{Q_PROJ}.lora_B.bias",
+        f"{Q_PROJ}.base_layer.bias",
+        f"{Q_PROJ}.lora_A.weight",
+        f"{Q_PROJ}.lora_A.other_adapter.weight",
+        f"{PREFIX}model.layers.0.mlp.gate.weight",
+        f"{PREFIX}model.layers.0.mlp.experts.9.up_proj.lora_B.weight",
+    ],
+)
+def test_a_stray_tensor(key):
+    _, saved = trained_by("axolotl", BASE)
+    saved.tensors[key] = torch.ones(3, 3)
+    with pytest.raises(AdapterError, match=re.escape(key.removeprefix(PREFIX).split(".lora")[0])):
+        Loaded(BASE, saved)
+
+
+@each_trainer
+@pytest.mark.parametrize(
+    "change", [{"experts": 3}, {"hidden": 25}, {"width": 9}, {"layers": 1}], ids=str
+)
+def test_another_base_model(trainer, change):
+    _, saved = trained_by(trainer, BASE)
+    with pytest.raises(AdapterError, match="base model"):
+        Loaded(replace(BASE, **change), saved)
+
+
+@each_trainer
+def test_a_wrong_prefix(trainer):
+    with pytest.raises(AdapterError, match=r"transformer\.layers\.0"):
+        Loaded(BASE, trained_by(trainer, BASE)[1].rename(r"model\.layers", "transformer.layers"))
+
+
+@each_trainer
+def test_a_config_of_another_rank(trainer):
+    _, saved = trained_by(trainer, BASE)
+    saved.config["r"] += 7
+    with pytest.raises(AdapterError, match="scale is unknown"):
+        Loaded(BASE, saved)
+
+
+@each_trainer
+@pytest.mark.parametrize(("value", "words"), [(torch.nan, "NaN"), (-1e6, "too large.*bfloat16")])
+def test_one_bad_value_anywhere(trainer, value, words):
+    _, saved = trained_by(trainer, BASE)
+    saved.add("lm_head", torch.ones(saved.config["r"], 24), torch.ones(30, saved.config["r"]))
+    pick = random.Random(trainer)
+    for key in [*pick.sample(sorted(saved.tensors), 4), f"{PREFIX}lm_head.lora_B.weight"]:
+        values = saved.tensors[key].view(-1)
+        index = pick.randrange(len(values))
+        kept, values[index] = float(values[index]), value
+        layer = re.escape(".".join(key.removeprefix(PREFIX).split(".")[:3]).split(".lora")[0])
+        with pytest.raises(AdapterError, match=f"{layer}.*{words}"):
+            Loaded(BASE, saved, torch.float16)
+        values[index] = kept
+
+
+def test_the_expert_with_a_bad_value_is_named():
+    _, saved = trained_by("ms_swift", BASE)
+    name = "model.layers.1.mlp.experts.2.down_proj.lora_B"
+    saved.tensors[f"{PREFIX}{name}.weight"][0, 0] = torch.inf
+    with pytest.raises(AdapterError, match=name):
+        Loaded(BASE, saved)
+
+
+def test_two_layouts_for_one_weight():
+    _, saved = trained_by("axolotl", BASE)
+    saved.tensors |= trained_by("ms_swift", BASE)[1].tensors
+    with pytest.raises(AdapterError, match="both adapt the same weight"):
+        Loaded(BASE, saved)
+
+
+@pytest.mark.parametrize(
+    "key",
+    [r"(.*.*.*)*(.|..)*(\1\2)+x", "((a{999}){999}){999}", "(" * 3000 + ")" * 3000],
+    ids=["backtracks", "unrolls", "nests"],
+)
+def test_a_pattern_cannot_hang_the_loader(key):
+    _, saved = trained_by("ms_swift", BASE)
+    saved.config["alpha_pattern"] = {key: 3}
+    start = time.process_time()
+    with pytest.raises(AdapterError, match="alpha_pattern key"):
+        Loaded(BASE, saved)
+    assert time.process_time() - start < 2 * MAX_SECONDS
+
+
+_WORDS = st.sampled_from(["layers", "1", "11", "up_proj", "up", "proj"])
+_NAMES = st.lists(_WORDS, min_size=1, max_size=4)
+_KEYS = st.tuples(st.sampled_from(["", "^", ".*"]), st.sampled_from([".", r"\.", "_"]), _NAMES)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(keys=st.lists(_KEYS, max_size=30), name=_NAMES)
+def test_patterns_match_as_in_peft(keys, name):
+    from peft.utils.other import get_pattern_key
+
+    values = {start + dot.join(words): index for index, (start, dot, words) in enumerate(keys)}
+    name = ".".join(name)
+    assert Patterns("", values).get(name, -1) == values.get(get_pattern_key(values, name), -1)

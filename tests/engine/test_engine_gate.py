@@ -1,0 +1,126 @@
+"""A bad adapter fails its own requests, and never the engine."""
+
+import dataclasses
+import shutil
+
+import pytest
+import torch
+from offline import EngineError
+from parity import assert_matches_peft
+from safetensors.torch import load_file, save_file
+
+PARALLEL = {
+    "one": {},
+    "tensor": {"tensor_parallel_size": 2},
+    "pipeline": {"pipeline_parallel_size": 2},
+}
+
+
+@pytest.fixture(scope="module")
+def toy(toys):
+    return toys("qwen3_moe")
+
+
+@pytest.fixture(
+    scope="module",
+    params=["one", "tensor", pytest.param("pipeline", marks=pytest.mark.full_matrix)],
+)
+def engine(request, toy, start):
+    with start(toy, "torch", max_loras=2, max_cpu_loras=2, **PARALLEL[request.param]) as engine:
+        engine.assert_moelora_serves()
+        yield engine
+
+
+def own_copy(toy, adapter, folder):
+    shutil.copytree(toy.adapter_path(adapter), folder)
+    return dataclasses.replace(toy.case(adapter), adapter=str(folder), path=str(folder))
+
+
+def poison_the_last_rank(folder):
+    """One value, in the part of the adapter that only the last of several workers reads."""
+    tensors = load_file(folder / "adapter_model.safetensors")
+    key = "base_model.model.model.layers.1.mlp.experts.lora_A.weight"
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    tensors[key][-1, -1] = float("nan")
+    save_file(tensors, folder / "adapter_model.safetensors")
+
+
+def outcomes(engine, cases, **options):
+    adapters = [c.adapter and (c.adapter, engine.number(c.adapter), c.path) for c in cases]
+    return engine.call("outcomes", [case.prompt for case in cases], adapters, **options)
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"), [(poison_the_last_rank, "NaN"), (shutil.rmtree, "No adapter found")]
+)
+def test_first_loaded_by_a_request(toy, engine, tmp_path, damage, words):
+    bad = own_copy(toy, "fused", tmp_path / "bad")
+    damage(tmp_path / "bad")
+    good = [toy.case(None), toy.case("all_linear")]
+    first, *others, last = outcomes(engine, [bad, *good, bad])
+    assert others == [case.continuation for case in good]
+    assert first == last and "moelora refuses the adapter" in first and words in first
+    assert bad.adapter not in engine.loaded()
+    assert outcomes(engine, [bad]) == [first]
+    with pytest.raises(EngineError, match=words):
+        engine.add(bad.adapter, bad.path)
+
+    shutil.copytree(toy.adapter_path("fused"), bad.path, dirs_exist_ok=True)
+    assert_matches_peft(engine, [bad, *good])
+
+
+def test_damaged_after_it_was_evicted(toy, engine, tmp_path):
+    case = own_copy(toy, "fused", tmp_path / "evicted")
+    assert_matches_peft(engine, [case])
+    poison_the_last_rank(tmp_path / "evicted")
+    assert_matches_peft(engine, [case])
+    assert_matches_peft(engine, [toy.case("per_expert"), toy.case("down_only")])
+    assert "NaN" in outcomes(engine, [case])[0]
+
+
+def test_a_failed_reload_keeps_the_old_adapter(toy, engine, tmp_path):
+    case = own_copy(toy, "fused", tmp_path / "reloaded")
+    assert_matches_peft(engine, [case])
+    poison_the_last_rank(tmp_path / "reloaded")
+    with pytest.raises(EngineError, match="NaN"):
+        engine.add(case.adapter, case.path, load_inplace=True)
+    assert "NaN" in outcomes(engine, [case], load_inplace=True)[0]
+    assert_matches_peft(engine, [case])
+
+    new = dataclasses.replace(toy.case("down_only"), adapter=case.adapter, path=case.path)
+    shutil.copytree(toy.adapter_path("down_only"), case.path, dirs_exist_ok=True)
+    assert outcomes(engine, [new], load_inplace=True) == [new.continuation]
+    assert_matches_peft(engine, [new])
+
+
+@pytest.mark.parametrize("loss", ["evicted", "removed"])
+def test_a_running_request_outlives_its_adapters_file(toy, engine, tmp_path, loss):
+    case = own_copy(toy, "fused", tmp_path / "running")
+    engine.call("begin", case.prompt, (case.adapter, engine.number(case.adapter), case.path))
+    shutil.rmtree(case.path)
+    if loss == "removed":
+        engine.remove(case.adapter)
+    for name in ("per_expert", "down_only") if loss == "evicted" else ():
+        engine.add(name, toy.adapter_path(name))
+    assert case.adapter not in engine.loaded()
+    assert engine.call("finish") == case.continuation
+
+
+def test_a_pooling_model(toy, start, tmp_path):
+    bad, bare = (own_copy(toy, "fused_with_attention", tmp_path / name) for name in ("bad", "bare"))
+    poison_the_last_rank(tmp_path / "bad")
+    weights = tmp_path / "bare" / "adapter_model.safetensors"
+    tensors = load_file(weights)
+    save_file({k.replace("model.layers", "layers"): v.clone() for k, v in tensors.items()}, weights)
+    adapters = [(case.adapter, number, case.path) for number, case in enumerate((bad, bare), 1)]
+    with start(toy, "torch", runner="pooling", convert="embed") as engine:
+        error, adapted, base = engine.call("embed", bare.prompt, [*adapters, None])
+    assert "NaN" in error
+    for name, vector in (("fused_with_attention", adapted), (None, base)):
+        assert last_state_distance(toy.model(name), bare.prompt, vector) < 0.002
+    assert last_state_distance(toy.model(None), bare.prompt, adapted) > 0.05
+
+
+def last_state_distance(model, prompt, vector):
+    state = model(input_ids=torch.tensor([prompt]), output_hidden_states=True).hidden_states[-1]
+    return (state[0, -1] / state[0, -1].norm() - torch.tensor(vector)).abs().max()

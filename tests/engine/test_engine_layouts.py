@@ -1,0 +1,129 @@
+"""Each trainer's layout through real vLLM, against its deltas merged into transformers."""
+
+import re
+
+import pytest
+import torch
+from merging import Merged
+from offline import EngineError
+from parity import TOLERANCE, assert_matches_peft
+from trainers import PREFIX, TRAINERS
+
+LAYERS = ("model.layers.0", "model.layers.1")
+
+
+class TestQwen3:
+    @pytest.fixture(scope="class", params=["torch", pytest.param("gpu", marks=pytest.mark.gpu)])
+    @classmethod
+    def engine(cls, request, toys, start):
+        with start(toys("qwen3_moe"), request.param, max_loras=16, max_num_seqs=16) as engine:
+            engine.assert_moelora_serves()
+            yield engine
+
+    @pytest.fixture
+    def toy(self, toys):
+        return toys("qwen3_moe")
+
+    def test_every_layout_in_one_batch(self, toy, engine):
+        cases = [Merged(toy, trainer).case() for trainer in TRAINERS]
+        assert_matches_peft(engine, [toy.case(None), *cases])
+        warned = re.findall(r"WARNING.*Adapter '(.*)': The fused lora_B", engine.log.read_text())
+        assert sorted(warned) == ["bridge_0.6", "bridge_0.8", "nemo_swapped", "unsloth_unmarked"]
+
+    def test_partial_adapters(self, toy, engine):
+        names = ("peft_per_expert", "tinker", "bridge_stacked", "unsloth_grouped")
+        cases = [Merged(toy, name, partial=True).case(f"partial_{name}") for name in names]
+        assert_matches_peft(engine, cases)
+
+    @pytest.mark.parametrize(
+        "trunk", ["", "model.language_model.", "language_model.model."], ids=["bare", "v5", "v4"]
+    )
+    def test_names_from_another_wrapper(self, toy, engine, trunk):
+        adapter = Merged(toy, "ms_swift").add("model.layers.1.self_attn.o_proj")
+        adapter.saved.rename(r"model\.(?=layers)", trunk)
+        assert_matches_peft(engine, [adapter.case(f"wrapped_{trunk}")])
+
+    def test_the_router_alone(self, toy, engine):
+        adapter = Merged(toy, "tinker").silence_experts()
+        for layer in LAYERS:
+            adapter.add(f"{layer}.mlp.gate", strength=1)
+        assert_matches_peft(engine, [adapter.case("router"), toy.case(None)])
+
+    def test_weights_that_a_flag_leaves_out_are_named(self, toy, engine, tmp_path):
+        saved = Merged(toy, "tinker").add("model.unembed_tokens", "lm_head").saved
+        engine.add("with_head", saved.write(tmp_path))
+        warnings = re.findall("WARNING.*'with_head'.*", engine.log.read_text())
+        assert len(warnings) == 1 and "['model.unembed_tokens']" in warnings[0]
+
+    def test_a_projection_trained_whole_where_the_host_has_slices(self, toy, engine):
+        adapter = Merged(toy, "tinker").silence_experts()
+        attention, rank = adapter.model.model.layers[0].self_attn, adapter.trained.rank
+        weights = [attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight]
+        a, parts = torch.randn(rank, 128) / 16, [torch.randn(len(w), rank) / 2 for w in weights]
+        for weight, b in zip(weights, parts, strict=True):
+            weight.data += b @ a
+        adapter.saved.config |= {"lora_alpha": rank, "use_rslora": False}
+        adapter.saved.add("model.layers.0.self_attn.qkv_proj", a, torch.cat(parts))
+        assert_matches_peft(engine, [adapter.case("qkv")])
+
+    @pytest.mark.parametrize(
+        ("key", "change", "words"),
+        [
+            ("model.embed_tokens.base_layer.weight", lambda w: w.roll(1, 0), "differs"),
+            ("model.embed_tokens.base_layer.weight", lambda w: w.repeat(2, 1), "differs"),
+            ("model.layers.0.self_attn.k_proj.lora_B.weight", lambda b: b[:-1], "128 to 63"),
+            ("model.layers.0.self_attn.k_proj.lora_A.weight", lambda a: a.repeat(1, 2), "256 to"),
+        ],
+    )
+    def test_dense_weights_of_another_model(self, toy, engine, tmp_path, key, change, words):
+        adapter = Merged(toy, "tinker").add("model.embed_tokens")
+        saved = adapter.add("model.layers.0.self_attn.k_proj").saved
+        saved.tensors[PREFIX + key] = change(saved.tensors[PREFIX + key]).contiguous()
+        with pytest.raises(EngineError, match=words):
+            engine.add(tmp_path.name, saved.write(tmp_path))
+
+
+def test_the_head_and_the_embedding(toys, start):
+    toy = toys("qwen3_moe")
+    head = Merged(toy, "tinker").silence_experts().add("model.unembed_tokens", "lm_head")
+    embedding = Merged(toy, "tinker").silence_experts().add("model.embed_tokens")
+    cases = [head.case("head"), embedding.case("embedding")]
+    with start(toy, "torch", enable_lora_embedding_modules=True) as engine:
+        # With LoRA on the head, vLLM gives no logprobs for the prompt.
+        answers = engine.generate(cases, prompt_logprobs=None)
+    for case, (tokens, logprobs) in zip(cases, answers, strict=True):
+        assert tokens == case.continuation
+        assert case.reference.distance(logprobs) < TOLERANCE
+        assert case.base_reference.distance(logprobs) > 10 * TOLERANCE
+
+
+def test_gpt_oss(toys, start):
+    toy = toys("gpt_oss")
+    tinker = Merged(toy, "tinker").add(
+        "model.layers.0.attn.v_proj", f"{LAYERS[0]}.self_attn.v_proj"
+    )
+    router = Merged(toy, "tinker").silence_experts().add(f"{LAYERS[0]}.mlp.router", strength=1)
+    cases = [Merged(toy, name).case() for name in ("unsloth_4bit", "bridge_stacked", "bridge_0.6")]
+    with start(toy, "torch") as engine:
+        assert_matches_peft(engine, [*cases, tinker.case(), router.case("router")])
+
+
+def test_the_shared_experts_gate(toys, start):
+    toy = toys("qwen2_moe")
+    gate, router = (Merged(toy, "tinker").silence_experts() for _ in range(2))
+    for layer in LAYERS:
+        gate.add(f"{layer}.mlp.shared_expert_gate", strength=3)
+        router.add(f"{layer}.mlp.gate", strength=2)
+    with start(toy, "torch") as engine:
+        assert_matches_peft(engine, [gate.case("shared_gate"), router.case("router")])
+
+
+def test_granite_as_transformers_4_named_it(toys, start):
+    toy, block = toys("granitemoe"), "model.layers.{}.block_sparse_moe"
+    experts, router = Merged(toy, "nemo_swapped", block), Merged(toy, "tinker").silence_experts()
+    experts.saved.rename(r"experts\.base_layer", "input_linear").rename("experts", "output_linear")
+    for layer in range(2):
+        own = f"{block.format(layer)}.router"
+        router.add(f"{own}.layer", own, strength=2)
+    with start(toy, "torch") as engine:
+        assert_matches_peft(engine, [experts.case(), router.case("router")])
