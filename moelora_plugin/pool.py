@@ -7,6 +7,7 @@ import torch
 
 from moelora_kernels.table import A_WORD, B_WORD, ENTRY_SHAPE
 from moelora_plugin.adapters.packing import LayerShard, PackedAdapter
+from moelora_plugin.errors import SetupError
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,14 @@ class Pool:
         device: torch.device,
     ) -> None:
         counts = [shard.experts for shard in shards.values()]
-        self.arena = torch.empty(elements, dtype=dtype, device=device)
+        try:
+            self.arena = torch.empty(elements, dtype=dtype, device=device)
+        except RuntimeError as error:  # only on a GPU is it torch.OutOfMemoryError
+            raise SetupError(
+                f"The adapter pool of {elements * dtype.itemsize / 2**30:,.2f} GiB cannot be "
+                f"allocated on {device}. Lower MOELORA_POOL_GB, or if that is unset, "
+                "--max-loras or --max-lora-rank."
+            ) from error
         self._table = torch.zeros(
             (slots, sum(counts), *ENTRY_SHAPE), dtype=torch.int64, device=device
         )

@@ -47,11 +47,11 @@ def pool_bytes() -> int | None:
     if not value:
         return None
     try:
-        gibibytes = float(value)
+        size = float(value) * 2**30
     except ValueError:
-        gibibytes = math.nan
-    if not 0 < gibibytes < math.inf:
+        size = math.nan
+    if not 1 <= size < 2**63:
         raise SetupError(
             f"MOELORA_POOL_GB={value!r} is not a size: give a positive number of GiB, such as 7.5."
         )
-    return int(gibibytes * 2**30)
+    return int(size)
