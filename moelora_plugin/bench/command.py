@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import io
 import os
 import sys
 from importlib.metadata import version
@@ -76,10 +77,20 @@ def add_parser(commands: Any) -> None:
     parser.set_defaults(run=run)
 
 
+def _is_writable(path: Path) -> bool:
+    try:
+        # Saving renames a new file over the old, which would destroy a pipe or a device.
+        if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
+            return False
+    except OSError:
+        return False
+    return path.parent.is_dir() and os.access(path.parent, os.W_OK)
+
+
 def _check_destinations(arguments: argparse.Namespace) -> None:
     """Before minutes of measuring, not after."""
     for path in filter(None, (arguments.output, arguments.chart)):
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        if not _is_writable(path):
             raise SetupError(f"Cannot write {str(path)!r}. Name a file in a writable folder.")
     if arguments.chart and arguments.chart.suffix.lower() not in _CHART_TYPES:
         raise SetupError(f"--chart needs a name that ends in one of {', '.join(_CHART_TYPES)}.")
@@ -127,6 +138,8 @@ def run(arguments: argparse.Namespace) -> int:
     _check_destinations(arguments)
     results = Results.load(arguments.load) if arguments.load else _measure(arguments)
     _save(results, arguments.output)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's names may be outside the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     print(results.to_json() if arguments.json else report.render(results))
     if arguments.chart:
         from moelora_plugin.bench import chart

@@ -3,9 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from moelora_plugin.bench.results import EngineRun, LayerRow, Results
-
-ENGINE_COLUMNS = ("stock", "moelora", "limit", "moelora, no adapter")
+from moelora_plugin.bench.results import ENGINE_COLUMNS, EngineRun, LayerRow, Results
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -1,27 +1,43 @@
 """What `moelora bench` measures, and the JSON file that keeps it."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from typing import Annotated
+
+import msgspec
 
 from moelora_plugin.errors import SetupError
 
 FORMAT = 1
 # Each side is within 1e-2 of float32 in bfloat16, so they are within twice that of each other.
 _MAX_DISAGREEMENT = 2e-2
+ENGINE_COLUMNS = ("stock", "moelora", "limit", "moelora, no adapter")
+
+# What a loaded file must hold. The bounds keep out infinity, NaN and division by zero.
+Count = Annotated[int, msgspec.Meta(gt=0, lt=2**62)]
+Bytes = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+Time = Annotated[float, msgspec.Meta(ge=1e-3, lt=1e12)]
+TimeOrZero = Annotated[float, msgspec.Meta(ge=0, lt=1e12)]
+Finite = Annotated[float, msgspec.Meta(gt=-1e12, lt=1e12)]
+
+
+def _require(names: tuple[str, ...], present: dict) -> None:
+    if missing := [name for name in names if name not in present]:
+        raise ValueError(f"No entry for {missing}")
 
 
 @dataclass(frozen=True)
 class LayerRow:
     preset: str
-    rank: int
+    rank: Count
     routing: str
-    adapters: int
-    tokens: int
-    base_us: float
-    stock_us: float
-    moelora_us: float
-    adapter_read_us: float  # the batch's adapter bytes at the card's bandwidth
+    adapters: Count
+    tokens: Count
+    base_us: Time
+    stock_us: Time
+    moelora_us: Time
+    adapter_read_us: TimeOrZero  # the batch's adapter bytes at the card's bandwidth
     error: float  # of moelora's output, relative to stock's
 
     @property
@@ -39,26 +55,32 @@ class EngineRow:
     """Each share is the median over repeats, against the base engine's turn in the same repeat."""
 
     case: str
-    base_ms: float
-    shares: dict[str, float]  # stock, moelora, "moelora, no adapter" and limit
+    base_ms: Finite
+    shares: dict[str, Finite]
+
+    def __post_init__(self) -> None:
+        _require(ENGINE_COLUMNS, self.shares)
 
 
 @dataclass(frozen=True)
 class EngineFacts:
-    gpu_bytes: int  # all that torch holds once the adapters are loaded
-    load_seconds: float  # the median for one adapter
+    gpu_bytes: Bytes  # all that torch holds once the adapters are loaded
+    load_seconds: TimeOrZero  # the median for one adapter
     adapter_effect: float  # the mean change in a prompt's logprobs
 
 
 @dataclass(frozen=True)
 class EngineRun:
     preset: str
-    layers: int
-    rank: int
-    adapters: int
-    repeats: int
-    rows: list[EngineRow]
+    layers: Count
+    rank: Count
+    adapters: Count
+    repeats: Count
+    rows: Annotated[list[EngineRow], msgspec.Meta(min_length=1)]
     facts: dict[str, EngineFacts]
+
+    def __post_init__(self) -> None:
+        _require(("stock", "moelora"), self.facts)
 
 
 @dataclass
@@ -83,28 +105,25 @@ class Results:
 
     def to_json(self) -> str:
         """One line for each layer row, so that a file of hundreds stays readable."""
-        fields = asdict(self)
-        rows = ",\n".join(f"  {json.dumps(row)}" for row in fields.pop("layer"))
-        head = json.dumps({"format": FORMAT, **fields}, indent=1).removesuffix("\n}")
+        saved = asdict(self)
+        rows = ",\n".join(f"  {json.dumps(row)}" for row in saved.pop("layer"))
+        head = json.dumps({"format": FORMAT, **saved}, indent=1).removesuffix("\n}")
         return f'{head},\n "layer": [\n{rows}\n ]\n}}\n'
 
     @classmethod
     def load(cls, path: Path) -> "Results":
         try:
             saved = json.loads(path.read_bytes())
-            if saved["format"] != FORMAT:
+            _require(("format",), saved)
+            if msgspec.convert(saved["format"], int, strict=False) != FORMAT:
                 raise SetupError(
                     f"{str(path)!r} has format {saved['format']!r}, and this moelora reads "
                     f"{FORMAT}. Upgrade moelora."
                 )
-            if engine := saved["engine"]:
-                rows = [EngineRow(**row) for row in engine["rows"]]
-                facts = {name: EngineFacts(**one) for name, one in engine["facts"].items()}
-                engine = EngineRun(**{**engine, "rows": rows, "facts": facts})
-            layer = [LayerRow(**row) for row in saved["layer"]]
-            return cls(saved["card"], saved["versions"], layer, engine)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            _require(tuple(one.name for one in fields(cls)), saved)
+            return msgspec.convert(saved, cls)
+        except (OSError, ValueError, TypeError, RecursionError, msgspec.ValidationError) as error:
             raise SetupError(
-                f"{str(path)!r} is not a readable benchmark result ({error!r}). "
+                f"{str(path)!r} is not a readable benchmark result ({error}). "
                 "Give a file that `moelora bench --output` wrote."
             ) from error

@@ -1,0 +1,171 @@
+"""`moelora bench` without a GPU: saved results, and the mistakes that it must explain."""
+
+import io
+import json
+import math
+import os
+from dataclasses import replace
+
+import pytest
+
+from moelora_plugin.bench.results import EngineFacts, EngineRow, EngineRun, LayerRow, Results
+from moelora_plugin.cli import main
+
+ROW = LayerRow("qwen3-30b-a3b", 16, "uniform", 8, 1, 40.0, 80.0, 50.0, 1.0, 0.005)
+SLOWER_ROW = replace(ROW, tokens=64, moelora_us=100.0)
+SHARES = {"stock": 0.83, "moelora": 0.95, "moelora, no adapter": 0.995, "limit": 0.99}
+DELETED = object()
+
+
+def engine_run(ours=0.3, stock=0.3):
+    effects = {"base": 0.0, "moelora": ours, "stock": stock}
+    facts = {name: EngineFacts(3 * 2**29, 0.25, effect) for name, effect in effects.items()}
+    rows = [EngineRow("decode, batch 1", 2.35, SHARES)]
+    return EngineRun("qwen3-30b-a3b", 24, 16, 8, 5, rows, facts)
+
+
+BOTH = Results("Some card", {"vllm": "0.35.0"}, [ROW, SLOWER_ROW], engine_run())
+each_level = pytest.mark.parametrize(
+    "results",
+    [BOTH, replace(BOTH, engine=None), replace(BOTH, layer=[])],
+    ids=["both", "layer", "engine"],
+)
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch, capsys):
+    """Runs the command in an empty folder, on `saved` if given: (status, stdout, stderr)."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, saved=None):
+        if saved is not None:
+            (tmp_path / "saved.json").write_text(saved)
+            arguments = (*arguments, "--load", "saved.json")
+        return main(["bench", *arguments]), *capsys.readouterr()
+
+    return run
+
+
+def assert_one_sentence(outcome, *parts):
+    status, out, err = outcome
+    assert (status, out) == (2, "")
+    (sentence,) = err.splitlines()
+    assert all(part in sentence for part in parts), sentence
+
+
+@each_level
+def test_json_round_trip(bench, tmp_path, results):
+    status, out, _ = bench("--json", "--output", "copy.json", saved=results.to_json())
+    assert status == 0
+    assert json.loads(out) == json.loads(results.to_json())
+    assert Results.load(tmp_path / "copy.json") == results
+    assert sorted(os.listdir()) == ["copy.json", "saved.json"]
+
+
+def test_tables(bench):
+    status, out, err = bench(saved=BOTH.to_json())
+    assert (status, err) == (0, "")
+    assert {
+        "Some card, vllm 0.35.0",
+        "1 40.0 +40.0 +10.0 1.0 50% 80% 98%",
+        "moelora is faster than stock in 1 of 2 layer cases.",
+        "decode, batch 1 2.35 83.0% 95.0% 99.0% 99.5%",
+        "moelora 1.50 0.25 0.300",
+    } <= {" ".join(line.split()) for line in out.splitlines()}
+
+
+def test_a_name_outside_the_locale_is_escaped(bench, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    monkeypatch.setattr("sys.stdout", terminal)
+    assert bench(saved=replace(BOTH, card="Card\N{REGISTERED SIGN}").to_json())[0] == 0
+    assert terminal.buffer.getvalue().startswith(rb"Card\xae")
+
+
+@each_level
+def test_the_chart_has_a_part_for_each_level(bench, tmp_path, results):
+    assert bench("--chart", "chart.svg", saved=results.to_json())[0] == 0
+    drawing = (tmp_path / "chart.svg").read_text()
+    assert ("One MoE layer" in drawing) == bool(results.layer)
+    assert ("Whole engine" in drawing) == bool(results.engine)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"layer": [ROW, replace(ROW, error=0.03)]}, "differs from stock's"),
+        ({"layer": [replace(ROW, error=math.nan)]}, "differs from stock's"),
+        ({"engine": engine_run(ours=0.0)}, "moves logprobs by 0.0"),
+        ({"engine": engine_run(ours=math.nan)}, "moves logprobs by nan"),
+        ({"engine": engine_run(ours=0.0, stock=0.0)}, "by 0.0 under stock"),
+    ],
+)
+def test_a_wrong_result_is_shown_and_exits_with_1(bench, change, message):
+    status, out, err = bench(saved=replace(BOTH, **change).to_json())
+    assert status == 1
+    assert "Some card" in out
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "named"),
+    [
+        (["format"], 2, "Upgrade moelora"),
+        (["card"], None, "card"),
+        (["versions"], [], "versions"),
+        (["layer"], DELETED, "layer"),
+        (["layer", 1, "base_us"], "40,0", "layer[1].base_us"),
+        (["layer", 0, "stock_us"], 0, "layer[0].stock_us"),
+        (["layer", 0, "moelora_us"], math.inf, "layer[0].moelora_us"),
+        (["layer", 0, "adapter_read_us"], -40, "layer[0].adapter_read_us"),
+        (["layer", 0, "tokens"], 0, "layer[0].tokens"),
+        (["layer", 0, "error"], DELETED, "error"),
+        (["engine", "rows"], [], "engine.rows"),
+        (["engine", "rows", 0, "shares", "limit"], DELETED, "limit"),
+        (["engine", "facts", "stock"], DELETED, "stock"),
+    ],
+)
+def test_a_damaged_field_is_named(bench, place, value, named):
+    owner = saved = json.loads(BOTH.to_json())
+    for step in place[:-1]:
+        owner = owner[step]
+    if value is DELETED:
+        del owner[place[-1]]
+    else:
+        owner[place[-1]] = value
+    assert_one_sentence(bench(saved=json.dumps(saved)), "saved.json", named)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", "null", BOTH.to_json()[:200]], ids=["empty", "list", "null", "cut off"]
+)
+def test_a_file_that_is_no_result(bench, text):
+    assert_one_sentence(bench(saved=text), "saved.json", "moelora bench --output")
+
+
+def test_a_missing_file(bench):
+    assert_one_sentence(bench("--load", "absent.json"), "absent.json", "No such file")
+
+
+def test_measuring_needs_a_gpu(bench, monkeypatch):
+    monkeypatch.delenv("MOELORA_CPU", raising=False)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    assert_one_sentence(bench("layer"), "needs an NVIDIA GPU", "--load")
+
+
+@pytest.mark.parametrize(
+    ("option", "name", "message"),
+    [
+        ("--output", "absent/results.json", "Cannot write"),
+        ("--output", ".", "Cannot write"),
+        ("--output", "pipe", "Cannot write"),
+        ("--output", "long" * 80, "Cannot write"),
+        ("--chart", "absent/chart.png", "Cannot write"),
+        ("--chart", "chart.bmp", ".png, .svg, .pdf"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_destination_is_refused_before_measuring(bench, mocker, option, name, message):
+    os.mkfifo("pipe")
+    measure = mocker.patch("moelora_plugin.bench.command._measure", return_value=BOTH)
+    assert_one_sentence(bench(option, name), message)
+    measure.assert_not_called()
