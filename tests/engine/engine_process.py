@@ -33,13 +33,13 @@ class Probe:
 
 
 class Commands:
-    def start(self, selected, **options):
+    def start(self, selected, variables=(), **options):
         from vllm import LLM
         from vllm.model_executor.models import registry
 
         # vLLM would import itself once more, in a subprocess, only to inspect the model's class.
         registry._run_in_subprocess = lambda function: function()
-        os.environ["MOELORA"] = str(int(selected))
+        os.environ.update(variables, MOELORA=str(int(selected)))
         self.llm = LLM(worker_extension_cls="engine_process.Probe", **options)
 
     def generate(self, prompts, adapters, **sampling):

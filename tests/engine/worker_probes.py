@@ -1,0 +1,60 @@
+"""Functions that run inside an engine's worker: `engine.call("on_workers", function, ...)`."""
+
+from unittest import mock
+
+
+def _moe_layers(worker):
+    from vllm.lora.layers import FusedMoEWithLoRA
+
+    return [layer for layer in worker.get_model().modules() if isinstance(layer, FusedMoEWithLoRA)]
+
+
+def _storage_bytes(tensors):
+    """Views of one buffer count once."""
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def pool_bytes(worker):
+    """Of the arena, and of the table."""
+    pool = worker.model_runner.lora_manager._adapter_manager.pool
+    return _storage_bytes([pool.arena]), _storage_bytes(pool.tables.values())
+
+
+def layer_buffer_bytes(worker):
+    """Of the tensors that the MoE LoRA layers hold themselves, apart from the base model's."""
+    import torch
+
+    held = [value for layer in _moe_layers(worker) for value in vars(layer).values()]
+    items = [item for one in held for item in (one if isinstance(one, tuple | list) else [one])]
+    return _storage_bytes(item for item in items if isinstance(item, torch.Tensor))
+
+
+def wrap_again_with_parallelism(worker, field, value):
+    layer = _moe_layers(worker)[0]
+    with mock.patch.object(layer.moe_config.moe_parallel_config, field, value):
+        _wrap_again(layer)
+
+
+def wrap_again_with_fp8_experts(worker):
+    from vllm.model_executor.layers.quantization.fp8 import Fp8Config, Fp8MoEMethod
+
+    # Its constructor looks for a GPU kernel.
+    method = Fp8MoEMethod.__new__(Fp8MoEMethod)
+    _wrap_again(_moe_layers(worker)[0], quant_method=method, quant_config=Fp8Config())
+
+
+def wrap_again_with_batched_experts(worker):
+    from vllm.model_executor.layers.fused_moe.experts.fused_batched_moe import BatchedTritonExperts
+
+    layer, experts = _moe_layers(worker)[0], BatchedTritonExperts.__new__(BatchedTritonExperts)
+    with mock.patch.object(layer._moe_kernel.impl, "fused_experts", experts):
+        _wrap_again(layer)
+
+
+def _wrap_again(layer, **changes):
+    """Offers our layer class the real MoE runner again, with `changes` to its routed experts."""
+    routed = layer.base_layer.routed_experts
+    as_before_wrapping = {"quant_method": routed.quant_method.old_quant_method}
+    with mock.patch.dict(vars(routed), as_before_wrapping | changes):
+        type(layer)(layer.base_layer)
