@@ -22,6 +22,9 @@ def make_adapter(name, base, path):
         warnings.filterwarnings("ignore", module="peft")
         if name.startswith("per_expert"):
             return _per_expert(name, model, path)
+        if name == "shared_and_routed":
+            # For a family that they know, PEFT 0.19 and 0.20 mangle the target regex.
+            model.config.model_type = "unconverted"
         return _saved(model, LoraConfig(**_fused_settings(name, family)), path)
 
 
