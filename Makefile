@@ -4,13 +4,22 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.moelora-ready
 
-.PHONY: demo test lint setup
+.PHONY: demo test test-gpu sanitize lint setup
 
 demo: $(READY)
 	@$(BIN)/moelora demo
 
 test: $(READY)
 	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-gpu: $(READY)
+	$(BIN)/pytest -m gpu $(PYTEST_ARGS)
+
+# Torch's caching allocator would hide a read or write past a tensor's end.
+sanitize: $(READY)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
+		--kernel-name 'regex=^_(shrink|activate|total|sort|gemm|sum)' \
+		$(BIN)/python -m pytest -m gpu tests/test_kernels.py
 
 lint: $(READY)
 	$(BIN)/ruff check
