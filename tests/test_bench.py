@@ -8,7 +8,14 @@ from dataclasses import replace
 
 import pytest
 
-from moelora_plugin.bench.results import EngineFacts, EngineRow, EngineRun, LayerRow, Results
+from moelora_plugin.bench.results import (
+    EngineFacts,
+    EngineRow,
+    EngineRun,
+    LayerRow,
+    LoadRow,
+    Results,
+)
 from moelora_plugin.cli import main
 
 ROW = LayerRow("qwen3-30b-a3b", 16, "uniform", 8, 1, 40.0, 80.0, 50.0, 1.0, 0.005)
@@ -19,9 +26,10 @@ DELETED = object()
 
 def engine_run(ours=0.3, stock=0.3):
     effects = {"base": 0.0, "moelora": ours, "stock": stock}
-    facts = {name: EngineFacts(3 * 2**29, 0.25, effect) for name, effect in effects.items()}
+    facts = {name: EngineFacts(3 * 2**29, effect) for name, effect in effects.items()}
     rows = [EngineRow("decode, batch 1", 2.35, SHARES)]
-    return EngineRun("qwen3-30b-a3b", 24, 16, 8, 5, rows, facts)
+    loads = [LoadRow("moelora", 1200, 2**30, 0.25, 9 * 2**27), LoadRow("stock", 1200, 2**30, 2, 0)]
+    return EngineRun("qwen3-30b-a3b", 24, 16, 8, 5, rows, facts, loads)
 
 
 BOTH = Results("Some card", {"vllm": "0.35.0"}, [ROW, SLOWER_ROW], engine_run())
@@ -70,7 +78,9 @@ def test_tables(bench):
         "1 40.0 +40.0 +10.0 1.0 50% 80% 98%",
         "moelora is faster than stock in 1 of 2 layer cases.",
         "decode, batch 1 2.35 83.0% 95.0% 99.0% 99.5%",
-        "moelora 1.50 0.25 0.300",
+        "moelora 1.50 0.300",
+        "moelora 1,200 1024 0.250 1.12",
+        "stock 1,200 1024 2.000 unknown",
     } <= {" ".join(line.split()) for line in out.splitlines()}
 
 

@@ -159,8 +159,9 @@ def test_a_third_party_layer_comes_before_ours_and_ours_before_stock(host, insta
         ("import a_missing_dependency", "a_missing_dependency"),
         (THIRD_PARTY.replace("layer_classes", "layers"), "moelora_layers"),
         (THIRD_PARTY.replace("(host)", "(engine)"), "engine"),
+        (THIRD_PARTY.replace("return ", "return 1 / 0 and "), "ZeroDivisionError"),
     ],
-    ids=["import", "hook name", "hook parameter"],
+    ids=["import", "hook name", "hook parameter", "hook call"],
 )
 def test_a_broken_third_party_stops_the_start(host, install, source, cause):
     before = host_symbols()

@@ -146,11 +146,11 @@ def test_residents_move_only_when_no_gap_is_large_enough():
 
 @pytest.mark.parametrize("limits", [RankLimits(4, 4), RankLimits(4, 8)])
 def test_the_default_size_is_that_of_the_largest_adapter_admitted(limits):
-    separate = {at: make_factors(at[1], limits.rank) for at in PLACES}
+    separate = {at: make_factors(at[1], limits.rank, seed) for seed, at in enumerate(PLACES)}
     fused = dict(separate)
     for name in SHARDS:
         gate = fused[name, Target.GATE] = make_factors(Target.GATE, limits.fused_gate_up_rank)
-        fused[name, Target.UP] = make_factors(Target.UP, gate.rank, a=gate.a)
+        fused[name, Target.UP] = make_factors(Target.UP, gate.rank, 99, a=gate.a)
     largest = max(len(packed(factors).data) for factors in (separate, fused))
     assert largest_adapter(SHARDS, limits) == largest
 

@@ -50,7 +50,8 @@ def read_adapter(
     fields: Mapping[str, Any], tensors: Mapping[str, torch.Tensor], model: BaseModel
 ) -> Adapter:
     """Checks names, shapes and scales. Values are checked as they are converted for serving."""
-    config, saved = PeftConfig(fields), sort_tensors(tensors)
+    config = PeftConfig(fields)
+    saved = sort_tensors(tensors, config.whole_modules)
     if not (saved.experts or saved.dense or saved.heads):
         raise AdapterError("The adapter holds no LoRA weights. Save it again from the trainer.")
     adapter = Adapter(heads=saved.heads)

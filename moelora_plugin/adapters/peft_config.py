@@ -62,8 +62,6 @@ def _refuse_other_methods(fields: Mapping[str, Any]) -> None:
     used = [f"{what} ({field})" for field, what in _NOT_PLAIN_LORA.items() if fields.get(field)]
     if (fields.get("bias") or "none") != "none":
         used.append(f"trained biases (bias = {reprlib.repr(fields['bias'])})")
-    if whole := [name for name in _names(fields, "modules_to_save") if name not in HEADS]:
-        used.append(f"whole modules (modules_to_save = {reprlib.repr(whole)})")
     if used:
         raise AdapterError(
             f"The adapter uses {' and '.join(used)}, and moelora serves plain LoRA. {_MERGE}"
@@ -82,6 +80,8 @@ class PeftConfig:
         _refuse_other_methods(fields)
         self.fields = fields
         self.target_parameters = _names(fields, "target_parameters")
+        # PEFT also lists heads that the model lacks, so only a tensor of one of these is a fault.
+        self.whole_modules = [one for one in _names(fields, "modules_to_save") if one not in HEADS]
         self.rank = int(_number("r", fields.get("r"), is_rank=True))
         self._alpha = _number("lora_alpha", fields.get("lora_alpha"), is_rank=False)
         self._ranks = _patterns(fields, "rank_pattern", is_rank=True)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -66,7 +66,15 @@ def _twice(key: str) -> AdapterError:
     return AdapterError(f"{key!r} is in the adapter under two spellings. Remove one.")
 
 
-def _sort_whole_weight(key: str, name: str, tensor: torch.Tensor, found: SortedTensors) -> None:
+def _sort_whole_weight(
+    key: str, tensor: torch.Tensor, whole_modules: Sequence[str], found: SortedTensors
+) -> None:
+    name = key.removeprefix(PEFT_PREFIX)
+    if any(f"{module}." in name for module in whole_modules):
+        raise AdapterError(
+            f"{key!r} was trained whole (modules_to_save), and moelora serves plain LoRA. "
+            "Merge the adapter into its base model, and serve that."
+        )
     if match := _EMBEDDING_COPY.fullmatch(name):
         place, name = found.embedding_copies, match[1]
     elif match := _HEAD.fullmatch(name):
@@ -81,7 +89,9 @@ def _sort_whole_weight(key: str, name: str, tensor: torch.Tensor, found: SortedT
     place[name] = tensor
 
 
-def sort_tensors(tensors: Mapping[str, torch.Tensor]) -> SortedTensors:
+def sort_tensors(
+    tensors: Mapping[str, torch.Tensor], whole_modules: Sequence[str] = ()
+) -> SortedTensors:
     found, dtypes = SortedTensors(), set(DTYPES.values())
     pairs: dict[tuple[str, bool], list[torch.Tensor]] = {}
     for key, tensor in tensors.items():
@@ -91,8 +101,7 @@ def sort_tensors(tensors: Mapping[str, torch.Tensor]) -> SortedTensors:
             raise wrong_dtype(key, "an empty shell" if tensor.is_meta else tensor.dtype)
         if tensor.requires_grad:  # a trainer's live parameter
             tensor = tensor.detach()
-        name = key.removeprefix(PEFT_PREFIX)
-        module, _, suffix = name.rpartition(".lora_")
+        module, _, suffix = key.removeprefix(PEFT_PREFIX).rpartition(".lora_")
         if module and suffix in _FACTOR_SUFFIXES:
             side, is_embedding = _FACTOR_SUFFIXES[suffix]
             pair = pairs.setdefault((module, is_embedding), [ABSENT, ABSENT])
@@ -100,7 +109,7 @@ def sort_tensors(tensors: Mapping[str, torch.Tensor]) -> SortedTensors:
                 raise _twice(key)
             pair[side] = tensor
         else:
-            _sort_whole_weight(key, name, tensor, found)
+            _sort_whole_weight(key, tensor, whole_modules, found)
 
     for (name, is_embedding), (a, b) in pairs.items():
         if not a.numel() and not b.numel():  # Tinker's placeholder for a gate that does not exist

@@ -1,12 +1,20 @@
 """The engine benchmark's model config and adapter file."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
 from moelora_plugin.bench.presets import Preset
+
+
+@dataclass(frozen=True)
+class AdapterFile:
+    folder: Path
+    tensors: int
+    size: int
 
 
 def write_model(folder: Path, preset: Preset, layers: int) -> None:
@@ -30,7 +38,7 @@ def write_model(folder: Path, preset: Preset, layers: int) -> None:
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def write_adapter(folder: Path, preset: Preset, layers: int, rank: int) -> None:
+def write_adapter(folder: Path, preset: Preset, layers: int, rank: int) -> AdapterFile:
     """PEFT's per-expert layout, which stock reads with no flag."""
     folder.mkdir()
     hidden, width = preset.hidden, preset.width
@@ -43,6 +51,8 @@ def write_adapter(folder: Path, preset: Preset, layers: int, rank: int) -> None:
                 prefix = f"base_model.model.model.layers.{layer}.mlp.experts"
                 for expert, factor in enumerate(drawn.roll(layer, 0)):
                     tensors[f"{prefix}.{expert}.{projection}.lora_{side}.weight"] = factor.clone()
-    save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": list(sizes)}
+    weights = folder / "adapter_model.safetensors"
+    save_file(tensors, weights)
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 4 * rank, "target_modules": list(sizes)}
     (folder / "adapter_config.json").write_text(json.dumps(config))
+    return AdapterFile(folder, len(tensors), weights.stat().st_size)

@@ -13,9 +13,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from moelora_plugin.bench import checkpoint
+from moelora_plugin.bench import checkpoint, host_memory
 from moelora_plugin.bench.presets import PRESETS, SLOTS, Preset
-from moelora_plugin.bench.results import EngineFacts, EngineRow, EngineRun
+from moelora_plugin.bench.results import EngineFacts, EngineRow, EngineRun, LoadRow
 from moelora_plugin.bench.workload import DTYPE
 from moelora_plugin.errors import SetupError
 
@@ -74,6 +74,23 @@ class Engine:
                 "If it ran out of memory, lower --layers."
             ) from None
 
+    def load(self, adapter: checkpoint.AdapterFile) -> LoadRow:
+        """Into every slot, in place of what was there."""
+        seconds, peak, process = [], 0, self._process.pid
+        self.ask("unload")
+        self.answer()
+        for slot in range(SLOTS):
+            before = host_memory.own_bytes(process)
+            self.ask("load", str(adapter.folder), slot)
+            peak = max(peak, host_memory.peak_bytes(process, self._pipe.poll) - before)
+            seconds.append(self.answer())
+        median = round(statistics.median(seconds), 3)
+        return LoadRow(self.name, adapter.tensors, adapter.size, median, peak)
+
+    def facts(self) -> EngineFacts:
+        self.ask("facts")
+        return EngineFacts(**self.answer())
+
     def milliseconds(self, case: Case, with_adapters: bool, seed: int) -> float:
         def generate(new_tokens: int) -> float:
             self.ask("generate", case.requests, case.prompt, new_tokens, with_adapters, seed)
@@ -111,24 +128,30 @@ def run(
     layers = layers or preset.engine_layers
     base_times: dict[Case, list[float]] = {case: [] for case in CASES}
     shares: dict[Case, dict[str, float]] = {case: {} for case in CASES}
-    facts = {}
+    facts, loads = {}, []
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="moelora-bench-")))
         progress = stack.enter_context(tqdm(total=3 + 2 * len(CASES), desc="engine", disable=None))
         base, *contenders = (Engine(name, scratch) for name in ("base", "moelora", "stock"))
         for engine in (base, *contenders):
             stack.callback(engine.stop)
-        model, adapter = scratch / "model", scratch / "adapter"
+        model = scratch / "model"
         checkpoint.write_model(model, preset, layers)
-        checkpoint.write_adapter(adapter, preset, layers, rank)
+        # The first has about a tenth of the tensors, to show how the time to load grows.
+        adapters = [
+            checkpoint.write_adapter(scratch / name, preset, depth, rank)
+            for name, depth in (("small", max(1, round(layers / 10))), ("whole", layers))
+        ]
 
         starting = [base]
-        base.ask("start", str(model), None, rank)
+        base.ask("start", str(model), None)
         for engine in contenders:
-            engine.ask("start", str(model), str(adapter), rank)
+            engine.ask("start", str(model), rank)
             for started in (*starting, engine):
-                facts[started.name] = EngineFacts(**started.answer())
+                started.answer()
                 progress.update()
+            loads += [engine.load(adapter) for adapter in adapters]
+            facts.update({started.name: started.facts() for started in (*starting, engine)})
             starting = []
             turns = {"base": (base, False), engine.name: (engine, True)}
             if engine.name == "moelora":
@@ -147,4 +170,4 @@ def run(
         read_ms = layers * case.adapter_bytes(preset, rank) / bandwidth / 1e3
         limit = round(base_ms / (base_ms + read_ms), 4)
         rows.append(EngineRow(case.name, round(base_ms, 3), {**shares[case], "limit": limit}))
-    return EngineRun(preset_name, layers, rank, SLOTS, repeats, rows, facts)
+    return EngineRun(preset_name, layers, rank, SLOTS, repeats, rows, facts, loads)

@@ -46,13 +46,24 @@ def _engine_tables(run: EngineRun) -> list[str]:
         for row in run.rows
     ]
     facts = [
-        [name, f"{f.gpu_bytes / 2**30:.2f}", f"{f.load_seconds:.2f}", f"{f.adapter_effect:.3f}"]
+        [name, f"{f.gpu_bytes / 2**30:.2f}", f"{f.adapter_effect:.3f}"]
         for name, f in run.facts.items()
+    ]
+    loads = [
+        [
+            row.engine,
+            f"{row.tensors:,}",
+            f"{row.file_bytes / 2**20:.0f}",
+            f"{row.seconds:.3f}",
+            f"{row.peak_bytes / row.file_bytes:.2f}" if row.peak_bytes else "unknown",
+        ]
+        for row in run.loads
     ]
     title = f"Engine: {run.preset}, {run.layers} layers, {run.adapters} adapters of rank {run.rank}"
     return [
         f"{title}\n{_table(['share of base speed', 'base ms', *ENGINE_COLUMNS], speeds)}",
-        _table(["engine", "GPU GiB", "adapter load s", "adapter moves logprobs by"], facts),
+        _table(["engine", "GPU GiB", "adapter moves logprobs by"], facts),
+        _table(["adapter load", "tensors", "MiB", "seconds", "peak host memory / file"], loads),
     ]
 
 

@@ -65,8 +65,18 @@ class EngineRow:
 @dataclass(frozen=True)
 class EngineFacts:
     gpu_bytes: Bytes  # all that torch holds once the adapters are loaded
-    load_seconds: TimeOrZero  # the median for one adapter
     adapter_effect: float  # the mean change in a prompt's logprobs
+
+
+@dataclass(frozen=True)
+class LoadRow:
+    """One adapter, from its file to the GPU."""
+
+    engine: str
+    tensors: Count
+    file_bytes: Count
+    seconds: Time  # the median
+    peak_bytes: Bytes  # the most host memory added, beyond the mapped file; 0 if unknown
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,7 @@ class EngineRun:
     repeats: Count
     rows: Annotated[list[EngineRow], msgspec.Meta(min_length=1)]
     facts: dict[str, EngineFacts]
+    loads: list[LoadRow]
 
     def __post_init__(self) -> None:
         _require(("stock", "moelora"), self.facts)

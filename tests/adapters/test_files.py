@@ -61,7 +61,7 @@ def test_shards(folder, suffix, index):
     assert_loads(folder)
     assert_loads(last)
     last.unlink()
-    with pytest.raises(AdapterError, match="00003-of-00003.*is missing"):
+    with pytest.raises(AdapterError, match=r"00003-of-00003.*is missing"):
         assert_loads(folder)
 
 
@@ -124,7 +124,11 @@ def test_a_hub_id_and_the_links_of_its_cache(folder, tmp_path):
     (repository / "refs" / "main").write_text(commit)
     for number, name in enumerate((WEIGHTS, CONFIG)):
         (snapshot / name).symlink_to((folder / name).rename(repository / f"blob{number}"))
-    code = "from moelora_plugin.adapters.files import locate; print(locate('team/adapter')); locate('team/other')"
+    code = (
+        "from moelora_plugin.adapters.files import locate\n"
+        "print(locate('team/adapter'))\n"
+        "locate('team/other')"
+    )
     variables = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
     result = subprocess.run(
         [sys.executable, "-c", code], env=os.environ | variables, capture_output=True, text=True

@@ -27,7 +27,6 @@ each_trainer = pytest.mark.parametrize("trainer", TRAINERS)
         ("use_dora", True),
         ("lora_bias", True),
         ("bias", "all"),
-        ("modules_to_save", ["gate"]),
         ("trainable_token_indices", [5]),
         ("init_lora_weights", "pissa_niter_4"),
         ("init_lora_weights", "loftq"),
@@ -80,6 +79,16 @@ def test_another_base_model(trainer, change):
     _, saved = trained_by(trainer, BASE)
     with pytest.raises(AdapterError, match="base model"):
         Loaded(replace(BASE, **change), saved)
+
+
+@pytest.mark.parametrize("module", ["model.layers.0.mlp.gate", "lm_head"])
+def test_a_module_trained_whole(module):
+    trained, saved = trained_by("axolotl", BASE)
+    saved.config["modules_to_save"] = [module.rpartition(".")[2]]
+    Loaded(BASE, saved).assert_deltas(trained.deltas())  # the model had no such module
+    saved.tensors[f"{PREFIX}{module}.weight"] = torch.ones(3, 3)
+    with pytest.raises(AdapterError, match=f"{module}.*modules_to_save"):
+        Loaded(BASE, saved)
 
 
 @each_trainer

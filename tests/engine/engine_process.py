@@ -90,6 +90,13 @@ class Commands:
         )
         return [r.error.message if r.error else r.outputs.embedding for r in results]
 
+    def classify(self, prompt, adapter):
+        from vllm.lora.request import LoRARequest
+
+        request = adapter and LoRARequest(*adapter)
+        prompts = [{"prompt_token_ids": prompt}]
+        return self.llm.classify(prompts, lora_request=request, use_tqdm=False)[0].outputs.probs
+
     def begin(self, prompt, adapter):
         """Runs a request up to its first token."""
         from vllm.lora.request import LoRARequest

@@ -1,4 +1,4 @@
-"""Adapters in trainers' own layouts, with their deltas merged into transformers as the reference."""
+"""Adapters in trainers' own layouts. The reference is transformers, with the deltas merged in."""
 
 import copy
 import zlib
@@ -50,7 +50,7 @@ class Merged:
     def add(self, saved_name, own_name=None, strength=0.5):
         """On the weight that transformers calls `own_name`."""
         weight = self.model.get_parameter(f"{own_name or saved_name}.weight")
-        is_embedding, trained = saved_name.endswith("embed_tokens"), self.trained
+        is_embedding, trained = saved_name.endswith(".embed_tokens"), self.trained
         before = weight.data.clone()
         # A tied head must not follow the embedding.
         weight = self.model.get_submodule(own_name or saved_name).weight = torch.nn.Parameter(

@@ -23,10 +23,17 @@ def toy(toys):
 
 @pytest.fixture(
     scope="module",
-    params=["one", "tensor", pytest.param("pipeline", marks=pytest.mark.full_matrix)],
+    params=[
+        ("torch", "one"),
+        ("torch", "tensor"),
+        pytest.param(("torch", "pipeline"), marks=pytest.mark.full_matrix),
+        pytest.param(("gpu", "one"), marks=pytest.mark.gpu),
+    ],
+    ids="-".join,
 )
 def engine(request, toy, start):
-    with start(toy, "torch", max_loras=2, max_cpu_loras=2, **PARALLEL[request.param]) as engine:
+    mode, layout = request.param
+    with start(toy, mode, max_loras=2, max_cpu_loras=2, **PARALLEL[layout]) as engine:
         engine.assert_moelora_serves()
         yield engine
 

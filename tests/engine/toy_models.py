@@ -48,6 +48,12 @@ _FAMILIES = {
         "first_k_dense_replace": 0,
         "routed_scaling_factor": 1.5,
     },
+    "llama4_text": {
+        "num_local_experts": _EXPERTS,
+        "num_experts_per_tok": 1,
+        "intermediate_size_mlp": 160,
+        "attention_chunk_size": None,
+    },
     "gpt_oss": {
         "num_local_experts": _EXPERTS,
         "sliding_window": 24,
@@ -66,7 +72,7 @@ _FAMILIES = {
 
 def make_model(family, path):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **_COMMON, **_FAMILIES[family])
+    config = AutoConfig.for_model(family, **_COMMON | _FAMILIES[family])
     model = AutoModelForCausalLM.from_config(
         config, attn_implementation="eager", experts_implementation="eager"
     )

@@ -5,6 +5,7 @@ from importlib.metadata import version
 
 from moelora_patches.patching import Patches, Seam, require
 from moelora_plugin import compat
+from moelora_plugin.errors import SetupError
 from moelora_plugin.hookspecs import hookimpl
 from moelora_plugin.registry import plugin_manager
 
@@ -92,7 +93,12 @@ def apply() -> None:
     hooks, this_module = plugin_manager(), sys.modules[__name__]
     if not hooks.is_registered(this_module):
         hooks.register(this_module)
-    classes = [one for some in hooks.hook.moelora_layer_classes(host="vllm") for one in some]
+    try:
+        classes = [one for some in hooks.hook.moelora_layer_classes(host="vllm") for one in some]
+    except Exception as error:
+        raise SetupError(
+            f"A moelora_layer_classes hook failed ({error!r}). Repair or uninstall its package."
+        ) from error
     # vLLM's compile cache is keyed on its environment variables, not on which layers it traced.
     names = [f"{one.__module__}.{one.__qualname__}" for one in classes]
     salt = " ".join([version("moelora"), __name__, *names])

@@ -2,7 +2,6 @@
 
 import os
 import random
-import statistics
 import sys
 import time
 from multiprocessing.connection import Connection
@@ -38,7 +37,8 @@ def _prompts(count: int, length: int, seed: int) -> list[dict[str, list[int]]]:
 
 
 class BenchEngine:
-    def start(self, model: str, adapter: str | None, rank: int) -> dict[str, float]:
+    def start(self, model: str, rank: int | None) -> None:
+        """With no LoRA at all, if `rank` is None."""
         decode_batches = [case.requests for case in CASES if case.is_decode]
         options = {
             "dtype": "bfloat16",
@@ -52,28 +52,34 @@ class BenchEngine:
             "gpu_memory_utilization": 0.1,  # only a check at start, given the line above
             "compilation_config": {"cudagraph_capture_sizes": decode_batches},
         }
-        self._adapters = []
-        if adapter:
+        self._adapters: list[LoRARequest] = []
+        if rank:
             options.update(enable_lora=True, max_loras=SLOTS, max_lora_rank=rank)
             options.update(lora_target_modules=["experts"])
-            self._adapters = [LoRARequest(f"adapter{i}", i + 1, adapter) for i in range(SLOTS)]
         self._llm = LLM(model, **options)
         self._llm.apply_model(_spread_routing)
         if self._llm.apply_model(_is_served_by_moelora) != [settings.is_selected()]:
             raise RuntimeError(
                 "The plugin did not load. Name moelora in VLLM_PLUGINS, or unset it."
             )
-        load_seconds = [self._load(request) for request in self._adapters]
+
+    def facts(self) -> dict[str, float]:
         return {
             "gpu_bytes": torch.cuda.memory_allocated(),
-            "load_seconds": round(statistics.median(load_seconds or [0]), 2),
-            "adapter_effect": round(self._adapter_effect(), 4) if adapter else 0,
+            "adapter_effect": round(self._adapter_effect(), 4) if self._adapters else 0,
         }
 
-    def _load(self, request: LoRARequest) -> float:
+    def unload(self) -> None:
+        while self._adapters:
+            self._llm.llm_engine.remove_lora(self._adapters.pop().lora_int_id)
+
+    def load(self, folder: str, slot: int) -> float:
+        request = LoRARequest(f"adapter{slot}", slot + 1, folder)
+        self._adapters.append(request)
         start = time.perf_counter()
         self._llm.llm_engine.add_lora(request)
-        torch.accelerator.synchronize()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
         return time.perf_counter() - start
 
     def _adapter_effect(self) -> float:

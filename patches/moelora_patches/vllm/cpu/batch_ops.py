@@ -78,6 +78,23 @@ def prepare_pos_seq_lens_cpu(
         lengths[row] = done + end - start
 
 
+def prepare_mrope_positions_cpu(
+    positions: Tensor,
+    prompt_positions: Tensor,
+    shifts: Tensor,
+    requests: Tensor,
+    starts: Tensor,
+    prefill_lengths: Tensor,
+    computed: Tensor,
+) -> None:
+    """Multimodal models give each token a position on several axes."""
+    by_request = prompt_positions.unflatten(0, (-1, len(positions)))
+    for request, start, end in _spans(requests, starts):
+        at = int(computed[request]) + torch.arange(end - start)
+        is_prompt = computed[request] < prefill_lengths[request]
+        positions[:, start:end] = by_request[request][:, at] if is_prompt else at + shifts[request]
+
+
 def combine_sampled_and_draft_tokens_cpu(
     input_ids: Tensor,
     requests: Tensor,
@@ -128,6 +145,7 @@ OPS: list[Callable[..., object]] = [
     prepare_prefill_inputs_cpu,
     get_prompt_logprobs_token_ids_cpu,
     prepare_pos_seq_lens_cpu,
+    prepare_mrope_positions_cpu,
     combine_sampled_and_draft_tokens_cpu,
     post_update_cpu,
 ]

@@ -1,0 +1,105 @@
+"""Models with more around the language model: a classifier head, or a vision tower."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from offline import EngineError
+from parity import TOLERANCE
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText, Qwen3MoeForSequenceClassification
+
+from moelora_plugin.demo.toy_model import make_tokenizer
+
+PROMPT = [5, 9, 2, 33, 17]
+
+
+def save(model, folder):
+    copy.deepcopy(model).half().save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return SimpleNamespace(path=str(folder), family=model.config.model_type)
+
+
+def adapt(model, folder, **settings):
+    parameters = ["experts.gate_up_proj", "experts.down_proj"]
+    config = LoraConfig(r=4, target_modules=["v_proj"], target_parameters=parameters, **settings)
+    adapted = get_peft_model(copy.deepcopy(model), config)
+    for weight in adapted.parameters():
+        if weight.requires_grad:
+            torch.nn.init.normal_(weight, std=0.1)
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted.eval()
+
+
+def test_a_classifier_head_is_served_whole(toys, start, tmp_path):
+    torch.manual_seed(0)
+    path = toys("qwen3_moe").path
+    model = Qwen3MoeForSequenceClassification.from_pretrained(path, num_labels=3, dtype="float32")
+    adapted = adapt(model, tmp_path / "adapter", task_type="SEQ_CLS")
+    with start(save(model, tmp_path / "base"), "torch", runner="pooling") as engine:
+        served = [
+            torch.tensor(engine.call("classify", PROMPT, adapter)).log()
+            for adapter in (None, ("head", 1, str(tmp_path / "adapter")))
+        ]
+    expected = [
+        one(input_ids=torch.tensor([PROMPT])).logits[0].log_softmax(0) for one in (model, adapted)
+    ]
+    torch.testing.assert_close(served, expected, atol=TOLERANCE, rtol=0)
+    assert (served[0] - served[1]).abs().max() > 10 * TOLERANCE
+
+    with start(toys("qwen3_moe"), "torch") as engine, pytest.raises(EngineError, match="'score'"):
+        engine.add("head", tmp_path / "adapter")
+
+
+def test_a_multimodal_model_takes_adapters_under_each_spelling(toys, start, tmp_path):
+    torch.manual_seed(0)
+    language = toys("qwen3_moe").model(None)
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "mrope_section": [8, 4, 4],
+        "mrope_interleaved": True,
+    }
+    text = language.config.to_dict() | {"rope_parameters": rope, "num_experts": 8}
+    del text["model_type"]
+    vision = {
+        "depth": 1,
+        "hidden_size": 64,
+        "num_heads": 2,
+        "intermediate_size": 32,
+        "out_hidden_size": 128,
+        "deepstack_visual_indexes": [],
+    }
+    config = AutoConfig.for_model("qwen3_vl_moe", text_config=text, vision_config=vision)
+    model = AutoModelForImageTextToText.from_config(config, experts_implementation="eager").eval()
+    model.model.language_model.load_state_dict(language.model.state_dict())
+    model.lm_head.load_state_dict(language.lm_head.state_dict())
+    toy, weights = save(model, tmp_path / "base"), tmp_path / "base" / "model.safetensors"
+    # As the published checkpoints store the experts, which is the only way that vLLM reads.
+    stored = load_file(weights).items()
+    save_file(
+        {k: (v.mT if ".experts." in k else v).contiguous().clone() for k, v in stored}, weights
+    )
+
+    trained = tmp_path / "trained"
+    adapted = adapt(model, trained)
+    tensors, adapters = load_file(trained / "adapter_model.safetensors"), []
+    for number, trunk in enumerate(("model.language_model.", "language_model.model.", "model."), 1):
+        renamed = {k.replace("model.language_model.", trunk): v for k, v in tensors.items()}
+        save_file(renamed, trained / f"{trunk}safetensors")
+        adapters.append((trunk, number, str(trained / f"{trunk}safetensors")))
+    with start(toy, "torch", language_model_only=True) as engine:
+        engine.assert_moelora_serves("FusedMoE3DWithLoRA")
+        answers = engine.call("generate", [PROMPT] * 3, adapters, max_tokens=2, logprobs=20, seed=0)
+
+    for new_tokens, steps in answers:
+        tokens = torch.tensor([PROMPT + new_tokens[:-1]])
+        base, expected = (
+            one(input_ids=tokens).logits[0].log_softmax(1) for one in (model, adapted)
+        )
+        for at, logprobs in enumerate(steps, len(PROMPT) - 1):
+            served = torch.tensor(list(logprobs.values()))
+            assert (served - expected[at, list(logprobs)]).abs().max() < TOLERANCE
+            assert (served - base[at, list(logprobs)]).abs().max() > 10 * TOLERANCE
