@@ -5,6 +5,7 @@ import json
 import math
 import os
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -68,6 +69,13 @@ def test_json_round_trip(bench, tmp_path, results):
     assert json.loads(out) == json.loads(results.to_json())
     assert Results.load(tmp_path / "copy.json") == results
     assert sorted(os.listdir()) == ["copy.json", "saved.json"]
+
+
+@pytest.mark.parametrize("name", ["engine-h100", "layer-h200"])
+def test_the_published_results_open_whole(bench, name):
+    text = (Path(__file__).parents[1] / "docs" / "results" / f"{name}.json").read_text()
+    status, out, _ = bench("--json", saved=text)
+    assert (status, json.loads(out)) == (0, json.loads(text))
 
 
 def test_tables(bench):
