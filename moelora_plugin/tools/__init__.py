@@ -1,0 +1,1 @@
+"""`moelora inspect`, `convert` and `verify`, and what they share."""
