@@ -5,13 +5,17 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from moelora_plugin.errors import MoeLoraError
+from moelora_plugin.errors import AdapterError, AdapterNotFoundError, MoeLoraError
+from moelora_plugin.tools.terminal import printable
 
 
 def _parser() -> argparse.ArgumentParser:
     # Command modules import torch only once they run, so that --help answers at once.
     from moelora_plugin.bench import command as bench
     from moelora_plugin.demo import command as demo
+    from moelora_plugin.tools.convert import command as convert
+    from moelora_plugin.tools.inspect import command as inspect
+    from moelora_plugin.tools.verify import command as verify
 
     parser = argparse.ArgumentParser(
         prog="moelora",
@@ -20,7 +24,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"moelora {version('moelora')}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (demo, bench):
+    for command in (demo, inspect, verify, convert, bench):
         command.add_parser(commands)
     return parser
 
@@ -31,8 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return arguments.run(arguments)
     except MoeLoraError as error:
-        print(f"moelora: {error}", file=sys.stderr)
-        return 2
+        print(printable(f"moelora: {error}"), file=sys.stderr)
+        is_refusal = isinstance(error, AdapterError) and not isinstance(error, AdapterNotFoundError)
+        return 1 if is_refusal else 2
     except KeyboardInterrupt:
         return 130
 

@@ -2,9 +2,8 @@
 
 import argparse
 import json
-from importlib.util import find_spec
 
-from moelora_plugin.errors import SetupError
+from moelora_plugin.tools.packages import require
 
 
 def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -21,11 +20,7 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 
 
 def run(arguments: argparse.Namespace) -> int:
-    for package, extra in (("vllm", "vllm"), ("peft", "tools")):
-        if find_spec(package) is None:
-            raise SetupError(
-                f'The demo needs {package}: run pip install ".[{extra}]" in the moelora checkout.'
-            )
+    require("The demo", "vllm", "peft")
     from moelora_plugin.demo.steps import run_demo
 
     report = run_demo()

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from moelora_plugin.tools.scoring import next_token_logprobs
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -38,8 +40,8 @@ def score(model: Any, tokens: Sequence[int]) -> Reference:
     routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
     hooks = [router.register_forward_hook(record_margin) for router in routers]
     try:
-        logits = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
+        logprobs = next_token_logprobs(model, tokens)
     finally:
         for hook in hooks:
             hook.remove()
-    return Reference(logits.float().log_softmax(-1), torch.stack(margins).amin(0))
+    return Reference(logprobs, torch.stack(margins).amin(0))

@@ -9,10 +9,11 @@ import torch
 import transformers
 from tqdm import tqdm
 
-from moelora_plugin.demo import serving, training
+from moelora_plugin.demo import training
 from moelora_plugin.demo.reference import score
 from moelora_plugin.demo.report import Answer, Report
 from moelora_plugin.demo.toy_model import SEPARATOR, encode, make_model, make_tokenizer
+from moelora_plugin.tools import serving
 
 _BASE = "base"
 _WORDS = (
@@ -20,6 +21,16 @@ _WORDS = (
     "latency compute network softmax sampler threads devices"
 )
 _WORDS_SHOWN = 2
+_SAMPLING = {"max_tokens": training.WORD_LENGTH, "logprobs": 3}
+_ENGINE = {
+    "dtype": "float16",
+    "max_num_batched_tokens": 256,
+    # A toy needs neither compilation nor much of a GPU that others may be using.
+    "enforce_eager": True,
+    "attention_backend": "TRITON_ATTN",
+    "gpu_memory_utilization": 0.03,
+    "kv_cache_memory_bytes": 16 * 2**20,
+}
 
 
 def run_demo() -> Report:
@@ -35,18 +46,19 @@ def run_demo() -> Report:
         requests = [(name, word) for word in _clearly_routed_words(models) for name in models]
         progress.set_description("Starting vLLM")
         job = {
-            "model": str(folder / _BASE),
+            "engine": _ENGINE | {"model": str(folder / _BASE), "max_num_seqs": len(requests)},
             "adapters": {name: str(folder / name) for name in models if name != _BASE},
-            "requests": [(name, word + SEPARATOR) for name, word in requests],
-            "max_tokens": training.WORD_LENGTH,
+            "requests": [
+                {"prompt": word + SEPARATOR, "adapter": name, "sampling": _SAMPLING}
+                for name, word in requests
+            ],
         }
-        result = serving.serve(job, mode, folder)
+        result = serving.serve(job, mode, folder, HF_HUB_OFFLINE="1")
     answers = [
         Answer(name, word, output["text"], _distance(models[name], word, output))
         for (name, word), output in zip(requests, result["outputs"], strict=True)
     ]
-    ours = [module for module in result["moe_layers"] if module.startswith("moelora_patches.")]
-    return Report(device, len(result["moe_layers"]), len(ours), answers)
+    return Report(device, result["moe_layers"], result["moelora_layers"], answers)
 
 
 def _train_and_save(folder: Path, progress: tqdm) -> dict[str, Any]:

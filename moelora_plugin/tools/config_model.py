@@ -54,6 +54,7 @@ class ConfigModel:
         self.skeleton = build_skeleton(self.source)
         self.config = self.skeleton.config
         self.family: str = self.config.model_type
+        self.trusts_embedding_copies = False  # for callers that pass them on to be checked
         modules = dict(self.skeleton.named_modules())
         self._experts = {  # by the block around each
             name.rpartition(".")[0]: ExpertLayer(name, _geometry(module, self.family))
@@ -81,9 +82,9 @@ class ConfigModel:
         layer = self.dense_layer(saved)
         if isinstance(layer, Unserved):
             return True
-        return (
-            None if weight.shape == self.skeleton.get_submodule(layer.name).weight.shape else False
-        )
+        if weight.shape != self.skeleton.get_submodule(layer.name).weight.shape:
+            return False
+        return True if self.trusts_embedding_copies else None
 
     def is_bare_parameter(self, name: str) -> bool:
         """Whether PEFT can reach this dense layer only by its weight, as with most routers."""

@@ -1,4 +1,4 @@
-"""Runs the demo's batch in a vLLM process of its own, whose logs show only if it fails."""
+"""Runs one batch in a vLLM process of its own, whose logs show only if it fails."""
 
 import json
 import os
@@ -11,8 +11,9 @@ import torch
 
 from moelora_plugin.errors import SetupError
 from moelora_plugin.settings import CpuMode, cpu_mode
+from moelora_plugin.tools.terminal import printable
 
-_DRIVER = "moelora_patches.vllm.demo_driver"
+_DRIVER = "moelora_patches.vllm.batch_driver"
 _LOG_LINES_SHOWN = 60
 
 
@@ -26,13 +27,13 @@ def choose_device() -> tuple[CpuMode, str]:
     return CpuMode.TORCH, "the CPU, in plain torch"
 
 
-def serve(job: dict[str, Any], mode: CpuMode, folder: Path) -> dict[str, Any]:
+def serve(job: dict[str, Any], mode: CpuMode, folder: Path, **variables: str) -> dict[str, Any]:
     job_file, result_file = folder / "job.json", folder / "result.json"
     job_file.write_text(json.dumps(job))
     environment = os.environ | {
+        **variables,
         "MOELORA": "1",
         "MOELORA_CPU": mode.value,
-        "HF_HUB_OFFLINE": "1",
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         # With the engine in the driver's process, all requests enter the same first step.
@@ -49,7 +50,8 @@ def serve(job: dict[str, Any], mode: CpuMode, folder: Path) -> dict[str, Any]:
         errors="replace",
     )
     if not result_file.exists():
-        print("", *engine.stdout.splitlines()[-_LOG_LINES_SHOWN:], sep="\n", file=sys.stderr)
+        log = map(printable, engine.stdout.splitlines()[-_LOG_LINES_SHOWN:])
+        print("", *log, sep="\n", file=sys.stderr)
         advice = " To leave the GPU out, set MOELORA_CPU=1." if mode is CpuMode.OFF else ""
         raise SetupError(
             f"vLLM stopped with status {engine.returncode}; its log above has the cause.{advice}"

@@ -1,0 +1,1 @@
+"""`moelora inspect`: what an adapter holds, and whether it will load."""

@@ -1,0 +1,1 @@
+"""`moelora verify`: score the same prompts through the engine and through transformers."""
