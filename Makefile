@@ -3,14 +3,25 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.moelora-ready
+# These releases saved fused adapters in other ways, and the tests read what they write.
+OLD_PEFT := 0.17.1 0.18.1 0.19.0
 
-.PHONY: demo test lint setup
+.PHONY: demo test test-gpu sanitize lint setup
 
 demo: $(READY)
 	@$(BIN)/moelora demo
 
 test: $(READY)
 	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-gpu: $(READY)
+	$(BIN)/pytest -m gpu $(PYTEST_ARGS)
+
+# Torch's caching allocator would hide a read or write past a tensor's end.
+sanitize: $(READY)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
+		--kernel-name 'regex=^_(shrink|activate|total|sort|gemm|sum)' \
+		$(BIN)/python -m pytest -m gpu tests/test_kernels.py
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -32,4 +43,6 @@ $(BIN)/uv: | $(BIN)/python
 # Without bytecode, every engine process compiles its imports again.
 $(READY): pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --editable '.[vllm,test]'
+	for release in $(OLD_PEFT); do $(BIN)/uv pip install --python $(BIN)/python --quiet \
+		--no-deps --target $(VENV)/old-peft/$$release peft==$$release || exit; done
 	@touch $@
