@@ -102,6 +102,5 @@ def test_a_classifier_head_is_carried_over(convert, tmp_path):
     adapters.peft_adapter(model, tmp_path / "in", task_type="SEQ_CLS")
     fields, tensors = adapters.load(tmp_path / "in")
     tensors[f"{adapters.PREFIX}score.weight"] = torch.randn(2, HIDDEN)
-    fields["modules_to_save"] = ["score"]
     expected = adapters.load_with_peft(model, adapters.save(tmp_path / "in", fields, tensors))
     assert_same_logits(adapters.load_with_peft(model, convert(model, "fused")), expected, model)
