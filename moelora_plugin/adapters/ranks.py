@@ -8,6 +8,13 @@ from moelora_plugin.errors import AdapterError
 from moelora_plugin.pool import RankLimits
 
 
+def expert_rank_limits(max_rank: int, max_expert_rank: int | None) -> tuple[RankLimits, str]:
+    """With the name of the host's option that sets them."""
+    if max_expert_rank is None:  # PEFT's all-linear doubles the rank of a fused gate_up
+        return RankLimits(max_rank, 2 * max_rank), "max_lora_rank"
+    return RankLimits(max_expert_rank, max_expert_rank), "max_expert_lora_rank"
+
+
 def _too_high(name: str, rank: int, limit: int, flag: str, value: int) -> AdapterError:
     return AdapterError(
         f"{name!r} has rank {rank}, above the {limit} that {flag}={value} allows. "

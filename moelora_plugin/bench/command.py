@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import io
 import os
 import sys
 from importlib.metadata import version
@@ -138,8 +137,6 @@ def run(arguments: argparse.Namespace) -> int:
     _check_destinations(arguments)
     results = Results.load(arguments.load) if arguments.load else _measure(arguments)
     _save(results, arguments.output)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's names may be outside the locale
-        sys.stdout.reconfigure(errors="backslashreplace")
     print(results.to_json() if arguments.json else report.render(results))
     if arguments.chart:
         from moelora_plugin.bench import chart

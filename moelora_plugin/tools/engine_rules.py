@@ -11,21 +11,19 @@ from moelora_plugin.adapters.canonical import ExpertGeometry
 from moelora_plugin.adapters.loading import Adapter
 from moelora_plugin.adapters.packing import LayerShard, pack
 from moelora_plugin.adapters.peft_config import HEADS
-from moelora_plugin.adapters.ranks import check_dense_rank, check_expert_ranks
+from moelora_plugin.adapters.ranks import check_dense_rank, check_expert_ranks, expert_rank_limits
 from moelora_plugin.adapters.spelling import standard_name
 from moelora_plugin.adapters.values import converted, scaled_pair
 from moelora_plugin.errors import AdapterError
-from moelora_plugin.pool import RankLimits
 from moelora_plugin.tools.arguments import DEFAULT_LORA_RANK, LORA_RANKS
 from moelora_plugin.tools.config_model import ConfigModel
 
-# The families on which vLLM serves LoRA, and whether that includes the embeddings and lm_head.
-TAKES_EMBEDDING_LORA = {
-    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe", "gpt_oss", "qwen3_next"), False),
-    **dict.fromkeys(("granitemoe", "llama4", "llama4_text", "mixtral", "nemotron_h"), True),
-    **dict.fromkeys(("olmoe", "qwen2_moe", "qwen3_moe", "qwen3_vl_moe"), True),
-    **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), True),
-}
+# The families on which vLLM is known to serve LoRA.
+LORA_FAMILIES = (
+    *("deepseek_v2", "deepseek_v3", "glm4_moe", "gpt_oss", "granitemoe", "llama4", "llama4_text"),
+    *("mixtral", "nemotron_h", "olmoe", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_vl_moe"),
+    *("qwen3_5_moe", "qwen3_5_moe_text"),
+)
 
 
 @dataclass(frozen=True)
@@ -34,10 +32,7 @@ class RankFlags:
     max_expert_lora_rank: int | None = None
 
     def check(self, adapter: Adapter) -> None:
-        if (own := self.max_expert_lora_rank) is None:
-            flag, limits = "max_lora_rank", RankLimits(self.max_lora_rank, 2 * self.max_lora_rank)
-        else:
-            flag, limits = "max_expert_lora_rank", RankLimits(own, own)
+        limits, flag = expert_rank_limits(self.max_lora_rank, self.max_expert_lora_rank)
         for factors in adapter.dense.values():
             check_dense_rank(factors, self.max_lora_rank)
         for layer in adapter.experts.values():
@@ -87,11 +82,8 @@ def needed_flags(adapter: Adapter, given: RankFlags, model: ConfigModel | None) 
 def check_layers(adapter: Adapter, model: ConfigModel) -> None:
     """Refuses layers that transformers has, and on which the engine puts no LoRA."""
     is_ungated = any(not geometry.activation.gated for geometry in model.geometries.values())
-    takes_embeddings = TAKES_EMBEDDING_LORA.get(model.family, True)
     for name, factors in adapter.dense.items():
-        if (is_ungated and name.endswith("mixer.gate")) or (
-            _is_embedding_module(name) and not takes_embeddings
-        ):
+        if is_ungated and name.endswith("mixer.gate"):
             raise unknown_layer(factors.source)
     hidden = model.config.get_text_config().hidden_size
     for name, head in adapter.heads.items():
@@ -105,7 +97,7 @@ def check_layers(adapter: Adapter, model: ConfigModel) -> None:
 def doubts(adapter: Adapter, model: ConfigModel) -> list[str]:
     """What only a running engine can settle."""
     found = []
-    if model.family not in TAKES_EMBEDDING_LORA:
+    if model.family not in LORA_FAMILIES:
         found.append(f"Whether vLLM serves LoRA on {model.family} models is not known here.")
     if getattr(model.config, "quantization_config", None):
         found.append("The model is quantised, and the engine may refuse LoRA on its experts.")

@@ -10,7 +10,7 @@ from parity import assert_matches_peft
 from peft import LoraConfig, get_peft_model
 
 from moelora_plugin.cli import main
-from moelora_plugin.tools.engine_rules import TAKES_EMBEDDING_LORA
+from moelora_plugin.tools.engine_rules import LORA_FAMILIES
 from moelora_plugin.tools.verify import steps
 from moelora_plugin.tools.verify.engine import Scores
 
@@ -90,8 +90,8 @@ def test_stock_vllm_serves_per_expert_output(start, toys, tmp_path, family):
 
 
 @pytest.mark.full_matrix
-@pytest.mark.parametrize(("family", "takes_embeddings"), TAKES_EMBEDDING_LORA.items())
-def test_the_table_of_families_agrees_with_vllm(family, takes_embeddings):
+@pytest.mark.parametrize("family", LORA_FAMILIES)
+def test_the_table_of_families_agrees_with_vllm(family):
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as names
     from vllm.model_executor.models import ModelRegistry, supports_lora
 
@@ -99,4 +99,3 @@ def test_the_table_of_families_agrees_with_vllm(family, takes_embeddings):
     name = names["qwen3_moe" if family == "qwen3_vl_moe" else family]
     served = ModelRegistry.models[name].load_model_cls()
     assert supports_lora(served)
-    assert bool(served.embedding_modules) == takes_embeddings

@@ -83,8 +83,9 @@ class TestQwen3:
             engine.add(tmp_path.name, saved.write(tmp_path))
 
 
-def test_the_head_and_the_embedding(toys, start):
-    toy = toys("qwen3_moe")
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "glm4_moe"])
+def test_the_head_and_the_embedding(toys, start, family):
+    toy = toys(family)
     head = Merged(toy, "tinker").silence_experts().add("model.unembed_tokens", "lm_head")
     embedding = Merged(toy, "tinker").silence_experts().add("model.embed_tokens")
     cases = [head.case("head"), embedding.case("embedding")]

@@ -7,11 +7,25 @@ import torch
 from vllm.lora.layers import LogitsProcessorWithLoRA, VocabParallelEmbeddingWithLoRA
 from vllm.lora.lora_weights import LoRAFullModuleWeights, LoRALayerWeights
 from vllm.model_executor.layers.linear import QKVParallelLinear
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from moelora_plugin.adapters.base_model import DenseLayer
 from moelora_plugin.adapters.canonical import DenseFactors
 from moelora_plugin.adapters.values import converted, scaled_pair
 from moelora_plugin.errors import AdapterError
+
+
+def undeclared_embeddings(model: Any) -> dict[str, str]:
+    """Some models (GPT-OSS, DeepSeek) list no embeddings for LoRA, though the host's layers fit."""
+    is_declared = any(getattr(module, "embedding_modules", None) for module in model.modules())
+    if is_declared or not hasattr(model, "logits_processor"):
+        return {}
+    return {
+        leaf: "output_embeddings" if leaf == "lm_head" else "input_embeddings"
+        for owner in (model, getattr(model, "model", model))
+        for leaf, module in owner.named_children()
+        if isinstance(module, VocabParallelEmbedding)
+    }
 
 
 def _slice_sizes(linear: Any) -> list[int]:

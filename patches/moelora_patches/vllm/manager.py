@@ -14,8 +14,9 @@ from moelora_patches.vllm.stages import ExpertContext
 from moelora_patches.vllm.support import refusal
 from moelora_plugin import settings
 from moelora_plugin.adapters.packing import PackedAdapter
+from moelora_plugin.adapters.ranks import expert_rank_limits
 from moelora_plugin.plans import PlanTable
-from moelora_plugin.pool import Pool, RankLimits, largest_adapter
+from moelora_plugin.pool import Pool, largest_adapter
 from moelora_plugin.token_slots import TokenSlots
 
 logger = init_logger("vllm.moelora")  # under "vllm", to get its handlers and level
@@ -35,12 +36,9 @@ class Manager(LRUCacheLoRAModelManager):
         super().__init__(*args, **kwargs)
 
         config = self.lora_config
-        if (expert_rank := config.max_expert_lora_rank) is None:
-            self.rank_flag = "max_lora_rank"
-            self.rank_limits = RankLimits(config.max_lora_rank, 2 * config.max_lora_rank)
-        else:
-            self.rank_flag = "max_expert_lora_rank"
-            self.rank_limits = RankLimits(expert_rank, expert_rank)
+        self.rank_limits, self.rank_flag = expert_rank_limits(
+            config.max_lora_rank, config.max_expert_lora_rank
+        )
         self.shards = {name: layer.shard for name, layer in self.expert_layers.items()}
         self._token_slots = TokenSlots(self.max_num_batched_tokens, self.device)
         self.pool: Pool | None = None

@@ -68,6 +68,7 @@ SEAMS = (
     Seam(f"{_MANAGER}._match_target_modules", ("module_name",)),
     Seam(f"{_MANAGER}._get_punica_wrapper", ("module_name",)),
     Seam(f"{_MANAGER}._validate_classification_head_lora"),
+    Seam(f"{_WORKER_MANAGER}.create_lora_manager", ("model", "vllm_config")),
     Seam(f"{_WORKER_MANAGER}._load_adapter", ("lora_request",)),
     Seam(f"{_WORKER_MANAGER}._apply_adapters", ("lora_requests",)),
     Seam(f"{_WORKER_MANAGER}._manager_cls"),

@@ -13,7 +13,7 @@ from vllm.lora.request import LoRARequest, _TensorLoRARequest
 from vllm.lora.utils import get_adapter_absolute_path
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 
-from moelora_patches.vllm.dense import host_heads, host_weights
+from moelora_patches.vllm.dense import host_heads, host_weights, undeclared_embeddings
 from moelora_patches.vllm.manager import Manager, PooledAdapter, logger
 from moelora_patches.vllm.running_model import RunningModel
 from moelora_plugin.adapters.files import SavedAdapter, locate, read_saved
@@ -63,6 +63,11 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
         self._promised: dict[int, PooledAdapter] = {}
         self._next: PooledAdapter | None = None  # what `_load_adapter` returns in place of reading
         self._replaced: PooledAdapter | None = None  # until a load has succeeded on every rank
+
+    def create_lora_manager(self, model: Any, vllm_config: Any) -> Any:
+        if embeddings := undeclared_embeddings(model):
+            model.embedding_modules = self.embedding_modules = embeddings
+        return super().create_lora_manager(model, vllm_config)
 
     @cached_property
     def _model(self) -> RunningModel:
