@@ -10,6 +10,7 @@ import regex
 from moelora_plugin.errors import AdapterError
 
 MAX_SECONDS = 2.0  # for all the compiling and matching of one field
+_SECONDS_FOR_A_MODULE = 2e-4  # on top, so that a large adapter is not refused for its size
 _MAX_KEY_LENGTH = 10_000
 _MAX_REPEATS = 10_000  # the compiler unrolls x{n}, and has no timeout
 _PLAIN_NAME = regex.compile(r"(\^?)((?:\w|\\?\.)+)\$?")
@@ -45,7 +46,7 @@ class Patterns:
     def _charge(self, key: str, start: float) -> None:
         self._seconds_left -= time.thread_time() - start
         if self._seconds_left <= 0:
-            raise self._fault(key, f"brings matching past the limit of {MAX_SECONDS} seconds")
+            raise self._fault(key, "takes too long to match")
 
     def _compile(self, key: str) -> "regex.Pattern[str]":
         repeats = (max(1, int(count[:9])) for count in _REPEAT.findall(key))
@@ -77,6 +78,7 @@ class Patterns:
     def get(self, module: str, default: float) -> float:
         if not self._keys:
             return default
+        self._seconds_left += _SECONDS_FOR_A_MODULE
         first = self._first_named(module)
         for index, pattern in self._general:
             if index > first:

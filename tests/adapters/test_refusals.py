@@ -163,3 +163,9 @@ def test_patterns_match_as_in_peft(keys, name):
     values = {start + dot.join(words): index for index, (start, dot, words) in enumerate(keys)}
     name = ".".join(name)
     assert Patterns("", values).get(name, -1) == values.get(get_pattern_key(values, name), -1)
+
+
+def test_many_modules_do_not_use_up_the_time_for_patterns(monkeypatch):
+    monkeypatch.setattr("moelora_plugin.adapters.patterns.MAX_SECONDS", 0.02)
+    patterns = Patterns("rank_pattern", {r"\d+\.gate_proj": 1, r"\d+\.up_proj": 2})
+    assert {patterns.get(f"mlp.experts.{n}.up_proj", 0) for n in range(20_000)} == {2}

@@ -131,3 +131,10 @@ def test_a_pooling_model(toy, start, tmp_path):
 def last_state_distance(model, prompt, vector):
     state = model(input_ids=torch.tensor([prompt]), output_hidden_states=True).hidden_states[-1]
     return (state[0, -1] / state[0, -1].norm() - torch.tensor(vector)).abs().max()
+
+
+def test_a_name_stays_on_its_line_of_the_log(toy, engine, tmp_path):
+    case = dataclasses.replace(toy.case("fused"), adapter="a\nERROR forged", path=str(tmp_path))
+    assert "No adapter found" in outcomes(engine, [case])[0]
+    (line,) = (line for line in engine.log.read_text().splitlines() if "forged" in line)
+    assert "moelora refuses" in line

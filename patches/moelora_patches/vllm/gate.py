@@ -20,6 +20,7 @@ from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 from moelora_patches.vllm.refusals import refusal_message
 from moelora_plugin.errors import AdapterError
+from moelora_plugin.tools.terminal import printable
 
 logger = init_logger("vllm.moelora")
 
@@ -104,7 +105,7 @@ class Gate:
             wanted = msgspec.structs.replace(adapter, load_inplace=must_reload)
             self._tried[attempt] = failure = self._load(wanted, is_explicit=False)
             if failure:
-                logger.error("%s", failure.message)
+                logger.error("%s", printable(failure.message))
         if failure := self._tried[attempt]:
             # The host's way to fail a waiting request alone, made for grammars.
             code = "validation_error" if failure.is_adapters_fault else "adapter_error"
