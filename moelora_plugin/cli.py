@@ -17,6 +17,7 @@ def _parser() -> argparse.ArgumentParser:
     from moelora_plugin.tools.convert import command as convert
     from moelora_plugin.tools.inspect import command as inspect
     from moelora_plugin.tools.verify import command as verify
+    from moelora_plugin.tuning import command as tune
 
     parser = argparse.ArgumentParser(
         prog="moelora",
@@ -25,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"moelora {version('moelora')}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (demo, inspect, verify, convert, bench):
+    for command in (demo, inspect, verify, convert, tune, bench):
         command.add_parser(commands)
     return parser
 

@@ -49,7 +49,7 @@ def _block(wanted: int, size: int) -> int:
     return max(16, min(wanted, next_power_of_2(size)))
 
 
-def _staged_plan(query: PlanQuery) -> StagedPlan:
+def staged_plan(query: PlanQuery) -> StagedPlan:
     shape = query.shape
     # A few pairs wait on latency, so they load a whole rank at once. More wait on bandwidth.
     ranks = _block(64, query.max_rank) if query.tokens * shape.top_k <= 16 else 16
@@ -77,7 +77,7 @@ def _fit_shared_memory(tile: _Tile, rows_per_step: int, query: PlanQuery) -> _Ti
     return tile
 
 
-def _fused_plan(query: PlanQuery) -> FusedPlan:
+def fused_plan(query: PlanQuery) -> FusedPlan:
     shape, pairs = query.shape, query.tokens * query.shape.top_k
     # Twice the mean, so that few experts need a second tile and a second read of their weights.
     rows = _block(128, 2 * pairs // shape.experts)
@@ -122,5 +122,5 @@ def moelora_kernel_plan(query: PlanQuery) -> Plan:
     shape = query.shape
     is_small = query.tokens * shape.top_k < _FUSED_FROM * shape.experts
     if is_small or shape.dtype not in (torch.bfloat16, torch.float16):
-        return _staged_plan(query)
-    return _fused_plan(query)
+        return staged_plan(query)
+    return fused_plan(query)

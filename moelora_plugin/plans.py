@@ -5,7 +5,9 @@ by then: the layer, the token count and the configured rank limit.
 """
 
 import itertools
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,19 +15,24 @@ from moelora_kernels.layer import LayerShape
 from moelora_kernels.tiles import Plan, StagedPlan
 from moelora_plugin.registry import plugin_manager
 
+logger = logging.getLogger("vllm.moelora")  # the host's handlers, where there is a host
+
 
 @dataclass(frozen=True)
 class Card:
     shared_bytes: int  # for one program
     has_tma: bool
+    name: str = ""
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
         if device.type != "cuda":
-            return H100  # so that the interpreter runs what a GPU would
+            return replace(
+                H100, name="interpreter"
+            )  # so that the interpreter runs what a GPU would
         card = torch.cuda.get_device_properties(device)
         shared_bytes = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
-        return cls(shared_bytes, has_tma=card.major >= 9 and torch.version.hip is None)
+        return cls(shared_bytes, card.major >= 9 and torch.version.hip is None, card.name)
 
 
 H100 = Card(shared_bytes=227 * 1024, has_tma=True)
@@ -43,11 +50,30 @@ class PlanTable:
     def __init__(
         self, shape: LayerShape, max_rank: int, max_tokens: int, device: torch.device
     ) -> None:
-        ask, card = plugin_manager().hook.moelora_kernel_plan, Card.of(device)
-        self._plans: list[Plan] = [
-            ask(query=PlanQuery(shape, 1 << bucket, max_rank, card))
-            for bucket in range((max_tokens - 1).bit_length() + 1)
-        ]
+        card, buckets = Card.of(device), range((max_tokens - 1).bit_length() + 1)
+        self._queries = [PlanQuery(shape, 1 << bucket, max_rank, card) for bucket in buckets]
+        ask = plugin_manager().hook.moelora_kernel_plan
+        self._plans: list[Plan] = [ask(query=query) for query in self._queries]
+
+    def compile(self, compile_plan: Callable[[Plan], None]) -> None:
+        """A tuned plan that does not build, as under another Triton, gives way to the rule's."""
+        from moelora_plugin.plan_rule import moelora_kernel_plan as rule
+
+        for plan in self.distinct():
+            try:
+                compile_plan(plan)
+            except Exception as error:
+                users = [bucket for bucket, one in enumerate(self._plans) if one == plan]
+                if any(rule(self._queries[bucket]) == plan for bucket in users):
+                    raise
+                logger.warning(
+                    "A tuned plan of moelora's does not build here (%r), so its untuned one "
+                    "serves. Run `moelora tune` again.",
+                    str(error)[:200],
+                )
+                for bucket in users:
+                    self._plans[bucket] = rule(self._queries[bucket])
+                    compile_plan(self._plans[bucket])
 
     def __getitem__(self, tokens: int) -> Plan:
         return self._plans[min((tokens - 1).bit_length(), len(self._plans) - 1)]

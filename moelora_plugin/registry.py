@@ -8,7 +8,11 @@ import pluggy
 from moelora_plugin import hookspecs
 from moelora_plugin.errors import SetupError
 
-_BUILT_IN = ("moelora_plugin.plan_rule", "moelora_plugin.adapters.formats")
+_BUILT_IN = (
+    "moelora_plugin.plan_rule",
+    "moelora_plugin.tuning.lookup",
+    "moelora_plugin.adapters.formats",
+)
 
 
 @functools.cache

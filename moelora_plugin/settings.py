@@ -3,6 +3,7 @@
 import math
 import os
 from enum import Enum
+from pathlib import Path
 
 from moelora_plugin.errors import SetupError
 
@@ -55,3 +56,10 @@ def pool_bytes() -> int | None:
             f"MOELORA_POOL_GB={value!r} is not a size: give a positive number of GiB, such as 7.5."
         )
     return int(size)
+
+
+def config_folder() -> Path:
+    """Where `moelora tune` writes, and where tuned configs are looked for first."""
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = os.environ.get("MOELORA_CONFIG_DIR", "").strip() or os.path.join(cache, "moelora")
+    return Path(os.path.abspath(os.path.expanduser(folder)))

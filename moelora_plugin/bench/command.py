@@ -8,11 +8,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from moelora_plugin import compat, settings
+from moelora_plugin import atomic, compat, settings
 from moelora_plugin.bench import report
 from moelora_plugin.bench.presets import PRESETS, SLOTS
 from moelora_plugin.bench.results import Results
 from moelora_plugin.errors import SetupError
+from moelora_plugin.tools.arguments import positive
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256)  # those that vLLM accepts as --max-lora-rank
 _CHART_TYPES = (".png", ".svg", ".pdf")
@@ -22,12 +23,6 @@ _EXAMPLES = """examples:
   moelora bench layer --preset gpt-oss-20b --rank 16 64 --routing zipf
   moelora bench --load results.json
 """
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
 
 
 def add_parser(commands: Any) -> None:
@@ -58,15 +53,15 @@ def add_parser(commands: Any) -> None:
         metavar="N",
         help="default: 16; the engine takes the first",
     )
-    add("--repeats", type=_positive, default=5, metavar="N", help="default: 5")
+    add("--repeats", type=positive, default=5, metavar="N", help="default: 5")
 
     add = parser.add_argument_group("layer level").add_argument
     add("--routing", nargs="+", choices=("uniform", "zipf"), default=["uniform", "zipf"])
-    counts = {"nargs": "+", "type": _positive, "metavar": "N"}
+    counts = {"nargs": "+", "type": positive, "metavar": "N"}
     add("--adapters", **counts, default=[SLOTS], help=f"in a batch (default: {SLOTS})")
     add("--tokens", **counts, default=[2**n for n in range(14)], help="default: 1, 2, 4 ... 8192")
     add = parser.add_argument_group("engine level").add_argument
-    add("--layers", type=_positive, metavar="N", help="default: as many as make 27 GiB of experts")
+    add("--layers", type=positive, metavar="N", help="default: as many as make 27 GiB of experts")
 
     add = parser.add_argument_group("results").add_argument
     add("--json", action="store_true", help="print JSON in place of tables")
@@ -128,9 +123,7 @@ def _measure(arguments: argparse.Namespace) -> Results:
 
 def _save(results: Results, path: Path | None) -> None:
     if path:
-        partial = path.with_name(f"{path.name}.partial")
-        partial.write_text(results.to_json(), encoding="utf-8")
-        partial.replace(path)
+        atomic.write_text(path, results.to_json())
 
 
 def run(arguments: argparse.Namespace) -> int:

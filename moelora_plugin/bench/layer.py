@@ -55,9 +55,7 @@ def run(
         slots = contenders.token_slots.slots
         for routing, adapters, tokens in cases:
             contenders.assign(workload.token_adapters(tokens, adapters))
-            # Small batches touch few experts; several routings keep those out of the L2 cache.
-            draws = max(1, min(12, 512 // tokens))
-            batches = [workload.random_batch(shape, tokens, slots, routing) for _ in range(draws)]
+            batches = workload.random_batches(shape, tokens, slots, routing)
             times, error = _measure(contenders, batches, repeats)
             read = sum(workload.adapter_bytes(preset, rank, b.experts, slots) for _, b in batches)
             rows.append(
@@ -70,7 +68,7 @@ def run(
                     times["base"],
                     times["stock"],
                     times["moelora"],
-                    adapter_read_us=round(read / draws / bandwidth, 1),
+                    adapter_read_us=round(read / len(batches) / bandwidth, 1),
                     error=round(error, 5),
                 )
             )

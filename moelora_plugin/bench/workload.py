@@ -23,7 +23,7 @@ def _draw(*size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
 
 def random_base(shape: LayerShape, device: torch.device, *, bias: bool) -> BaseWeights:
     sizes: list[tuple[int, ...]] = [
-        (shape.experts, 2 * shape.width, shape.hidden),
+        (shape.experts, shape.activation.inputs * shape.width, shape.hidden),
         (shape.experts, shape.hidden, shape.width),
     ]
     if bias:
@@ -65,6 +65,14 @@ def random_batch(
     weights = torch.randn(experts.shape, device=device).softmax(1)
     x = torch.randn(tokens, shape.hidden, device=device, dtype=shape.dtype)
     return x, Routing(experts, weights, slots)
+
+
+def random_batches(
+    shape: LayerShape, tokens: int, slots: torch.Tensor, routing: str
+) -> list[tuple[torch.Tensor, Routing]]:
+    """Small batches touch few experts; several routings keep those out of the L2 cache."""
+    draws = max(1, min(12, 512 // tokens))
+    return [random_batch(shape, tokens, slots, routing) for _ in range(draws)]
 
 
 def adapter_bytes(preset: Preset, rank: int, experts: torch.Tensor, slots: torch.Tensor) -> int:

@@ -1,5 +1,6 @@
 """vLLM's LoRA manager, with expert adapters in our pool. Dense layers keep the host's slots."""
 
+from functools import partial
 from typing import Any
 
 from vllm.logger import init_logger
@@ -73,8 +74,11 @@ class Manager(LRUCacheLoRAModelManager):
             if shape not in plans:
                 plans[shape] = PlanTable(shape, limits.rank, len(tokens.slots), self.device)
                 # The host's warm-up meets only some batch sizes, and so only some plans.
-                for plan in plans[shape].distinct() if pool.arena.is_cuda else ():
-                    compile_plan(plan, layer, module.base_weights, tokens.slots)
+                if pool.arena.is_cuda:
+                    base = module.base_weights
+                    plans[shape].compile(
+                        partial(compile_plan, layer=layer, base=base, slots=tokens.slots)
+                    )
             module.bind(ExpertContext(layer, tokens, plans[shape], kernels))
         logger.info(
             "moelora replaced %d MoE LoRA layers (%s) and the LoRA manager; %s kernels: %s; "

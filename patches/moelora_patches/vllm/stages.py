@@ -12,7 +12,7 @@ import torch
 
 from moelora_kernels.layer import BaseWeights, LoraLayer, Routing
 from moelora_kernels.paths import Kernels, StagedPass, run_fused
-from moelora_kernels.tiles import FusedPlan
+from moelora_kernels.tiles import FusedPlan, Plan
 from moelora_plugin.plans import PlanTable
 from moelora_plugin.token_slots import TokenSlots
 
@@ -25,7 +25,7 @@ class ExpertContext:
 
     layer: LoraLayer
     token_slots: TokenSlots
-    plans: PlanTable
+    plans: PlanTable | dict[int, Plan]  # by token count
     kernels: Kernels
     original_hidden_states: torch.Tensor | None = None  # the host writes this
 

@@ -1,0 +1,1 @@
+"""`moelora tune`: search kernel settings ahead of serving, store them, and look them up."""

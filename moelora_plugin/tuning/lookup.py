@@ -1,0 +1,41 @@
+"""Serve tuned plans: the user's, then those shipped. The rule fills whatever they leave."""
+
+import functools
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from moelora_kernels.tiles import Plan
+from moelora_plugin import settings
+from moelora_plugin.hookspecs import hookimpl
+from moelora_plugin.plans import PlanQuery, logger
+from moelora_plugin.tuning import store
+
+SHIPPED = Path(__file__).with_name("configs")
+
+
+@functools.cache
+def _entries(path: Path, query: PlanQuery, modified: int) -> dict[int, store.Entry]:
+    """Cached, so that a file is read, and spoken of, once for all of its batch sizes."""
+    try:
+        entries = store.read(path, query)
+    except store.DamagedFileError as error:
+        logger.warning(
+            "moelora ignores the tuned config %r (%r). Delete it, or run `moelora tune` again.",
+            str(path),
+            str(error),
+        )
+        return {}
+    logger.info("moelora uses %d tuned plans from %r.", len(entries), str(path))
+    return entries
+
+
+@hookimpl
+def moelora_kernel_plan(query: PlanQuery) -> Plan | None:
+    for folder in (settings.config_folder(), SHIPPED):
+        path = folder / store.relative_path(query)
+        if os.path.exists(path):
+            entries = _entries(path, replace(query, tokens=1), path.stat().st_mtime_ns)
+            if query.tokens in entries:
+                return entries[query.tokens].plan
+    return None

@@ -1,0 +1,126 @@
+"""Hill-climb the settings of one layer, a step at a time, so that it can stop and go on."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from moelora_kernels.tiles import FusedPlan, Plan, StagedPlan
+from moelora_plugin import plan_rule
+from moelora_plugin.plans import PlanQuery
+from moelora_plugin.tuning.space import HostTile, is_allowed, neighbours
+from moelora_plugin.tuning.store import Entry
+
+_MIN_GAIN = 0.01  # a smaller one is noise, and each further plan is more to compile at start
+_WORTH_TUNING = 1.25  # a path that starts slower than this, against the other, is left alone
+
+Trial = tuple[HostTile, Plan | None]  # with no plan, the base model alone
+
+
+class UnusableError(Exception):
+    """The card cannot run a setting, mostly for want of shared memory."""
+
+
+class Rig(Protocol):
+    def host_tile(self, tokens: int) -> HostTile:
+        """The host's own choice."""
+
+    def microseconds(self, tokens: int, trials: Sequence[Trial]) -> list[float]:
+        """Timed in turns. Raises UnusableError."""
+
+    def is_right(self, tokens: int, trial: Trial) -> bool: ...
+
+
+@dataclass
+class Progress:
+    """The best settings so far for one batch size. A path that is out of the race is None."""
+
+    host: HostTile
+    staged: StagedPlan | None
+    fused: FusedPlan | None
+    tried: set[str] = field(default_factory=set)
+
+
+def _mark(setting: object) -> str:
+    return hashlib.sha256(repr(setting).encode()).hexdigest()[:10]
+
+
+class Search:
+    def __init__(
+        self, rig: Rig, query: PlanQuery, progress: dict[int, Progress], save: Callable[[], None]
+    ) -> None:
+        self._rig, self._query, self._progress, self._save = rig, query, progress, save
+        self.wrong: list[tuple[int, object]] = []  # settings that won, with a wrong result
+
+    def _rule(self, tokens: int) -> Plan:
+        return plan_rule.moelora_kernel_plan(replace(self._query, tokens=tokens))
+
+    def _begin(self, tokens: int) -> None:
+        query, rule = replace(self._query, tokens=tokens), self._rule(tokens)
+        host, paths = self._rig.host_tile(tokens), {type(rule): rule}
+        is_fused = isinstance(rule, FusedPlan)
+        other = plan_rule.staged_plan(query) if is_fused else plan_rule.fused_plan(query)
+        if is_allowed(other, query) and self._beats(
+            tokens, (host, other), (host, rule), _WORTH_TUNING
+        ):
+            paths[type(other)] = other
+        state = Progress(host, paths.get(StagedPlan), paths.get(FusedPlan))  # type: ignore[arg-type]
+        state.tried = {_mark(setting) for setting in (host, *paths.values())}
+        self._progress[tokens] = state
+
+    def _beats(self, tokens: int, new: Trial, old: Trial, ratio: float) -> bool:
+        try:
+            # Twice, since one lucky timing among hundreds is to be expected.
+            for _ in range(2):
+                new_time, old_time = self._rig.microseconds(tokens, [new, old])
+                if new_time >= ratio * old_time:
+                    return False
+            if self._rig.is_right(tokens, new):
+                return True
+        except UnusableError:
+            return False
+        self.wrong.append((tokens, new[1] or new[0]))
+        return False
+
+    def _untried(self, state: Progress, kind: str) -> Any:
+        best = getattr(state, kind)
+        for setting in neighbours(best) if best else ():
+            is_usable = kind == "host" or is_allowed(setting, self._query)
+            if is_usable and _mark(setting) not in state.tried:
+                return setting
+        return None
+
+    def step(self, tokens: int) -> bool:
+        """Try one more setting of each kind. False if none is left."""
+        if tokens not in self._progress:
+            self._begin(tokens)
+            self._save()
+            return True
+        state, has_tried = self._progress[tokens], False
+        for kind in ("host", "staged", "fused"):
+            if setting := self._untried(state, kind):
+                has_tried = True
+                state.tried.add(_mark(setting))
+                self._save()  # first, so that a setting which kills the process is not met again
+                best = getattr(state, kind)
+                new, old = [
+                    (s, None) if kind == "host" else (state.host, s) for s in (setting, best)
+                ]
+                if self._beats(tokens, new, old, 1 - _MIN_GAIN):
+                    setattr(state, kind, setting)
+                    self._save()
+        return has_tried
+
+    def result(self, tokens: int) -> Entry:
+        """The fastest of both paths and the rule, timed afresh."""
+        state, rule = self._progress[tokens], self._rule(tokens)
+        plans = list(dict.fromkeys(filter(None, (rule, state.staged, state.fused))))
+        times = self._rig.microseconds(tokens, [(state.host, plan) for plan in plans])
+        for time, plan in sorted(zip(times, plans, strict=True), key=lambda pair: pair[0]):
+            if time < (1 - _MIN_GAIN) * times[0]:
+                if self._rig.is_right(tokens, (state.host, plan)):
+                    return Entry.of(plan, time, times[0])
+                self.wrong.append((tokens, plan))
+        if not self._rig.is_right(tokens, (state.host, rule)):
+            self.wrong.append((tokens, rule))
+        return Entry.of(rule, times[0], times[0])

@@ -1,0 +1,97 @@
+"""The settings that the tuner may choose, which are also all that a stored plan may hold."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+
+from moelora_kernels.tiles import FusedPlan, GemmTile, PairTile, Plan, ShrinkTile, StagedPlan
+from moelora_plugin.plans import PlanQuery
+
+
+@dataclass(frozen=True)
+class HostTile:
+    """Of the host's two GEMMs, which serve the base model and the staged path."""
+
+    rows: int
+    columns: int
+    depth: int
+    group: int
+    warps: int
+    stages: int
+
+
+Setting = TypeVar("Setting", StagedPlan, FusedPlan, HostTile)
+
+
+def _powers(lowest: int, highest: int) -> tuple[int, ...]:
+    return tuple(1 << bit for bit in range(lowest.bit_length() - 1, highest.bit_length()))
+
+
+_STAGES = (2, 3, 4, 5)
+_CHOICES: dict[type, dict[str, tuple[int, ...]]] = {
+    PairTile: {"ranks": _powers(4, 64), "columns": _powers(16, 1024), "warps": _powers(1, 8)},
+    ShrinkTile: {
+        "units": _powers(1, 4),
+        "programs": _powers(1, 32),
+        "depth": _powers(16, 512),
+        "warps": _powers(2, 8),
+        "stages": _STAGES,
+        "rows": _powers(16, 128),
+    },
+    GemmTile: {
+        "columns": _powers(16, 256),
+        "depth": _powers(16, 256),
+        "warps": (4, 8),
+        "stages": _STAGES,
+        "units": _powers(1, 8),
+        "group": (1, 4, 8, 16),
+        "tma": (False, True),
+    },
+    FusedPlan: {"rows": _powers(16, 128), "sort_block": _powers(512, 8192)},
+    HostTile: {
+        "rows": _powers(16, 256),
+        "columns": _powers(32, 256),
+        "depth": _powers(32, 256),
+        "group": (1, 16, 32, 64),
+        "warps": (4, 8),
+        "stages": _STAGES,
+    },
+}
+
+
+def neighbours(setting: Any) -> Iterator[Any]:
+    """Those that differ from `setting` by one step of one value."""
+    for field in fields(setting):
+        value = getattr(setting, field.name)
+        if is_dataclass(value):
+            steps = list(neighbours(value))
+        else:
+            choices = _CHOICES[type(setting)][field.name]
+            steps = [c for c in choices if c > value][:1] + [c for c in choices if c < value][-1:]
+        yield from (replace(setting, **{field.name: step}) for step in steps)
+
+
+def _is_in_space(setting: Any) -> bool:
+    values = {field.name: getattr(setting, field.name) for field in fields(setting)}
+    return all(
+        _is_in_space(value) if is_dataclass(value) else value in _CHOICES[type(setting)][name]
+        for name, value in values.items()
+    )
+
+
+def is_allowed(plan: Plan, query: PlanQuery) -> bool:
+    if isinstance(plan, FusedPlan):
+        may_use_tma = query.card.has_tma and query.shape.alignment == 8
+        if query.shape.dtype not in (torch.bfloat16, torch.float16):
+            return False
+        if (plan.gate_up.tma or plan.down.tma) and not may_use_tma:
+            return False
+    return _is_in_space(plan)
+
+
+def is_plausible(tile: HostTile) -> bool:
+    """Looser than the search space, which the host's own choices need not lie in."""
+    sizes = tile.rows, tile.columns, tile.depth, tile.warps
+    return all(size in _powers(1, 1024) for size in sizes) and min(tile.group, tile.stages) > 0

@@ -1,0 +1,102 @@
+"""The tuner's real rig, and its command."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from test_kernels import small_shape
+from transformers import AutoConfig
+
+from moelora_kernels import staged
+from moelora_kernels.layer import GPT_OSS_SWIGLU, Activation
+from moelora_plugin import plan_rule
+from moelora_plugin.cli import main
+from moelora_plugin.plans import Card, PlanQuery
+from moelora_plugin.tools.config_model import ConfigModel
+from moelora_plugin.tuning.search import UnusableError
+from moelora_plugin.tuning.session import make_rig
+from moelora_plugin.tuning.shapes import layer_shapes
+
+
+@pytest.fixture
+def rig_for(device):
+    from moelora_patches.vllm import v0_35
+
+    def make(**changes):
+        shape = small_shape(device, experts=3, hidden=64, width=32, **changes)
+        query = PlanQuery(shape, 4, 8, Card.of(device))
+        return make_rig(query, device), query
+
+    yield make
+    v0_35.undo()
+
+
+@pytest.mark.parametrize("activation", [Activation(), GPT_OSS_SWIGLU, Activation("relu2", False)])
+def test_right_settings_pass_the_check_and_have_a_time(rig_for, activation):
+    rig, query = rig_for(activation=activation)
+    plans = None, plan_rule.staged_plan(query), plan_rule.fused_plan(query)
+    trials = [(rig.host_tile(4), plan) for plan in plans]
+    assert all(rig.is_right(4, trial) for trial in trials)
+    assert [time > 0 for time in rig.microseconds(4, trials)] == [True] * 3
+
+
+def test_one_wrong_token_fails_the_check(rig_for, monkeypatch):
+    def spoil_one_token(layer, routing, rows, partials, out, tile):
+        total_pairs(layer, routing, rows, partials, out, tile)
+        out[-1] *= 1.05
+
+    (rig, query), total_pairs = rig_for(), staged.total_pairs
+    monkeypatch.setattr(staged, "total_pairs", spoil_one_token)
+    assert not rig.is_right(4, (rig.host_tile(4), plan_rule.staged_plan(query)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", [torch.device("cuda", 0)])
+def test_a_tile_too_large_for_the_card_is_unusable(rig_for):
+    rig, _ = rig_for()
+    own = rig.host_tile(4)
+    with pytest.raises(UnusableError):
+        rig.microseconds(4, [(replace(own, rows=256, columns=256, depth=256, stages=5), None)])
+    assert rig.host_tile(4) == own
+    assert rig.is_right(4, (own, None))
+
+
+def saved_config(folder, family, **fields):
+    AutoConfig.for_model(family, num_hidden_layers=2, **fields).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "sizes"),
+    [
+        ("qwen3_moe", 1, (128, 8, 2048, 768, False)),
+        ("mixtral", 4, (8, 2, 4096, 3584, False)),
+        ("gpt_oss", 1, (128, 4, 2880, 2880, True)),
+    ],
+)
+def test_shapes_from_a_config(tmp_path, family, ranks, sizes):
+    (shape,) = layer_shapes(ConfigModel(saved_config(tmp_path, family)), torch.bfloat16, ranks)
+    assert (
+        shape.experts,
+        shape.top_k,
+        shape.hidden,
+        shape.width,
+        shape.activation.interleaved,
+    ) == sizes
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "flags", "words"),
+    [
+        ("llama", {}, [], "no routed experts"),
+        ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, [], "quantised"),
+        ("qwen3_moe", {}, ["--tensor-parallel-size", "7"], "do not divide"),
+        ("qwen3_moe", {}, ["--tokens", "999999999"], "goes up to"),
+        ("qwen3_moe", {}, [], "needs the GPU"),
+    ],
+)
+def test_a_mistake_gets_one_sentence(tmp_path, capsys, monkeypatch, family, fields, flags, words):
+    monkeypatch.setenv("MOELORA_CPU", "1")
+    assert main(["tune", saved_config(tmp_path, family, **fields), *flags]) == 2
+    (sentence,) = capsys.readouterr().err.splitlines()
+    assert words in sentence

@@ -1,0 +1,45 @@
+"""Whatever the tuner may choose computes the right thing, and the rule is among it."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from layer_cases import Case
+from test_kernels import ACTIVATIONS, MIXED, poisoned_scratch, small_shape  # noqa: F401
+
+from moelora_kernels.layer import LayerShape
+from moelora_kernels.paths import TRITON
+from moelora_plugin import plan_rule
+from moelora_plugin.bench import workload
+from moelora_plugin.bench.presets import PRESETS
+from moelora_plugin.plans import H100, Card, PlanQuery
+from moelora_plugin.tuning.space import is_allowed, neighbours
+
+
+def test_the_rule_stays_within_the_space():
+    shapes = [workload.layer_shape(preset, torch.bfloat16) for preset in PRESETS.values()]
+    shapes += [
+        LayerShape(3, 1, 20, 10, torch.float16),
+        LayerShape(512, 10, 2048, 64, torch.float16),
+    ]
+    cards = H100, Card(shared_bytes=99 * 1024, has_tma=False)
+    for shape, bit, rank, card in itertools.product(shapes, range(16), (1, 16, 64, 512), cards):
+        query = PlanQuery(shape, 1 << bit, rank, card)
+        for plan in (plan_rule.staged_plan(query), plan_rule.fused_plan(query)):
+            assert is_allowed(plan, query), (query, plan)
+
+
+@pytest.mark.parametrize("path", [plan_rule.staged_plan, plan_rule.fused_plan])
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_walk_ends_at_a_right_plan(device, path, seed):
+    pick = random.Random(seed)
+    shape = small_shape(device, experts=3, activation=pick.choice(list(ACTIVATIONS.values())))
+    query = PlanQuery(shape, 8, 32, Card.of(device))
+    plan = path(query)
+    # Few steps on a GPU, where far-off tiles need more shared memory than there is.
+    for _ in range(6 if device.type == "cuda" else 200):
+        plan = pick.choice([one for one in neighbours(plan) if is_allowed(one, query)])
+    case = Case.make(shape, MIXED, device, seed=seed)
+    x, routing = case.batch(20 if path is plan_rule.fused_plan else 4, skew=1.0)
+    case.check(case.run(TRITON, plan, x, routing), x, routing)
