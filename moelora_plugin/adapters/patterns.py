@@ -30,6 +30,8 @@ class Patterns:
         self._named: dict[str, list[tuple[int, bool, str]]] = defaultdict(list)
         self._general: list[tuple[int, regex.Pattern[str]]] = []
         for index, key in enumerate(self._keys):
+            if len(key) > _MAX_KEY_LENGTH:
+                raise self._fault(key, "is too large a regular expression")
             plain = _PLAIN_NAME.fullmatch(key)
             if plain and any(part.isdigit() for part in _loosely(plain[2]).split(".")):
                 name = plain[2].replace("\\.", "\0")  # a dot that is only a dot
@@ -50,7 +52,7 @@ class Patterns:
 
     def _compile(self, key: str) -> "regex.Pattern[str]":
         repeats = (max(1, int(count[:9])) for count in _REPEAT.findall(key))
-        if len(key) > _MAX_KEY_LENGTH or math.prod(repeats) > _MAX_REPEATS or "(?x" in key:
+        if math.prod(repeats) > _MAX_REPEATS or "(?x" in key:
             raise self._fault(key, "is too large a regular expression")
         start = time.thread_time()
         try:

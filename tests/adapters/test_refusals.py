@@ -138,8 +138,13 @@ def test_two_layouts_for_one_weight():
 
 @pytest.mark.parametrize(
     "key",
-    [r"(.*.*.*)*(.|..)*(\1\2)+x", "((a{999}){999}){999}", "(" * 3000 + ")" * 3000],
-    ids=["backtracks", "unrolls", "nests"],
+    [
+        r"(.*.*.*)*(.|..)*(\1\2)+x",
+        "((a{999}){999}){999}",
+        "(" * 3000 + ")" * 3000,
+        "a" * 5_000_000 + "!",
+    ],
+    ids=["backtracks", "unrolls", "nests", "huge"],
 )
 def test_a_pattern_cannot_hang_the_loader(key):
     _, saved = trained_by("ms_swift", BASE)
