@@ -36,6 +36,11 @@ def installed_version(host: str) -> str:
         ) from error
 
 
+def measured_versions() -> dict[str, str]:
+    """Of the packages on which a timing depends."""
+    return {name: metadata.version(name) for name in ("moelora", "vllm", "torch", "triton")}
+
+
 def patch_module_for(host: str, version: str) -> str:
     """Development, candidate and local builds count as the release that they name."""
     ranges = host_ranges(host)

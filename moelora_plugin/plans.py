@@ -27,9 +27,8 @@ class Card:
     @classmethod
     def of(cls, device: torch.device) -> "Card":
         if device.type != "cuda":
-            return replace(
-                H100, name="interpreter"
-            )  # so that the interpreter runs what a GPU would
+            # So that the interpreter runs what a GPU would.
+            return replace(H100, name="interpreter")
         card = torch.cuda.get_device_properties(device)
         shared_bytes = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
         return cls(shared_bytes, card.major >= 9 and torch.version.hip is None, card.name)

@@ -19,7 +19,13 @@ from moelora_kernels.table import (
     scale_bits,
 )
 from moelora_plugin.adapters import host_memory
-from moelora_plugin.adapters.canonical import CanonicalAdapter, Factors, Matrices, stacked
+from moelora_plugin.adapters.canonical import (
+    CanonicalAdapter,
+    ExpertGeometry,
+    Factors,
+    Matrices,
+    stacked,
+)
 from moelora_plugin.adapters.matrix_store import Buffer, MatrixStore, NotFiniteError
 from moelora_plugin.adapters.values import not_finite
 
@@ -39,7 +45,7 @@ class LayerShard:
     columns: slice  # of the whole expert width
 
     @classmethod
-    def whole(cls, shape: LayerShape) -> "LayerShard":
+    def whole(cls, shape: LayerShape | ExpertGeometry) -> "LayerShard":
         local = {expert: expert for expert in range(shape.experts)}
         gated = shape.activation.gated
         return cls(shape.experts, shape.hidden, shape.width, gated, local, slice(None))

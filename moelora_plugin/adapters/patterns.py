@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import regex
 
+from moelora_plugin.adapters.spelling import dotted_suffixes
 from moelora_plugin.errors import AdapterError
 
 MAX_SECONDS = 2.0  # for all the compiling and matching of one field
@@ -63,18 +64,15 @@ class Patterns:
         return pattern
 
     def _first_named(self, module: str) -> int:
-        first, start = len(self._keys), 0
-        while self._named:
-            suffix = module[start:]
+        first = len(self._keys)
+        for suffix in dotted_suffixes(module) if self._named else ():
             for index, is_anchored, name in self._named.get(_loosely(suffix), ()):
                 agrees = all(
                     ours in (".", theirs.replace(".", "\0"))
                     for ours, theirs in zip(name, suffix, strict=False)
                 )
-                if agrees and not (is_anchored and start):
+                if agrees and (suffix == module or not is_anchored):
                     first = min(first, index)
-            if not (start := module.find(".", start) + 1):
-                break
         return first
 
     def get(self, module: str, default: float) -> float:

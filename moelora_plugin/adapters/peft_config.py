@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from moelora_plugin.adapters.patterns import Patterns
+from moelora_plugin.adapters.spelling import dotted_suffixes
 from moelora_plugin.errors import AdapterError
 
 HEADS = ("classifier", "score")  # the whole modules that hosts serve beside LoRA
@@ -95,8 +96,7 @@ class PeftConfig:
         return int(self._ranks.get(module, self.rank))
 
     def targets_parameter(self, path: str) -> bool:
-        parts = path.split(".")
-        return any(".".join(parts[start:]) in self._targeted for start in range(len(parts)))
+        return not self._targeted.isdisjoint(dotted_suffixes(path))
 
     def scale(self, module: str, rank: int) -> float:
         """The scale of `module`, or of a parameter by its path, whose saved factors have `rank`."""

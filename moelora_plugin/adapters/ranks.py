@@ -3,7 +3,8 @@
 import torch
 
 from moelora_kernels.table import Target
-from moelora_plugin.adapters.canonical import DenseFactors, Factors
+from moelora_plugin.adapters.canonical import Factors
+from moelora_plugin.adapters.loading import Adapter
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.pool import RankLimits
 
@@ -45,6 +46,9 @@ def check_expert_ranks(layer: list[Factors], limits: RankLimits, flag: str) -> N
                 raise _too_high(factors.name(), factors.rank, limit, flag, limits.rank)
 
 
-def check_dense_rank(factors: DenseFactors, limit: int) -> None:
-    if factors.rank > limit:
-        raise _too_high(factors.source, factors.rank, limit, "max_lora_rank", limit)
+def check_ranks(adapter: Adapter, max_rank: int, max_expert_rank: int | None) -> None:
+    for factors in adapter.dense.values():
+        if factors.rank > max_rank:
+            raise _too_high(factors.source, factors.rank, max_rank, "max_lora_rank", max_rank)
+    for layer in adapter.experts.values():
+        check_expert_ranks(layer, *expert_rank_limits(max_rank, max_expert_rank))

@@ -22,6 +22,12 @@ _RENAMES = [
 ]
 
 
+def dotted_suffixes(name: str) -> list[str]:
+    """From the whole name down to its last part. PEFT and Unsloth match keys against these."""
+    parts = name.split(".")
+    return [".".join(parts[start:]) for start in range(len(parts))]
+
+
 def without_trunk(name: str) -> str:
     return name[trunk.end() :] if (trunk := _TRUNK.match(name)) else name
 

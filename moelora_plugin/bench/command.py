@@ -4,7 +4,6 @@ import argparse
 import importlib.util
 import os
 import sys
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +103,7 @@ def _measure(arguments: argparse.Namespace) -> Results:
     from moelora_plugin.bench import engine, layer, timing
 
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for results
-    versions = {name: version(name) for name in ("moelora", "vllm", "torch", "triton")}
+    versions = compat.measured_versions()
     results = Results(torch.cuda.get_device_name(), versions)
     presets, ranks, repeats = arguments.preset, arguments.rank, arguments.repeats
     if arguments.level != "layer":  # first, while this process holds no GPU memory

@@ -11,7 +11,7 @@ from moelora_plugin.adapters.canonical import ExpertGeometry
 from moelora_plugin.adapters.loading import Adapter
 from moelora_plugin.adapters.packing import LayerShard, pack
 from moelora_plugin.adapters.peft_config import HEADS
-from moelora_plugin.adapters.ranks import check_dense_rank, check_expert_ranks, expert_rank_limits
+from moelora_plugin.adapters.ranks import check_ranks
 from moelora_plugin.adapters.spelling import standard_name
 from moelora_plugin.adapters.values import converted, scaled_pair
 from moelora_plugin.errors import AdapterError
@@ -32,11 +32,7 @@ class RankFlags:
     max_expert_lora_rank: int | None = None
 
     def check(self, adapter: Adapter) -> None:
-        limits, flag = expert_rank_limits(self.max_lora_rank, self.max_expert_lora_rank)
-        for factors in adapter.dense.values():
-            check_dense_rank(factors, self.max_lora_rank)
-        for layer in adapter.experts.values():
-            check_expert_ranks(layer, limits, flag)
+        check_ranks(adapter, self.max_lora_rank, self.max_expert_lora_rank)
 
     def raised_for(self, adapter: Adapter) -> "RankFlags":
         """The lowest flags from these up that admit `adapter`, or else the highest."""
@@ -106,12 +102,6 @@ def doubts(adapter: Adapter, model: ConfigModel) -> list[str]:
     return found
 
 
-def _whole(geometry: ExpertGeometry) -> LayerShard:
-    experts = {expert: expert for expert in range(geometry.experts)}
-    sizes = geometry.experts, geometry.hidden, geometry.width
-    return LayerShard(*sizes, geometry.activation.gated, experts, slice(None))
-
-
 def gpu_bytes(
     adapter: Adapter, geometries: Mapping[str, ExpertGeometry], dtype: torch.dtype
 ) -> dict[str, int]:
@@ -120,5 +110,5 @@ def gpu_bytes(
     dense += sum(
         converted(name, head, torch.float32).nbytes for name, head in adapter.heads.items()
     )
-    shards = {name: _whole(geometries[name]) for name in adapter.experts}
+    shards = {name: LayerShard.whole(geometries[name]) for name in adapter.experts}
     return {"experts": pack(adapter.experts, shards, dtype).nbytes, "dense": dense}

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-from moelora_kernels.tiles import FusedPlan, GemmTile, PairTile, Plan, ShrinkTile, StagedPlan
+from moelora_kernels.tiles import FusedPlan, GemmTile, PairTile, Plan, ShrinkTile
 from moelora_plugin.plans import PlanQuery
 
 
@@ -20,9 +20,6 @@ class HostTile:
     group: int
     warps: int
     stages: int
-
-
-Setting = TypeVar("Setting", StagedPlan, FusedPlan, HostTile)
 
 
 def _powers(lowest: int, highest: int) -> tuple[int, ...]:

@@ -4,7 +4,6 @@ import argparse
 import itertools
 import os
 import time
-from importlib.metadata import version
 
 import torch
 
@@ -38,7 +37,7 @@ def tune_model(arguments: argparse.Namespace) -> list[session.Outcome]:
     shapes, device = layer_shapes(model, dtype, arguments.tensor_parallel_size), _device(dtype)
 
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for results
-    versions = {name: version(name) for name in ("moelora", "vllm", "torch", "triton")}
+    versions = compat.measured_versions()
     jobs = list(itertools.product(shapes, dict.fromkeys(arguments.max_lora_rank)))
     folder, outcomes = settings.config_folder(), []
     deadline = time.monotonic() + 60 * arguments.minutes

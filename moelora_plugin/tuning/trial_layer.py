@@ -9,6 +9,7 @@ from moelora_kernels.layer import LayerShape, LoraLayer, Routing
 from moelora_kernels.table import Target
 from moelora_plugin.adapters.canonical import Factors
 from moelora_plugin.adapters.packing import LayerShard, pack
+from moelora_plugin.adapters.ranks import expert_rank_limits
 from moelora_plugin.bench import workload
 from moelora_plugin.bench.presets import SLOTS
 from moelora_plugin.plans import PlanQuery
@@ -32,14 +33,17 @@ def _random_adapter(shape: LayerShape, rank: int, device: torch.device) -> list[
     return [one for one in factors if shape.activation.gated or one.target is not Target.GATE]
 
 
-def _pooled(query: PlanQuery, factors: list[list[Factors]], device: torch.device) -> Adapters:
+def _pooled(
+    query: PlanQuery, factors: list[list[Factors]], device: torch.device, copies: int = 1
+) -> Adapters:
     shape, shards = query.shape, {"moe": LayerShard.whole(query.shape)}
-    packed = [pack({"moe": adapter}, shards, shape.dtype) for adapter in factors]
+    packed = [pack({"moe": adapter}, shards, shape.dtype) for adapter in factors] * copies
     pool = Pool(shards, SLOTS, sum(len(one.data) for one in packed), shape.dtype, device)
     for slot, adapter in enumerate(packed):
         pool.place(slot, adapter)
-    limits = 2 * query.max_rank, query.max_rank  # as in an engine with --max-lora-rank alone
-    return Adapters(factors, LoraLayer(shape, pool.arena, pool.tables["moe"], *limits))
+    limits, _ = expert_rank_limits(query.max_rank, None)
+    layer = LoraLayer(shape, pool.arena, pool.tables["moe"], limits.fused_gate_up_rank, limits.rank)
+    return Adapters(factors * copies, layer)
 
 
 class TrialLayer:
@@ -52,7 +56,7 @@ class TrialLayer:
             for rank in (query.max_rank, query.max_rank // 3 + 1, 2 * query.max_rank)
         )
         # Timing takes every slot at the rank limit. Checking takes the ranks that bend a tile.
-        self.timed = _pooled(query, [full] * SLOTS, device)
+        self.timed = _pooled(query, [full], device, copies=SLOTS)
         self.checked = _pooled(query, [[*doubled[:-1], odd[-1]], full, odd], device)
 
     def timed_batches(self, tokens: int, slots: torch.Tensor) -> list[tuple[torch.Tensor, Routing]]:

@@ -8,6 +8,8 @@ from typing import Any
 
 from moelora_plugin.errors import SetupError
 
+HostMethod = Callable[..., Any]
+
 
 @dataclass(frozen=True)
 class Seam:

@@ -11,6 +11,7 @@ from typing import Any
 from packaging.version import InvalidVersion, Version
 
 from moelora_plugin.adapters.peft_config import PeftConfig, bad_field
+from moelora_plugin.adapters.spelling import dotted_suffixes
 from moelora_plugin.errors import AdapterError
 
 ORIENTATION_FIELD, PACKING_FIELD = "moelora_orientation", "moelora_b_packing"
@@ -77,11 +78,10 @@ def versioned_orientation(config: PeftConfig, family: str) -> Verdict | None:
 def _unsloth_marker(fields: Mapping[str, Any], path: str) -> Verdict | None:
     details = fields.get("unsloth_fused_expert_lora")
     entries = details.get("parameters") if isinstance(details, dict) else None
-    parts = path.split(".")
-    for start in range(len(parts)) if isinstance(entries, dict) else ():
-        entry = entries.get(".".join(parts[start:]))  # type: ignore[union-attr]
+    suffixes = dotted_suffixes(path)
+    for entry in map(entries.get, suffixes) if isinstance(entries, dict) else ():
         if isinstance(entry, dict) and entry.get("lora_B_layout") is not None:
-            field = f"unsloth_fused_expert_lora.parameters[...{parts[-1]}].lora_B_layout"
+            field = f"unsloth_fused_expert_lora.parameters[...{suffixes[-1]}].lora_B_layout"
             return _choice(field, entry["lora_B_layout"], _IS_GROUPED)
     if fields.get("lora_B_layout") is not None:
         return _choice("lora_B_layout", fields["lora_B_layout"], _IS_GROUPED)

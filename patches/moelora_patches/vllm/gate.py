@@ -7,24 +7,20 @@ two rounds, and return their failures as values.
 
 import functools
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 from vllm.exceptions import LoRAAdapterNotFoundError
-from vllm.logger import init_logger
 from vllm.lora.request import LoRARequest
 from vllm.outputs import RequestError
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
+from moelora_patches.patching import HostMethod
+from moelora_patches.vllm.manager import logger
 from moelora_patches.vllm.refusals import refusal_message
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.tools.terminal import printable
-
-logger = init_logger("vllm.moelora")
-
-HostMethod = Callable[..., Any]
 
 
 @dataclass(frozen=True)

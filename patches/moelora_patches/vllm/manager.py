@@ -37,9 +37,7 @@ class Manager(LRUCacheLoRAModelManager):
         super().__init__(*args, **kwargs)
 
         config = self.lora_config
-        self.rank_limits, self.rank_flag = expert_rank_limits(
-            config.max_lora_rank, config.max_expert_lora_rank
-        )
+        self.rank_limits, _ = expert_rank_limits(config.max_lora_rank, config.max_expert_lora_rank)
         self.shards = {name: layer.shard for name, layer in self.expert_layers.items()}
         self._token_slots = TokenSlots(self.max_num_batched_tokens, self.device)
         self.pool: Pool | None = None

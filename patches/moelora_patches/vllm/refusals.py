@@ -1,13 +1,12 @@
 """Carry the reason for refusing an adapter from the engine to whoever asked for it."""
 
 import functools
-from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
 import torch
 
-HostMethod = Callable[..., Any]
+from moelora_patches.patching import HostMethod
 
 # Only text crosses from the engine's process, so the text marks a refusal.
 _MARK = "moelora refuses the adapter "

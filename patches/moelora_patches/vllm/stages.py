@@ -4,7 +4,6 @@ They act only on experts whose LoRA context is ours, and pass all others through
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +12,9 @@ import torch
 from moelora_kernels.layer import BaseWeights, LoraLayer, Routing
 from moelora_kernels.paths import Kernels, StagedPass, run_fused
 from moelora_kernels.tiles import FusedPlan, Plan
+from moelora_patches.patching import HostMethod
 from moelora_plugin.plans import PlanTable
 from moelora_plugin.token_slots import TokenSlots
-
-HostMethod = Callable[..., Any]
 
 
 @dataclass

@@ -19,7 +19,7 @@ from moelora_patches.vllm.running_model import RunningModel
 from moelora_plugin.adapters.files import SavedAdapter, locate, read_saved
 from moelora_plugin.adapters.loading import Adapter, read_adapter
 from moelora_plugin.adapters.packing import pack
-from moelora_plugin.adapters.ranks import check_dense_rank, check_expert_ranks
+from moelora_plugin.adapters.ranks import check_ranks
 from moelora_plugin.errors import AdapterError, AdapterNotFoundError
 
 
@@ -85,11 +85,10 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
         if request.load_inplace or number not in here:
             self._next = self._read_adapter(request)
 
-    def commit(self, request: LoRARequest, is_explicit: bool) -> bool:
+    def commit(self, request: LoRARequest, is_explicit: bool) -> None:
         """Serve what `prepare` read. A request's adapter that was already here needs nothing."""
-        if self._next is None and not is_explicit:
-            return True
-        return self.add_adapter(request)
+        if self._next is not None or is_explicit:
+            self.add_adapter(request)
 
     def discard(self, number: int, was_committed: bool) -> None:
         """After `prepare` or `commit` has failed on any rank."""
@@ -134,10 +133,7 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
         manager, dtype = self._adapter_manager, self.lora_config.lora_dtype
         saved = _read(request)
         adapter = read_adapter(saved.fields, saved.tensors, self._model)
-        for factors in adapter.dense.values():
-            check_dense_rank(factors, self.lora_config.max_lora_rank)
-        for layer in adapter.experts.values():
-            check_expert_ranks(layer, manager.rank_limits, manager.rank_flag)
+        check_ranks(adapter, self.lora_config.max_lora_rank, self.lora_config.max_expert_lora_rank)
 
         rank = max((factors.rank for factors in adapter.dense.values()), default=1)
         weights, heads = host_weights(adapter.dense, manager, dtype), host_heads(adapter.heads)
