@@ -4,9 +4,16 @@ from dataclasses import replace
 from typing import TypeVar
 
 import torch
-from triton import next_power_of_2
 
-from moelora_kernels.tiles import FusedPlan, GemmTile, PairTile, Plan, ShrinkTile, StagedPlan
+from moelora_kernels.tiles import (
+    FusedPlan,
+    GemmTile,
+    PairTile,
+    Plan,
+    ShrinkTile,
+    StagedPlan,
+    block_size,
+)
 from moelora_plugin.hookspecs import hookimpl
 from moelora_plugin.plans import PlanQuery
 
@@ -44,24 +51,21 @@ _FUSED_TILES = {
 }
 
 
-def _block(wanted: int, size: int) -> int:
-    """No larger than `size` needs, and no smaller than a tensor core takes."""
-    return max(16, min(wanted, next_power_of_2(size)))
-
-
 def staged_plan(query: PlanQuery) -> StagedPlan:
     shape = query.shape
     # A few pairs wait on latency, so they load a whole rank at once. More wait on bandwidth.
-    ranks = _block(64, query.max_rank) if query.tokens * shape.top_k <= 16 else 16
+    ranks = block_size(64, query.max_rank) if query.tokens * shape.top_k <= 16 else 16
     # Warps lie side by side along the columns where they can: sums across warps are slow.
     if shape.width > 4096:
         activate = PairTile(min(ranks, 32), 16384 // min(ranks, 32), warps=4)
     else:
-        activate = PairTile(ranks, _block(128, shape.width), warps=ranks // 16)
+        activate = PairTile(ranks, block_size(128, shape.width), warps=ranks // 16)
     return StagedPlan(
-        shrink=PairTile(8, _block(512, shape.hidden), warps=2),
+        shrink=PairTile(8, block_size(512, shape.hidden), warps=2),
         activate=activate,
-        total=PairTile(ranks, _block(64 if ranks == 16 else 32, shape.hidden), max(2, ranks // 16)),
+        total=PairTile(
+            ranks, block_size(64 if ranks == 16 else 32, shape.hidden), max(2, ranks // 16)
+        ),
     )
 
 
@@ -80,21 +84,21 @@ def _fit_shared_memory(tile: _Tile, rows_per_step: int, query: PlanQuery) -> _Ti
 def fused_plan(query: PlanQuery) -> FusedPlan:
     shape, pairs = query.shape, query.tokens * query.shape.top_k
     # Twice the mean, so that few experts need a second tile and a second read of their weights.
-    rows = _block(128, 2 * pairs // shape.experts)
+    rows = block_size(128, 2 * pairs // shape.experts)
     has_few_tiles = max(shape.experts, pairs // rows) < 32
 
     def shrink(tile: ShrinkTile, targets: int, inputs: int) -> ShrinkTile:
         if has_few_tiles:  # spread the units over more programs, each with long steps
             tile = ShrinkTile(1, 8, 512 if rows == 16 else 256, stages=3, rows=32)
-        programs = tile.programs * _block(64, query.max_rank) // 16
-        tile = replace(tile, programs=programs, depth=_block(tile.depth, inputs))
+        programs = tile.programs * block_size(64, query.max_rank) // 16
+        tile = replace(tile, programs=programs, depth=block_size(tile.depth, inputs))
         return _fit_shared_memory(tile, min(rows, tile.rows) + 16 * tile.units * targets, query)
 
     def gemm(tile: GemmTile, targets: int, inputs: int, outputs: int) -> GemmTile:
         tile = replace(
             tile,
-            columns=_block(tile.columns, outputs),
-            depth=_block(tile.depth, inputs),
+            columns=block_size(tile.columns, outputs),
+            depth=block_size(tile.depth, inputs),
             tma=query.card.has_tma and shape.alignment == 8,
         )
         return _fit_shared_memory(tile, rows + tile.columns * targets, query)
@@ -121,6 +125,6 @@ def fused_plan(query: PlanQuery) -> FusedPlan:
 def moelora_kernel_plan(query: PlanQuery) -> Plan:
     shape = query.shape
     is_small = query.tokens * shape.top_k < _FUSED_FROM * shape.experts
-    if is_small or shape.dtype not in (torch.bfloat16, torch.float16):
+    if is_small or shape.weights != "plain" or shape.dtype not in (torch.bfloat16, torch.float16):
         return staged_plan(query)
     return fused_plan(query)

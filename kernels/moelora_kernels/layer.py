@@ -58,6 +58,8 @@ class LayerShape:
     dtype: torch.dtype
     activation: Activation = Activation()
     weight_on_input: bool = False  # the caller has already multiplied x by the router weight
+    # "fp8" is e4m3, with activations in FP8 too. Only the host's GEMMs can read "packed" weights.
+    weights: Literal["plain", "fp8", "packed"] = "plain"
 
     @property
     def alignment(self) -> int:
@@ -81,11 +83,31 @@ class LoraLayer:
 
 
 @dataclass(frozen=True)
+class Fp8Scales:
+    """float32 [experts, blocks of outputs, blocks of inputs], with any strides.
+
+    An axis of length 1 spans the weight, and one as long as the weight's has a scale for each row.
+    Any other is cut into blocks of `block`.
+    """
+
+    gate_up: torch.Tensor
+    down: torch.Tensor
+    block: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Fp8Rows:
+    values: torch.Tensor  # contiguous
+    scales: torch.Tensor  # float32 [rows or 1, blocks of inputs], with any strides
+
+
+@dataclass(frozen=True)
 class BaseWeights:
     gate_up: torch.Tensor  # [experts, inputs * width, hidden]
     down: torch.Tensor  # [experts, hidden, width]
     gate_up_bias: torch.Tensor | None = None
     down_bias: torch.Tensor | None = None
+    scales: Fp8Scales | None = None
 
 
 @dataclass(frozen=True)

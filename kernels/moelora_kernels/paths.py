@@ -1,13 +1,13 @@
 """The two kernel paths, put together from either the Triton kernels or their torch twins."""
 
-import functools
 from dataclasses import dataclass
 from types import ModuleType
 
 import torch
 
-from moelora_kernels import fused, fused_torch, sort, staged, staged_torch
-from moelora_kernels.layer import BaseWeights, LoraLayer, Routing
+from moelora_kernels import dense, dense_torch, fused, fused_torch, sort, staged, staged_torch
+from moelora_kernels.layer import BaseWeights, Fp8Rows, LoraLayer, Routing
+from moelora_kernels.side_stream import beside, join
 from moelora_kernels.tiles import FusedPlan, Plan, StagedPlan
 
 
@@ -17,15 +17,11 @@ class Kernels:
     staged: ModuleType
     sort: ModuleType
     fused: ModuleType
+    dense: ModuleType
 
 
-TRITON = Kernels("Triton", staged, sort, fused)
-TORCH = Kernels("torch", staged_torch, fused_torch, fused_torch)
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+TRITON = Kernels("Triton", staged, sort, fused, dense)
+TORCH = Kernels("torch", staged_torch, fused_torch, fused_torch, dense_torch)
 
 
 class StagedPass:
@@ -47,22 +43,12 @@ class StagedPass:
         self._layer, self._routing = layer, routing
         self._partials: torch.Tensor | None = None
         self.finished = False
-        # Allocated on the main stream, which joins the side stream before it can free anything.
         self._shrunk = x.new_empty((routing.pairs, 2, layer.max_gate_up_rank), dtype=torch.float32)
-        self._side = _side_stream(x.device) if x.is_cuda else None
-        if self._side is None:
-            self._shrink(x)
-        else:
-            self._side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._side):
-                self._shrink(x)
-
-    def _shrink(self, x: torch.Tensor) -> None:
-        self._kernels.shrink_pairs(self._layer, self._routing, x, self._shrunk, self._plan.shrink)
+        with beside(x.device):
+            self._kernels.shrink_pairs(layer, routing, x, self._shrunk, plan.shrink)
 
     def activate(self, gate_up: torch.Tensor, hidden: torch.Tensor) -> None:
-        if self._side is not None:
-            torch.cuda.current_stream().wait_stream(self._side)
+        join(gate_up.device)
         self._partials = self._kernels.activate_pairs(
             self._layer, self._routing, gate_up, self._shrunk, hidden, self._plan.activate
         )
@@ -77,6 +63,13 @@ class StagedPass:
         self.finished = True
 
 
+def begin_stages(
+    kernels: Kernels, plan: StagedPlan, layer: LoraLayer, routing: Routing, x: torch.Tensor
+) -> StagedPass:
+    """For any plan but a fused one."""
+    return StagedPass(kernels, plan, layer, routing, x)
+
+
 def run_fused(
     kernels: Kernels,
     plan: FusedPlan,
@@ -88,8 +81,12 @@ def run_fused(
     hidden: torch.Tensor,
     rows: torch.Tensor,
     out: torch.Tensor,
+    quantised_x: Fp8Rows | None = None,
 ) -> None:
-    """The whole layer. `hidden` [pairs, width] and `rows` [pairs, hidden] are scratch space."""
+    """The whole layer. `hidden` [pairs, width] and `rows` [pairs, hidden] are scratch space.
+
+    FP8 weights need `quantised_x`. The adapters read `x`.
+    """
     if routing.tokens == 0:
         return
     ops = kernels.fused

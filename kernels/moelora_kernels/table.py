@@ -7,12 +7,16 @@ of a float32 scale. With B transposed, every row is aligned at any rank, with no
 
 import struct
 from enum import IntEnum
+from typing import TYPE_CHECKING
 
 import torch
 import triton
 import triton.language as tl
 
 from moelora_kernels.layer import LoraLayer
+
+if TYPE_CHECKING:
+    from moelora_kernels.dense_layer import DenseLora
 
 
 class Target(IntEnum):
@@ -35,7 +39,7 @@ def scale_bits(scale: float) -> int:
     return struct.unpack("i", struct.pack("f", scale))[0]
 
 
-def table_arguments(layer: LoraLayer) -> dict[str, object]:
+def table_arguments(layer: "LoraLayer | DenseLora") -> dict[str, object]:
     """The arguments of every kernel that reads factors."""
     return {
         "arena": layer.arena,
@@ -89,14 +93,20 @@ def load_rows(
     return tl.load(source + row_offsets[:, None] + columns[None, :], mask, 0.0)
 
 
+def entry_factors(
+    arena: torch.Tensor, entry: torch.Tensor, inputs: int, outputs: int
+) -> tuple[torch.Tensor, torch.Tensor, float]:
+    """Torch twin of the loads above: float32 A [rank, in], B [rank, out], and the scale."""
+    a_at, b_at, rank, bits = entry.tolist()
+    a = arena[a_at : a_at + rank * inputs].view(rank, inputs)
+    b = arena[b_at : b_at + rank * outputs].view(rank, outputs)
+    return a.float(), b.float(), struct.unpack("f", struct.pack("i", bits))[0]
+
+
 def read_factors(
     layer: LoraLayer, slot: int, expert: int, target: Target
 ) -> tuple[torch.Tensor, torch.Tensor, float]:
-    """Torch twin of the loads above: float32 A [rank, in], B [rank, out], and the scale."""
-    a_at, b_at, rank, bits = layer.table[slot, expert, target].tolist()
     inputs, outputs = layer.shape.hidden, layer.shape.width
     if target is Target.DOWN:
         inputs, outputs = outputs, inputs
-    a = layer.arena[a_at : a_at + rank * inputs].view(rank, inputs)
-    b = layer.arena[b_at : b_at + rank * outputs].view(rank, outputs)
-    return a.float(), b.float(), struct.unpack("f", struct.pack("i", bits))[0]
+    return entry_factors(layer.arena, layer.table[slot, expert, target], inputs, outputs)

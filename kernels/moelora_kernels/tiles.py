@@ -2,6 +2,13 @@
 
 from dataclasses import dataclass
 
+from triton import next_power_of_2
+
+
+def block_size(wanted: int, size: int) -> int:
+    """No larger than `size` needs, and no smaller than a tensor core takes."""
+    return max(16, min(wanted, next_power_of_2(size)))
+
 
 @dataclass(frozen=True)
 class PairTile:
@@ -53,3 +60,18 @@ class FusedPlan:
 
 
 Plan = StagedPlan | FusedPlan
+
+
+@dataclass(frozen=True)
+class ExpandTile:
+    rows: int
+    columns: int
+    warps: int = 4
+
+
+@dataclass(frozen=True)
+class DensePlan:
+    shrink: ShrinkTile
+    splits: int  # of the input's columns, each summed by its own program
+    expand: ExpandTile
+    overlap: bool  # whether the shrink runs beside the layer's own GEMM

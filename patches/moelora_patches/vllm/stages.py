@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from moelora_kernels.layer import BaseWeights, LoraLayer, Routing
-from moelora_kernels.paths import Kernels, StagedPass, run_fused
+from moelora_kernels.paths import Kernels, StagedPass, begin_stages, run_fused
 from moelora_kernels.tiles import FusedPlan, Plan
 from moelora_patches.patching import HostMethod
 from moelora_plugin.plans import PlanTable
@@ -85,7 +85,7 @@ def decorate_apply(host_apply: HostMethod) -> HostMethod:
         plan = context.plans[len(x)]
         if isinstance(plan, FusedPlan):
             return _apply_fused(experts, context, plan, call)
-        stages = StagedPass(context.kernels, plan, context.layer, _routing(context, call), x)
+        stages = begin_stages(context.kernels, plan, context.layer, _routing(context, call), x)
         run_host(experts, stages, call)
         if not stages.finished:
             raise RuntimeError("vLLM skipped its moe_sum stage, which would drop the adapters.")

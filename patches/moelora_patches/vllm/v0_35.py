@@ -4,24 +4,15 @@ import sys
 from importlib.metadata import version
 
 from moelora_patches.patching import Patches, Seam, require
+from moelora_patches.vllm import expert_seams
 from moelora_plugin import compat
 from moelora_plugin.errors import SetupError
 from moelora_plugin.hookspecs import hookimpl
 from moelora_plugin.registry import plugin_manager
 
-_EXPERTS = "vllm.model_executor.layers.fused_moe.experts.triton_moe:TritonExperts"
 _MANAGER = "vllm.lora.model_manager:LRUCacheLoRAModelManager"
 _WORKER_MANAGER = "vllm.lora.worker_manager:LRUCacheWorkerLoRAManager"
 
-_APPLY = Seam(
-    f"{_EXPERTS}.apply",
-    (
-        *("output", "hidden_states", "w1", "w2", "topk_weights", "topk_ids", "expert_map"),
-        *("workspace13", "workspace2"),
-    ),
-)
-_ACTIVATION = Seam(f"{_EXPERTS}.activation", ("activation", "output", "input"))
-_MOE_SUM = Seam(f"{_EXPERTS}.moe_sum", ("input", "output"))
 _LAYER_CLASSES = Seam("vllm.lora.utils:_all_lora_classes")
 _RUNNER_MANAGER = Seam("vllm.v1.worker.lora_model_runner_mixin:LRUCacheWorkerLoRAManager")
 _CACHE_FACTORS = Seam("vllm.envs:environment_variables")
@@ -40,9 +31,7 @@ _LOAD_ROUTE = Seam("vllm.entrypoints.openai.models.serving:OpenAIServingModels.l
 # What we replace, then what our subclasses override or call. An override whose original has
 # been renamed would never run, and would raise no error.
 SEAMS = (
-    _APPLY,
-    _ACTIVATION,
-    _MOE_SUM,
+    *expert_seams.SEAMS,
     _LAYER_CLASSES,
     _RUNNER_MANAGER,
     _CACHE_FACTORS,
@@ -52,8 +41,6 @@ SEAMS = (
     _IS_READY,
     _PROCESS_OUTPUTS,
     _LOAD_ROUTE,
-    Seam(f"{_EXPERTS}.set_lora_context"),
-    Seam(f"{_EXPERTS}._lora_context"),
     Seam("vllm.lora.layers:FusedMoEWithLoRA.create_lora_weights", ("max_loras", "lora_config")),
     Seam("vllm.lora.layers:FusedMoEWithLoRA.set_mapping"),
     Seam("vllm.lora.layers:FusedMoE3DWithLoRA.can_replace_layer", ("source_layer",)),
@@ -88,7 +75,7 @@ def apply() -> None:
     if _patches:
         return
     require(SEAMS, compat.remedy("vllm"))
-    from moelora_patches.vllm import gate, refusals, stages
+    from moelora_patches.vllm import gate, refusals
     from moelora_patches.vllm.worker_manager import WorkerManager
 
     hooks, this_module = plugin_manager(), sys.modules[__name__]
@@ -107,9 +94,7 @@ def apply() -> None:
     _patches.replace(_CACHE_FACTORS, lambda known: {**known, "MOELORA_BUILD": lambda: salt})
     _patches.replace(_LAYER_CLASSES, lambda stock: (*classes, *stock))
     _patches.replace(_RUNNER_MANAGER, lambda _: WorkerManager)
-    _patches.replace(_APPLY, stages.decorate_apply)
-    _patches.replace(_ACTIVATION, stages.decorate_activation)
-    _patches.replace(_MOE_SUM, stages.decorate_moe_sum)
+    expert_seams.patch(_patches)
     _patches.replace(_ADD_LORA, gate.decorate_add_lora)
     _patches.replace(_ADD_REQUEST, gate.decorate_add_request)
     for seam in _WORKER_CALLS:

@@ -1,0 +1,235 @@
+"""Two kernels around a linear layer's own GEMM.
+
+A tile holds tokens of one slot. The host has grouped them, once for all layers, and each program
+finds its tile from the groups' bounds. Sums along the input are kept apart until the expand, so
+nothing is zeroed first and no atomics are needed.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from moelora_kernels.dense_layer import DenseLora, TokenGroups
+from moelora_kernels.sort import UNIT
+from moelora_kernels.table import (
+    A,
+    B,
+    find_entry,
+    load_offset,
+    load_rank,
+    load_rows,
+    load_scale,
+    table_arguments,
+)
+from moelora_kernels.tiles import DensePlan
+
+
+@triton.jit
+def _find_tile(
+    bounds: tl.tensor, tile: tl.tensor, SLOTS: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The slot, and the first and end place in the list of tokens. All 0 past the last tile."""
+    key = tl.arange(0, KEYS)
+    first, end = tl.load(bounds + key, key < SLOTS, 0), tl.load(bounds + key + 1, key < SLOTS, 0)
+    tiles = tl.cdiv(end - first, ROWS)
+    within = tile - (tl.cumsum(tiles, 0) - tiles)
+    mine = (within >= 0) & (within < tiles)
+    # One sum for all three: sums across warps are slow.
+    packed = (key.to(tl.int64) << 48) | (first + within * ROWS).to(tl.int64) << 24 | end
+    packed = tl.sum(tl.where(mine, packed, 0))
+    slot, first_place, end_place = packed >> 48, (packed >> 24) & 0xFFFFFF, packed & 0xFFFFFF
+    return slot.to(tl.int32), first_place.to(tl.int32), end_place.to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _shrink_tokens(
+    x: tl.tensor,
+    shrunk: tl.tensor,
+    count: tl.tensor,
+    tokens: tl.tensor,
+    bounds: tl.tensor,
+    arena: tl.tensor,
+    table: tl.tensor,
+    SLOT_STRIDE: tl.constexpr,
+    ALIGN: tl.constexpr,
+    SLOTS: tl.constexpr,
+    KEYS: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
+    K: tl.constexpr,
+    SLICES: tl.constexpr,
+    MAX_RANK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    UNITS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    program, split = tl.program_id(0) % PROGRAMS, tl.program_id(0) // PROGRAMS % SPLITS
+    slot, first, end = _find_tile(
+        bounds, tl.program_id(0) // (PROGRAMS * SPLITS), SLOTS, KEYS, ROWS
+    )
+    if first >= end:
+        return
+    place = first + tl.arange(0, ROWS)
+    token = tl.load(tokens + place, place < end, count).to(tl.int64)
+    lane, k = tl.arange(0, UNITS * UNIT), tl.arange(0, DEPTH)
+    SPAN: tl.constexpr = (K + SPLITS * DEPTH - 1) // (SPLITS * DEPTH) * DEPTH
+    lanes = 0  # every slice's ranks, one after the other
+    for part in tl.static_range(SLICES):
+        lanes += load_rank(find_entry(table, slot, 0, part, SLOT_STRIDE), True)
+    for first_lane in range(program * UNITS * UNIT, lanes, PROGRAMS * UNITS * UNIT):
+        r = first_lane + lane
+        owner = tl.zeros(r.shape, tl.int32)
+        for part in tl.static_range(SLICES - 1):
+            rank = load_rank(find_entry(table, slot, 0, part, SLOT_STRIDE), True)
+            is_later = (owner == part) & (r >= rank)
+            owner, r = owner + is_later.to(tl.int32), tl.where(is_later, r - rank, r)
+        live = first_lane + lane < lanes
+        entry = find_entry(table, slot, 0, owner, SLOT_STRIDE)
+        a_rows = load_offset(entry, live, A, ALIGN) + r.to(tl.int64) * K
+        scale = load_scale(entry, live)
+        total = tl.zeros((ROWS, UNITS * UNIT), tl.float32)
+        for start in range(split * SPAN, tl.minimum(split * SPAN + SPAN, K), DEPTH):
+            a = load_rows(arena, a_rows, live, start + k, K).to(x.dtype.element_ty)
+            rows = load_rows(x, token * ROW_STRIDE, token < count, start + k, K)
+            total = tl.dot(rows, a.T, total, input_precision="ieee")
+        at = (token * SPLITS + split)[:, None] * (SLICES * MAX_RANK)
+        at += (owner * MAX_RANK + r)[None, :]
+        tl.store(shrunk + at, total * scale[None, :], (token < count)[:, None] & live[None, :])
+
+
+def _batch_arguments(layer: DenseLora, groups: TokenGroups, rows: torch.Tensor) -> dict:
+    return {
+        "count": len(rows),
+        "tokens": groups.tokens,
+        "bounds": groups.bounds,
+        **table_arguments(layer),
+        "SLOTS": layer.slots,
+        "KEYS": triton.next_power_of_2(layer.slots),
+        "ROW_STRIDE": rows.stride(0),
+    }
+
+
+def _most_tiles(layer: DenseLora, tokens: int, rows: int) -> int:
+    return min(tokens, tokens // rows + layer.slots)
+
+
+def shrink_tokens(
+    layer: DenseLora, groups: TokenGroups, x: torch.Tensor, shrunk: torch.Tensor, plan: DensePlan
+) -> None:
+    """shrunk[t, :, slice, :rank] sums to scale A x[t]. Nothing else of it is written."""
+    tile = plan.shrink
+    _shrink_tokens[(_most_tiles(layer, len(x), tile.rows) * plan.splits * tile.programs,)](
+        x,
+        shrunk,
+        **_batch_arguments(layer, groups, x),
+        K=layer.shape.inputs,
+        SLICES=len(layer.shape.outputs),
+        MAX_RANK=shrunk.shape[3],
+        SPLITS=plan.splits,
+        PROGRAMS=tile.programs,
+        ROWS=tile.rows,
+        UNITS=tile.units,
+        DEPTH=tile.depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+
+
+@triton.jit
+def _expand_unit(
+    total: tl.tensor,
+    own: tl.tensor,
+    live: tl.tensor,
+    b: tl.tensor,
+    r: tl.tensor,
+    rank: tl.tensor,
+    SPLITS: tl.constexpr,
+    SPLIT_STRIDE: tl.constexpr,
+) -> tl.tensor:
+    mask = live[:, None] & (r < rank)[None, :]
+    s = tl.load(own[:, None] + r[None, :], mask, 0.0)
+    for split in tl.static_range(1, SPLITS):
+        s += tl.load(own[:, None] + split * SPLIT_STRIDE + r[None, :], mask, 0.0)
+    return tl.dot(s.to(b.dtype), b, total, input_precision="ieee")
+
+
+@triton.jit(do_not_specialize=["count"])
+def _expand_tokens(
+    shrunk: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    tokens: tl.tensor,
+    bounds: tl.tensor,
+    arena: tl.tensor,
+    table: tl.tensor,
+    SLOT_STRIDE: tl.constexpr,
+    ALIGN: tl.constexpr,
+    SLOTS: tl.constexpr,
+    KEYS: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    SLICES: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    MAX_RANK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    slot, first, end = _find_tile(bounds, tl.program_id(0) // BLOCKS, SLOTS, KEYS, ROWS)
+    if first >= end:
+        return
+    block, part, start, size = tl.program_id(0) % BLOCKS, 0, 0, OUTPUTS[0]
+    for earlier in tl.static_range(SLICES - 1):
+        blocks = (OUTPUTS[earlier] + COLUMNS - 1) // COLUMNS
+        is_later = (part == earlier) & (block >= blocks)
+        block -= tl.where(is_later, blocks, 0)
+        start += tl.where(is_later, OUTPUTS[earlier], 0)
+        size = tl.where(is_later, OUTPUTS[earlier + 1], size)
+        part += is_later.to(tl.int32)
+    start, size = start // ALIGN * ALIGN, size // ALIGN * ALIGN  # as in `load_offset`
+
+    place = first + tl.arange(0, ROWS)
+    token = tl.load(tokens + place, place < end, count).to(tl.int64)
+    entry = find_entry(table, slot, 0, part, SLOT_STRIDE)
+    b_at, rank = load_offset(entry, True, B, ALIGN), load_rank(entry, True)
+    if rank == 0:
+        return
+    n, r = block * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, UNIT)
+    live, inside = token < count, (n < size)[None, :]
+    outputs = out + token[:, None] * ROW_STRIDE + start + n[None, :]
+    b_rows = arena + b_at + r[:, None] * size + n[None, :]
+    own = shrunk + (token * (SPLITS * SLICES) + part) * MAX_RANK
+    # The first unit stands outside the loop, so that all its loads are in flight at once.
+    b = tl.load(b_rows, (r < rank)[:, None] & inside, 0.0).to(out.dtype.element_ty)
+    base = tl.load(outputs, live[:, None] & inside, 0.0)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    total = _expand_unit(total, own, live, b, r, rank, SPLITS, SLICES * MAX_RANK)
+    if MAX_RANK > UNIT:
+        for later in tl.range(UNIT, rank, UNIT, num_stages=1):
+            b = tl.load(b_rows + later * size, (later + r < rank)[:, None] & inside, 0.0).to(
+                b.dtype
+            )
+            total = _expand_unit(total, own, live, b, later + r, rank, SPLITS, SLICES * MAX_RANK)
+    tl.store(outputs, base.to(tl.float32) + total, live[:, None] & inside)
+
+
+def expand_tokens(
+    layer: DenseLora, groups: TokenGroups, shrunk: torch.Tensor, out: torch.Tensor, plan: DensePlan
+) -> None:
+    """out[t, slice] += B sum(shrunk[t, :, slice]), in one pass over the slices that have a B."""
+    tile, outputs = plan.expand, layer.shape.outputs
+    blocks = sum(triton.cdiv(size, tile.columns) for size in outputs)
+    _expand_tokens[(_most_tiles(layer, len(out), tile.rows) * blocks,)](
+        shrunk,
+        out,
+        **_batch_arguments(layer, groups, out),
+        OUTPUTS=outputs,
+        SLICES=len(outputs),
+        BLOCKS=blocks,
+        MAX_RANK=shrunk.shape[3],
+        SPLITS=plan.splits,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        num_warps=tile.warps,
+    )

@@ -1,0 +1,44 @@
+"""The dense path: a shrink beside the layer's own GEMM, and an expand after it."""
+
+import torch
+import triton
+
+from moelora_kernels.dense_layer import DenseLora, TokenGroups
+from moelora_kernels.paths import Kernels
+from moelora_kernels.side_stream import beside, join
+from moelora_kernels.sort import UNIT_RANKS
+from moelora_kernels.tiles import DensePlan
+
+
+def new_shrunk(layer: DenseLora, plan: DensePlan, x: torch.Tensor) -> torch.Tensor:
+    """float32 [tokens, splits, slices, ranks]. Ranks' shares of the input add up as splits do."""
+    ranks = triton.cdiv(layer.max_rank, UNIT_RANKS) * UNIT_RANKS
+    return x.new_empty((len(x), plan.splits, len(layer.shape.outputs), ranks), dtype=torch.float32)
+
+
+def shrink(
+    kernels: Kernels,
+    plan: DensePlan,
+    layer: DenseLora,
+    groups: TokenGroups,
+    x: torch.Tensor,
+    shrunk: torch.Tensor,
+) -> None:
+    """With `plan.overlap`, `x` and `shrunk` must live, untouched, until `expand` or `join`."""
+    if len(x):
+        with beside(x.device, plan.overlap):
+            kernels.dense.shrink_tokens(layer, groups, x, shrunk, plan)
+
+
+def expand(
+    kernels: Kernels,
+    plan: DensePlan,
+    layer: DenseLora,
+    groups: TokenGroups,
+    shrunk: torch.Tensor,
+    out: torch.Tensor,
+) -> None:
+    if len(out):
+        if plan.overlap:
+            join(out.device)
+        kernels.dense.expand_tokens(layer, groups, shrunk, out, plan)
