@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from moelora_kernels.layer import GPT_OSS_SWIGLU, BaseWeights, LayerShape, LoraLayer, Routing
-from moelora_kernels.paths import TRITON, StagedPass, compile_plan, run_fused
+from moelora_kernels.paths import TRITON, begin_stages, compile_plan, run_fused
 from moelora_kernels.tiles import FusedPlan
 from moelora_plugin.plan_rule import moelora_kernel_plan
 from moelora_plugin.plans import H100, Card, PlanQuery
@@ -45,7 +45,7 @@ def launch(plan, layer, base, slots, tokens):
     if isinstance(plan, FusedPlan):
         run_fused(TRITON, plan, layer, base, routing, x, hidden=hidden, rows=rows, out=x)
     else:
-        stages = StagedPass(TRITON, plan, layer, routing, x)
+        stages = begin_stages(TRITON, plan, layer, routing, x)
         stages.activate(new((routing.pairs, 2 * shape.width)), hidden)
         stages.total(rows, x)
 

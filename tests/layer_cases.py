@@ -1,17 +1,38 @@
 """Random MoE layers with adapters, and a float32 reference that shares no code with the kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 
-from moelora_kernels.layer import BaseWeights, LayerShape, LoraLayer, Routing
-from moelora_kernels.paths import StagedPass, run_fused
+from moelora_kernels.layer import BaseWeights, Fp8Rows, Fp8Scales, LayerShape, LoraLayer, Routing
+from moelora_kernels.paths import begin_stages, run_fused
 from moelora_kernels.table import Target
 from moelora_kernels.tiles import FusedPlan
 from moelora_plugin.adapters.canonical import Factors
 from moelora_plugin.adapters.packing import LayerShard, pack
 from moelora_plugin.pool import Pool
+
+FP8_TOLERANCE = 0.07  # both GEMMs round their inputs to three bits, which the reference does not
+FP8_BLOCKS = {"tensor": (2**30, 2**30), "channel": (1, 2**30), "block": (128, 128)}
+
+
+def uneven(weights):
+    """Sizes that differ by expert, row and column, so that a misplaced scale shows."""
+    for axis, size in enumerate(weights.shape):
+        factor = 1 + 0.6 * torch.sin(torch.arange(size, device=weights.device) * 7 / size)
+        weights = weights * factor.view(-1, *[1] * (2 - axis))
+    return weights
+
+
+def to_fp8(matrices, rows, columns):
+    """Values, a scale for each block of rows x columns, and what the two stand for."""
+    block = tuple(map(min, (rows, columns), matrices.shape[-2:]))
+    scales = F.max_pool2d(matrices.float().abs()[None], block, ceil_mode=True)[0] / 448
+    spread = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
+    spread = spread[..., : matrices.shape[-2], : matrices.shape[-1]]
+    values = (matrices / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return values, scales, values.float() * spread
 
 
 def tolerance(dtype):
@@ -79,6 +100,8 @@ class Case:
     pool: Pool
     layer: LoraLayer
     device: torch.device
+    fp8_base: BaseWeights | None = None  # of which `base` is then the dequantised form
+    fp8_block: tuple[int, int] | None = None
 
     @classmethod
     def make(cls, shape, adapters, device, *, bias=False, lora_dtype=None, seed=0):
@@ -101,6 +124,18 @@ class Case:
             if spec:
                 case.load(slot, *spec)
         return case
+
+    def in_fp8(self, block):
+        """`block` is the outputs and inputs that share a scale."""
+        values, scales, restored = zip(
+            *(to_fp8(uneven(weight), *block) for weight in (self.base.gate_up, self.base.down)),
+            strict=True,
+        )
+        gate_up, down = values
+        fp8 = replace(self.base, gate_up=gate_up, down=down, scales=Fp8Scales(*scales, block))
+        gate_up, down = restored
+        base = replace(self.base, gate_up=gate_up, down=down)
+        return replace(self, base=base, fp8_base=fp8, fp8_block=block)
 
     @staticmethod
     def shards(shape):
@@ -181,11 +216,14 @@ class Case:
             for size in (x.shape, (routing.pairs, shape.width), (routing.pairs, shape.hidden))
         )
         if isinstance(plan, FusedPlan):
-            run_fused(
-                kernels, plan, self.layer, base, routing, x, hidden=hidden, rows=rows, out=out
-            )
+            scratch = {"hidden": hidden, "rows": rows, "out": out}
+            if self.fp8_base:
+                base, (_, columns) = self.fp8_base, self.fp8_block
+                rows_alike = len(x) if self.fp8_block[0] > 10**6 else 1
+                scratch["quantised_x"] = Fp8Rows(*to_fp8(x, rows_alike, columns)[:2])
+            run_fused(kernels, plan, self.layer, base, routing, x, **scratch)
             return out
-        stages = StagedPass(kernels, plan, self.layer, routing, x)
+        stages = begin_stages(kernels, plan, self.layer, routing, x)
         inputs = x.repeat_interleave(shape.top_k, 0)
         stages.activate(self._host_gemm(inputs, routing, base.gate_up, base.gate_up_bias), hidden)
         rows = self._host_gemm(hidden, routing, base.down, base.down_bias)
@@ -196,7 +234,10 @@ class Case:
 
     def check(self, out, x, routing):
         expected, limit = self.reference(x, routing), tolerance(self.shape.dtype)
-        assert relative_error(self.reference(x, routing, adapted=False), expected) > 0.1
+        limit = FP8_TOLERANCE if self.fp8_base else limit
+        assert relative_error(self.reference(x, routing, adapted=False), expected) > max(
+            0.1, 6 * limit
+        )
         error = relative_error(out, expected)
         assert error < limit
         # A single wrong token would vanish in the norm of a large batch.

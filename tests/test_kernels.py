@@ -5,17 +5,29 @@ from dataclasses import replace
 
 import pytest
 import torch
-from layer_cases import Case, relative_error
+from layer_cases import FP8_BLOCKS, Case, relative_error
 
-from moelora_kernels import fused_torch, sort
+from moelora_kernels import sort, sorted_torch
 from moelora_kernels.layer import GPT_OSS_SWIGLU, Activation, LayerShape
 from moelora_kernels.paths import TORCH, TRITON
-from moelora_kernels.tiles import FusedPlan, GemmTile, PairTile, ShrinkTile, StagedPlan
+from moelora_kernels.tiles import (
+    FusedPlan,
+    GemmTile,
+    PairTile,
+    RowTile,
+    ShrinkTile,
+    SortedPlan,
+    StagedPlan,
+)
 
 STAGED = StagedPlan(PairTile(8, 64), PairTile(16, 32), PairTile(16, 64))
 SHRINK, GEMM = ShrinkTile(2, 2, 32, rows=16), GemmTile(32, 32, units=2, group=2)
 FUSED = FusedPlan(16, 128, SHRINK, GEMM, SHRINK, GEMM)
-FUSED_TMA = replace(FUSED, rows=64, gate_up=replace(GEMM, tma=True), down=replace(GEMM, tma=True))
+TMA = replace(GEMM, tma=True, halves=True)
+FUSED_TMA = replace(FUSED, rows=64, gate_up=TMA, down=TMA, chained=True)
+SWAPPED = replace(GEMM, columns=64, swap=True)
+FUSED_SWAPPED = replace(FUSED, gate_up=SWAPPED, down=SWAPPED)
+SORTED = SortedPlan(16, 128, SHRINK, RowTile(32, 2), SHRINK, RowTile(64, 1))
 MIXED = [(8, "separate"), None, (20, "fused"), (3, "shared"), (17, "uneven")]
 ACTIVATIONS = {
     "silu": Activation(),
@@ -26,7 +38,9 @@ ACTIVATIONS = {
     "relu2_ungated": Activation("relu2", gated=False),
 }
 
-each_path = pytest.mark.parametrize("plan", [STAGED, FUSED], ids=["staged", "fused"])
+each_path = pytest.mark.parametrize(
+    "plan", [STAGED, SORTED, FUSED], ids=["staged", "sorted", "fused"]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -88,11 +102,21 @@ def test_float32_on_the_staged_path(device):
     check_both(Case.make(small_shape(device, dtype=torch.float32), MIXED, device), STAGED, 6)
 
 
-@pytest.mark.parametrize("plan", [FUSED, FUSED_TMA], ids=["pointers", "tma"])
+@pytest.mark.parametrize(
+    "plan", [FUSED_SWAPPED, FUSED_TMA, SORTED], ids=["swapped", "tma", "sorted"]
+)
 @pytest.mark.parametrize("name", ["silu", "gpt_oss"])
 def test_skewed_routing_spans_tiles_and_leaves_experts_idle(device, plan, name):
     shape = small_shape(device, activation=ACTIVATIONS[name])
     check_both(Case.make(shape, MIXED, device), plan, 90, skew=5.0, padding=7)
+
+
+@pytest.mark.parametrize("plan", [FUSED_SWAPPED, FUSED_TMA], ids=["swapped", "tma"])
+@pytest.mark.parametrize("scales", FP8_BLOCKS)
+def test_fp8_weights_on_the_fused_path(device, plan, scales):
+    case = Case.make(small_shape(device, experts=3, hidden=80, width=48), MIXED, device)
+    block = (16, 32) if scales == "block" else FP8_BLOCKS[scales]
+    check_both(case.in_fp8(block), plan, 12, padding=1)
 
 
 @each_path
@@ -137,7 +161,7 @@ def test_sort_is_stable_and_tiles_cover_each_row_once(device):
     _, routing = case.batch(150, skew=1.0, padding=9)
     routing.experts[0] = 2  # the same expert twice, as a warm-up batch may have
     order = sort.sort_pairs(case.layer, routing, 16, 128)
-    twin = fused_torch.sort_pairs(case.layer, routing, 16, 128)
+    twin = sorted_torch.sort_pairs(case.layer, routing, 16, 128)
     routed = len(twin.pairs)
     assert order.pairs[:routed].tolist() == twin.pairs.tolist()
     assert order.slots[:routed].tolist() == twin.slots.tolist()

@@ -94,6 +94,16 @@ class Fp8Scales:
     down: torch.Tensor
     block: tuple[int, int] | None = None
 
+    def span(self, scales: torch.Tensor, weights: torch.Tensor) -> tuple[int, int]:
+        """How many outputs and inputs of `weights` share one of `scales`."""
+        outputs, inputs = (
+            size // count if count in (1, size) or not self.block else self.block[axis]
+            for axis, (count, size) in enumerate(
+                zip(scales.shape[1:], weights.shape[1:], strict=True)
+            )
+        )
+        return outputs, inputs
+
 
 @dataclass(frozen=True)
 class Fp8Rows:

@@ -1,6 +1,7 @@
 """A second stream for each device, on which a shrink runs beside the host's GEMM.
 
-Allocate outside `beside`: the main stream joins the side stream before it frees anything.
+Each fork waits for the main stream, so memory that is freed after a join is safe to reuse on
+either stream.
 """
 
 import contextlib

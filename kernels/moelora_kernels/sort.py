@@ -91,6 +91,25 @@ def _load_keys(
     return pair, tl.where(row < end, slot, -1)
 
 
+@triton.jit
+def _count(keys: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    return tl.histogram(tl.maximum(keys, 0), KEYS, keys >= 0)
+
+
+@triton.jit
+def _places_within_keys(keys: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    """How many earlier lanes hold the same key. Each scan counts five keys, in 12 bits each."""
+    places = tl.zeros(keys.shape, tl.int32)
+    lowest = tl.min(tl.where(keys >= 0, keys, KEYS))
+    while lowest < KEYS:
+        counted = (keys >= lowest) & (keys < lowest + 5)
+        shift = tl.where(counted, keys - lowest, 0).to(tl.int64) * 12
+        seen = tl.cumsum(counted.to(tl.int64) << shift, 0) >> shift
+        places = tl.where(counted, (seen & 0xFFF).to(tl.int32) - 1, places)
+        lowest = tl.min(tl.where(keys >= lowest + 5, keys, KEYS))
+    return places
+
+
 @triton.jit(do_not_specialize=["tokens", "tile_count"])
 def _sort_pairs(
     experts: tl.tensor,
@@ -138,18 +157,17 @@ def _sort_pairs(
     counts = tl.zeros((KEYS,), tl.int32)
     for first in range(start, end, BLOCK):
         _, slot = _load_keys(unsorted, slots, first + tl.arange(0, BLOCK), end, TOP_K, SLOTS)
-        counts += tl.sum((slot[:, None] == key[None, :]).to(tl.int32), 0)
+        counts += _count(slot, KEYS)
     run_end = start + tl.cumsum(counts, 0)
     run_start = run_end - counts
 
     cursor = run_start
     for first in range(start, end, BLOCK):
         pair, slot = _load_keys(unsorted, slots, first + tl.arange(0, BLOCK), end, TOP_K, SLOTS)
-        match = (slot[:, None] == key[None, :]).to(tl.int32)
-        row = tl.sum(match * (cursor[None, :] + tl.cumsum(match, 0) - 1), 1)
+        row = tl.gather(cursor, tl.maximum(slot, 0), 0) + _places_within_keys(slot, KEYS)
         tl.store(row_pairs + row, pair, slot >= 0)
         tl.store(row_slots + row, slot, slot >= 0)
-        cursor += tl.sum(match, 0)
+        cursor += _count(slot, KEYS)
 
     gate_up_start = expert * 2 * SLOTS * MAX_UNITS
     down_start = gate_up_start + SLOTS * MAX_UNITS
@@ -183,7 +201,7 @@ def sort_pairs(layer: LoraLayer, routing: Routing, tile_rows: int, scan: int) ->
     shape, new = layer.shape, routing.experts.new_empty
     max_rank = max(layer.max_gate_up_rank, layer.max_down_rank)
     max_units = triton.next_power_of_2(triton.cdiv(max_rank, UNIT_RANKS))
-    keys = triton.next_power_of_2(layer.slots + 1)
+    keys = max(32, triton.next_power_of_2(layer.slots + 1))  # a histogram needs a warp's width
     tile_count = routing.pairs // tile_rows + shape.experts
     order = SortedPairs(
         pairs=new(routing.pairs),
@@ -210,7 +228,7 @@ def sort_pairs(layer: LoraLayer, routing: Routing, tile_rows: int, scan: int) ->
         MAX_UNITS=max_units,
         TILE_ROWS=tile_rows,
         SCAN=scan,
-        BLOCK=max(16, scan // keys // 2),
+        BLOCK=min(2048, scan // 8),
         num_warps=min(16, max(4, scan // 512)),
     )
     return order

@@ -79,6 +79,8 @@ def total_pairs(
     sum_rows(routing, totals, out)
 
 
-def sum_rows(routing: Routing, rows: torch.Tensor, out: torch.Tensor) -> None:
+def sum_rows(
+    routing: Routing, rows: torch.Tensor, out: torch.Tensor, *, chained: bool = False
+) -> None:
     by_token = rows.view(*routing.experts.shape, out.shape[1]).float()
     out.copy_(by_token.where(routing.experts[..., None] >= 0, 0).sum(1))

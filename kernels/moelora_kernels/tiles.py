@@ -47,6 +47,9 @@ class GemmTile:
     units: int = 4  # of 16 ranks, added in one step
     group: int = 1  # row tiles that run together and share weights through L2
     tma: bool = False
+    halves: bool = False  # whether a tile that is at most half full takes half the height
+    swap: bool = False  # weights as the dot's left side, whose tensor-core shape is the taller
+    early: bool = True
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,29 @@ class FusedPlan:
     gate_up: GemmTile
     shrink_down: ShrinkTile
     down: GemmTile
+    chained: bool = False  # see chaining.py
 
 
-Plan = StagedPlan | FusedPlan
+@dataclass(frozen=True)
+class RowTile:
+    columns: int
+    units: int  # of 16 ranks, added in one step
+    warps: int = 4
+
+
+@dataclass(frozen=True)
+class SortedPlan:
+    """The staged path, for batches so large that pairs share their factors."""
+
+    rows: int
+    sort_block: int
+    shrink_gate_up: ShrinkTile
+    activate: RowTile
+    shrink_down: ShrinkTile
+    add_down: RowTile
+
+
+Plan = StagedPlan | SortedPlan | FusedPlan
 
 
 @dataclass(frozen=True)

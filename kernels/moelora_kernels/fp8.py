@@ -1,0 +1,83 @@
+"""Scales for the fused GEMMs on FP8 weights, and FP8 rows for the second of them."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from moelora_kernels.layer import BaseWeights, Fp8Rows, Fp8Scales
+
+LARGEST = 448.0  # of e4m3
+
+
+class Scaling(NamedTuple):
+    """Where a GEMM finds its scales. A stride is 0 where one scale spans the axis."""
+
+    channels: int  # that share a scale
+    depth: int  # input columns that share a scale
+    expert_stride: int
+    channel_stride: int
+    depth_stride: int
+
+
+def _strides(scales: torch.Tensor) -> list[int]:
+    return [stride * (size > 1) for size, stride in zip(scales.shape, scales.stride(), strict=True)]
+
+
+def scale_arguments(
+    base: BaseWeights, x: torch.Tensor | Fp8Rows, step: int, *, down: bool
+) -> dict[str, Any]:
+    if base.scales is None:
+        absent = dict.fromkeys(("x_scales", "weight_scales", "SCALING"))
+        return {**absent, "x_row_stride": 0, "x_depth_stride": 0}
+    assert isinstance(x, Fp8Rows)
+    weights, scales = (base.down, base.scales.down) if down else (base.gate_up, base.scales.gate_up)
+    channels, depth = base.scales.span(scales, weights)
+    if depth == weights.shape[2]:
+        depth = max(step, triton.next_power_of_2(depth))
+    row_stride, depth_stride = _strides(x.scales)
+    return {
+        "x_scales": x.scales,
+        "x_row_stride": row_stride,
+        "x_depth_stride": depth_stride,
+        "weight_scales": scales,
+        "SCALING": Scaling(channels, depth, *_strides(scales)),
+    }
+
+
+@triton.jit(do_not_specialize=["groups"])
+def _quantise_rows(
+    rows: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    groups: tl.tensor,
+    WIDTH: tl.constexpr,
+    LARGEST: tl.constexpr,
+    GROUPS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    ROW_GROUPS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
+    n = (group % ROW_GROUPS * COLUMNS)[:, None] + tl.arange(0, COLUMNS)[None, :]
+    at, inside = (group // ROW_GROUPS * WIDTH)[:, None] + n, (group < groups)[:, None] & (n < WIDTH)
+    value = tl.load(rows + at, inside, 0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(value), 1), 1e-20) / LARGEST
+    tl.store(values + at, value * (1 / scale)[:, None], inside)
+    tl.store(scales + group, scale, group < groups)
+
+
+def group_columns(scales: Fp8Scales, weights: torch.Tensor) -> int:
+    """Of a row of hidden values that share a scale: as many as do in the down weights."""
+    return triton.next_power_of_2(scales.span(scales.down, weights)[1])
+
+
+def quantise_rows(rows: torch.Tensor, columns: int) -> Fp8Rows:
+    """Rows never share a scale, so those that no pair has written spoil no other."""
+    values = rows.new_empty(rows.shape, dtype=torch.float8_e4m3fn)
+    scales = rows.new_empty((len(rows), triton.cdiv(rows.shape[1], columns)), dtype=torch.float32)
+    groups = max(1, 2048 // columns)
+    _quantise_rows[(triton.cdiv(scales.numel(), groups),)](
+        rows, values, scales, scales.numel(), rows.shape[1], LARGEST, groups, columns
+    )
+    return Fp8Rows(values, scales)
