@@ -23,11 +23,9 @@ from moelora_kernels.tiles import (
 STAGED = StagedPlan(PairTile(8, 64), PairTile(16, 32), PairTile(16, 64))
 SHRINK, GEMM = ShrinkTile(2, 2, 32, rows=16), GemmTile(32, 32, units=2, group=2)
 FUSED = FusedPlan(16, 128, SHRINK, GEMM, SHRINK, GEMM)
-TMA = replace(GEMM, tma=True, halves=True)
-FUSED_TMA = replace(FUSED, rows=64, gate_up=TMA, down=TMA, chained=True)
-SWAPPED = replace(GEMM, columns=64, swap=True)
-FUSED_SWAPPED = replace(FUSED, gate_up=SWAPPED, down=SWAPPED)
-SORTED = SortedPlan(16, 128, SHRINK, RowTile(32, 2), SHRINK, RowTile(64, 1))
+TMA = replace(GEMM, tma=True)
+FUSED_TMA = replace(FUSED, rows=128, gate_up=TMA, down=TMA)
+SORTED = SortedPlan(16, 128, SHRINK, RowTile(16, 4, steps=2), SHRINK, RowTile(32, 1, steps=2))
 MIXED = [(8, "separate"), None, (20, "fused"), (3, "shared"), (17, "uneven")]
 ACTIVATIONS = {
     "silu": Activation(),
@@ -102,16 +100,16 @@ def test_float32_on_the_staged_path(device):
     check_both(Case.make(small_shape(device, dtype=torch.float32), MIXED, device), STAGED, 6)
 
 
-@pytest.mark.parametrize(
-    "plan", [FUSED_SWAPPED, FUSED_TMA, SORTED], ids=["swapped", "tma", "sorted"]
-)
+@pytest.mark.parametrize("plan", [FUSED, FUSED_TMA, SORTED], ids=["pointers", "tma", "sorted"])
 @pytest.mark.parametrize("name", ["silu", "gpt_oss"])
 def test_skewed_routing_spans_tiles_and_leaves_experts_idle(device, plan, name):
     shape = small_shape(device, activation=ACTIVATIONS[name])
-    check_both(Case.make(shape, MIXED, device), plan, 90, skew=5.0, padding=7)
+    check_both(
+        Case.make(shape, MIXED, device), plan, 150 if plan.rows > 16 else 70, skew=5.0, padding=7
+    )
 
 
-@pytest.mark.parametrize("plan", [FUSED_SWAPPED, FUSED_TMA], ids=["swapped", "tma"])
+@pytest.mark.parametrize("plan", [FUSED, FUSED_TMA], ids=["pointers", "tma"])
 @pytest.mark.parametrize("scales", FP8_BLOCKS)
 def test_fp8_weights_on_the_fused_path(device, plan, scales):
     case = Case.make(small_shape(device, experts=3, hidden=80, width=48), MIXED, device)

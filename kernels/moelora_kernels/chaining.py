@@ -4,15 +4,20 @@ A chained kernel calls `await_previous` before it touches what that kernel reads
 then may the next one start, so no kernel ever runs beside any but its neighbour.
 """
 
-import torch
+import functools
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
-def chain_arguments(chained: bool, operand: torch.Tensor) -> dict[str, bool]:
-    if chained and (operand.is_cuda or not triton.knobs.runtime.interpret):
-        return {"CHAINED": True, "launch_pdl": True}
+@functools.cache
+def chain_arguments() -> dict[str, bool]:
+    """For every launch of a chained kernel. It takes NVIDIA's Hopper or later."""
+    if not triton.knobs.runtime.interpret:
+        target = triton.runtime.driver.active.get_current_target()
+        if target.backend == "cuda" and target.arch >= 90:
+            return {"CHAINED": True, "launch_pdl": True}
     return {"CHAINED": False}
 
 

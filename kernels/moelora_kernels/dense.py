@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from moelora_kernels.chaining import await_previous, chain_arguments
 from moelora_kernels.dense_layer import DenseLora, TokenGroups
 from moelora_kernels.sort import UNIT
 from moelora_kernels.table import (
@@ -63,7 +64,9 @@ def _shrink_tokens(
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
     DEPTH: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_previous(CHAINED)
     program, split = tl.program_id(0) % PROGRAMS, tl.program_id(0) // PROGRAMS % SPLITS
     slot, first, end = _find_tile(
         bounds, tl.program_id(0) // (PROGRAMS * SPLITS), SLOTS, KEYS, ROWS
@@ -100,6 +103,7 @@ def _shrink_tokens(
 
 def _batch_arguments(layer: DenseLora, groups: TokenGroups, rows: torch.Tensor) -> dict:
     return {
+        **chain_arguments(),
         "count": len(rows),
         "tokens": groups.tokens,
         "bounds": groups.bounds,
@@ -175,10 +179,9 @@ def _expand_tokens(
     SPLITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     slot, first, end = _find_tile(bounds, tl.program_id(0) // BLOCKS, SLOTS, KEYS, ROWS)
-    if first >= end:
-        return
     block, part, start, size = tl.program_id(0) % BLOCKS, 0, 0, OUTPUTS[0]
     for earlier in tl.static_range(SLICES - 1):
         blocks = (OUTPUTS[earlier] + COLUMNS - 1) // COLUMNS
@@ -192,8 +195,10 @@ def _expand_tokens(
     place = first + tl.arange(0, ROWS)
     token = tl.load(tokens + place, place < end, count).to(tl.int64)
     entry = find_entry(table, slot, 0, part, SLOT_STRIDE)
-    b_at, rank = load_offset(entry, True, B, ALIGN), load_rank(entry, True)
+    b_at, rank = load_offset(entry, first < end, B, ALIGN), load_rank(entry, first < end)
     if rank == 0:
+        if tl.program_id(0) == 0:  # or the next kernel could start before the GEMM has ended
+            await_previous(CHAINED)
         return
     n, r = block * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, UNIT)
     live, inside = token < count, (n < size)[None, :]
@@ -202,6 +207,7 @@ def _expand_tokens(
     own = shrunk + (token * (SPLITS * SLICES) + part) * MAX_RANK
     # The first unit stands outside the loop, so that all its loads are in flight at once.
     b = tl.load(b_rows, (r < rank)[:, None] & inside, 0.0).to(out.dtype.element_ty)
+    await_previous(CHAINED)
     base = tl.load(outputs, live[:, None] & inside, 0.0)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     total = _expand_unit(total, own, live, b, r, rank, SPLITS, SLICES * MAX_RANK)

@@ -8,28 +8,19 @@ from moelora_kernels.table import DOWN, GATE, UP, B, find_entry, load_offset, lo
 
 
 @triton.jit
-def _load_b(
-    arena: tl.tensor,
-    entry: tl.tensor,
-    present: tl.tensor,
-    r: tl.tensor,
-    n: tl.tensor,
-    N: tl.constexpr,
-    ALIGN: tl.constexpr,
-) -> tl.tensor:
-    rows = load_offset(entry, present, B, ALIGN) + r * N
-    return load_rows(arena, rows, r < load_rank(entry, present), n, N)
+def _find_rows(
+    entry: tl.tensor, present: tl.tensor, r: tl.tensor, N: tl.constexpr, ALIGN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    return load_offset(entry, present, B, ALIGN) + r * N, r < load_rank(entry, present)
 
 
 @triton.jit
-def load_step(
-    arena: tl.tensor,
+def find_step(
     table: tl.tensor,
     units: tl.tensor,
     unit: tl.tensor,
     end_unit: tl.tensor,
     expert: tl.tensor,
-    n: tl.tensor,
     SLOT_STRIDE: tl.constexpr,
     ALIGN: tl.constexpr,
     N: tl.constexpr,
@@ -37,42 +28,49 @@ def load_step(
     HAS_GATE: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """For `add_step`: each lane's slot and rank, and columns `n` of its row of each B."""
+    """Each lane's slot and rank, and its row of the gate's B and of the other."""
     lane = tl.arange(0, UNITS * UNIT)
     slot, first_rank = load_units(units, unit + lane // UNIT, end_unit)
     r = first_rank + lane % UNIT
     entry = find_entry(table, slot, expert, DOWN if IS_DOWN else UP, SLOT_STRIDE)
-    b = _load_b(arena, entry, slot >= 0, r, n, N, ALIGN)
-    gate_b = b
+    rows, live = _find_rows(entry, slot >= 0, r, N, ALIGN)
+    gate_rows, gate_live = rows, live
     if HAS_GATE:
         entry = find_entry(table, slot, expert, GATE, SLOT_STRIDE)
-        gate_b = _load_b(arena, entry, slot >= 0, r, n, N, ALIGN)
-    return slot, r, gate_b, b
+        gate_rows, gate_live = _find_rows(entry, slot >= 0, r, N, ALIGN)
+    return slot, r, gate_rows, gate_live, rows, live
 
 
 @triton.jit
-def _dot_present(s: tl.tensor, b: tl.tensor, present: tl.tensor, total: tl.tensor) -> tl.tensor:
-    # The `where`s change no value. Without them, Triton waits for each load where it is made.
-    s, b = tl.where(present[None, :], s, 0.0), tl.where(present[:, None], b, 0.0)
-    return tl.dot(s, b.to(s.dtype), total)
+def load_bs(
+    arena: tl.tensor, step: tl.tuple, n: tl.tensor, N: tl.constexpr, HAS_GATE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    _, _, gate_rows, gate_live, rows, live = step
+    b = load_rows(arena, rows, live, n, N)
+    return load_rows(arena, gate_rows, gate_live, n, N) if HAS_GATE else b, b
 
 
 @triton.jit
-def add_step(
-    gate: tl.tensor,
-    total: tl.tensor,
-    step: tl.tuple,
+def load_shrunk(
     shrunk: tl.tensor,
+    step: tl.tuple,
     row: tl.tensor,
     row_slot: tl.tensor,
     MAX_RANK: tl.constexpr,
     HAS_GATE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    slot, r, gate_b, b = step
-    mine = row_slot[:, None] == slot[None, :]
-    own = shrunk + row.to(tl.int64)[:, None] * ((2 if HAS_GATE else 1) * MAX_RANK) + r[None, :]
-    s = tl.load(own + (MAX_RANK if HAS_GATE else 0), mine, 0.0)
-    gate_s = tl.load(own, mine, 0.0) if HAS_GATE else s
+    """[rows, lanes], with zeros where a lane is another slot's."""
+    mine = row_slot[:, None] == step[0][None, :]
+    own = shrunk + row.to(tl.int64)[:, None] * ((2 if HAS_GATE else 1) * MAX_RANK)
+    own += step[1][None, :]
+    gate_s = tl.load(own, mine, 0.0)
+    return gate_s, tl.load(own + MAX_RANK, mine, 0.0) if HAS_GATE else gate_s
+
+
+@triton.jit
+def add_products(
+    gate: tl.tensor, total: tl.tensor, ss: tl.tuple, bs: tl.tuple, HAS_GATE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     if HAS_GATE:
-        gate = _dot_present(gate_s, gate_b, slot >= 0, gate)
-    return gate, _dot_present(s, b, slot >= 0, total)
+        gate = tl.dot(ss[0], bs[0].to(ss[0].dtype), gate)
+    return gate, tl.dot(ss[1], bs[1].to(ss[1].dtype), total)

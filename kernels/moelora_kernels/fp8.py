@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from moelora_kernels.chaining import await_previous, chain_arguments
 from moelora_kernels.layer import BaseWeights, Fp8Rows, Fp8Scales
 
 LARGEST = 448.0  # of e4m3
@@ -56,7 +57,9 @@ def _quantise_rows(
     LARGEST: tl.constexpr,
     GROUPS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_previous(CHAINED)
     ROW_GROUPS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
     n = (group % ROW_GROUPS * COLUMNS)[:, None] + tl.arange(0, COLUMNS)[None, :]
@@ -78,6 +81,14 @@ def quantise_rows(rows: torch.Tensor, columns: int) -> Fp8Rows:
     scales = rows.new_empty((len(rows), triton.cdiv(rows.shape[1], columns)), dtype=torch.float32)
     groups = max(1, 2048 // columns)
     _quantise_rows[(triton.cdiv(scales.numel(), groups),)](
-        rows, values, scales, scales.numel(), rows.shape[1], LARGEST, groups, columns
+        rows,
+        values,
+        scales,
+        scales.numel(),
+        rows.shape[1],
+        LARGEST,
+        groups,
+        columns,
+        **chain_arguments(),
     )
     return Fp8Rows(values, scales)

@@ -7,7 +7,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moelora_kernels.activation import activate, activation_arguments
 from moelora_kernels.chaining import await_previous, chain_arguments
-from moelora_kernels.expand import add_step, load_step
+from moelora_kernels.expand import add_products, find_step, load_bs, load_shrunk
 from moelora_kernels.fp8 import scale_arguments
 from moelora_kernels.layer import BaseWeights, Fp8Rows, LoraLayer, Routing
 from moelora_kernels.sort import DOWN_UNITS, GATE_UP_UNITS, SortedPairs, load_tile
@@ -131,7 +131,6 @@ def _gemm(
     TMA: tl.constexpr,
     HEIGHTS: tl.constexpr,
     SWAP: tl.constexpr,
-    EARLY: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     HAS_GATE: tl.constexpr = GATED and not IS_DOWN
@@ -163,11 +162,6 @@ def _gemm(
             safe_row = tl.minimum(row, end_row - 1)
             pair = tl.load(row_pairs + safe_row)
             row_slot = tl.load(row_slots + row, row < end_row, -2)
-            if EARLY:  # in flight during the GEMM
-                step = load_step(
-                    arena, table, units, first_unit, end_unit, expert, n,
-                    SLOT_STRIDE, ALIGN, N, IS_DOWN, HAS_GATE, UNITS,
-                )  # fmt: skip
             product = _base_product(
                 half_x if halved else x, weights, x_scales, x_row_stride, x_depth_stride,
                 weight_scales, expert, first_row, safe_row if IS_DOWN else pair // TOP_K,
@@ -184,16 +178,14 @@ def _gemm(
                 gate, total = product.reshape(ROWS >> halved, 2, COLUMNS).permute(0, 2, 1).split()
 
             await_previous(CHAINED)  # the shrink
-            if EARLY:
-                gate, total = add_step(gate, total, step, shrunk, row, row_slot, MAX_RANK, HAS_GATE)
-            for unit in tl.range(first_unit + EARLY * UNITS, end_unit, UNITS, num_stages=1):
-                later = load_step(
-                    arena, table, units, unit, end_unit, expert, n,
+            for unit in tl.range(first_unit, end_unit, UNITS, num_stages=1):
+                step = find_step(
+                    table, units, unit, end_unit, expert,
                     SLOT_STRIDE, ALIGN, N, IS_DOWN, HAS_GATE, UNITS,
                 )  # fmt: skip
-                gate, total = add_step(
-                    gate, total, later, shrunk, row, row_slot, MAX_RANK, HAS_GATE
-                )
+                ss = load_shrunk(shrunk, step, row, row_slot, MAX_RANK, HAS_GATE)
+                bs = load_bs(arena, step, n, N, HAS_GATE)
+                gate, total = add_products(gate, total, ss, bs, HAS_GATE)
 
             if not IS_DOWN:
                 total = activate(gate, total, FUNCTION, GATED, LIMIT, ALPHA, BETA)
@@ -215,14 +207,13 @@ def _launch_gemm(
     tile: GemmTile,
     *,
     down: bool,
-    chained: bool,
 ) -> None:
     activation = layer.shape.activation
     weights, bias = (base.down, base.down_bias) if down else (base.gate_up, base.gate_up_bias)
     scaling = scale_arguments(base, x, tile.depth, down=down)
     inputs = x.values if isinstance(x, Fp8Rows) else x
     depth, columns = min(tile.depth, getattr(scaling["SCALING"], "depth", tile.depth)), out.shape[1]
-    heights = 2 if tile.halves and order.tile_rows > 16 else 1
+    heights = 2 if order.tile_rows == 128 else 1
     operands: list[object] = [inputs, inputs, weights]
     if tile.tma:
         parts = weights.shape[1] // columns
@@ -265,9 +256,10 @@ def _launch_gemm(
         GROUP=tile.group,
         TMA=tile.tma,
         HEIGHTS=heights,
-        SWAP=tile.swap,
-        EARLY=int(tile.early),
-        **chain_arguments(chained, out),
+        # FP8 tensor cores need 64 rows on the left, which a short tile has only in its weights.
+        SWAP=base.scales is not None and order.tile_rows < 64,
+        maxnreg=tile.registers or None,
+        **chain_arguments(),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -281,11 +273,9 @@ def gate_up_rows(
     shrunk: torch.Tensor,
     hidden: torch.Tensor,
     tile: GemmTile,
-    *,
-    chained: bool,
 ) -> None:
     """hidden[row] = activation(W x + bias + B shrunk[row]), in sorted order."""
-    _launch_gemm(layer, base, order, x, None, shrunk, hidden, tile, down=False, chained=chained)
+    _launch_gemm(layer, base, order, x, None, shrunk, hidden, tile, down=False)
 
 
 def down_rows(
@@ -297,9 +287,7 @@ def down_rows(
     shrunk: torch.Tensor,
     rows: torch.Tensor,
     tile: GemmTile,
-    *,
-    chained: bool,
 ) -> None:
     """rows[pair] = weight (W hidden[row] + bias + B shrunk[row]), back in pair order."""
     router = None if layer.shape.weight_on_input else routing.weights
-    _launch_gemm(layer, base, order, hidden, router, shrunk, rows, tile, down=True, chained=chained)
+    _launch_gemm(layer, base, order, hidden, router, shrunk, rows, tile, down=True)

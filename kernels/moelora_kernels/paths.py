@@ -161,23 +161,17 @@ def run_fused(
     """
     if routing.tokens == 0:
         return
-    gemms, shrink_rows, chained = kernels.fused, kernels.shrink.shrink_rows, plan.chained
+    gemms, shrink_rows = kernels.fused, kernels.shrink.shrink_rows
     order = kernels.sort.sort_pairs(layer, routing, plan.rows, plan.sort_block)
     # Both shrinks stay alive to the end: a chained kernel may outlast the launch after it.
-    shrunk_x = shrink_rows(layer, order, x, plan.shrink_gate_up, down=False, chained=chained)
-    gemms.gate_up_rows(
-        layer, base, order, quantised_x or x, shrunk_x, hidden, plan.gate_up, chained=chained
-    )
+    shrunk_x = shrink_rows(layer, order, x, plan.shrink_gate_up, down=False)
+    gemms.gate_up_rows(layer, base, order, quantised_x or x, shrunk_x, hidden, plan.gate_up)
     inputs = hidden
     if base.scales is not None:
         inputs = kernels.fp8.quantise_rows(hidden, fp8.group_columns(base.scales, base.down))
-    shrunk_hidden = shrink_rows(
-        layer, order, hidden, plan.shrink_down, down=True, is_sorted=True, chained=chained
-    )
-    gemms.down_rows(
-        layer, base, order, routing, inputs, shrunk_hidden, rows, plan.down, chained=chained
-    )
-    kernels.total.sum_rows(routing, rows, out, chained=chained)
+    shrunk_hidden = shrink_rows(layer, order, hidden, plan.shrink_down, down=True, is_sorted=True)
+    gemms.down_rows(layer, base, order, routing, inputs, shrunk_hidden, rows, plan.down)
+    kernels.total.sum_rows(routing, rows, out)
 
 
 def compile_plan(

@@ -102,7 +102,6 @@ def shrink_rows(
     *,
     down: bool,
     is_sorted: bool = False,
-    chained: bool = False,
 ) -> torch.Tensor:
     """shrunk[row, target] = scale A x, padded with zeros to whole units.
 
@@ -131,7 +130,7 @@ def shrink_rows(
         ROWS=min(tile.rows, order.tile_rows),
         UNITS=tile.units,
         DEPTH=tile.depth,
-        **chain_arguments(chained, x),
+        **chain_arguments(),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from moelora_kernels.chaining import await_previous, chain_arguments
 from moelora_kernels.layer import LoraLayer, Routing
 from moelora_kernels.table import DOWN, GATE, UP, find_entry, load_rank
 
@@ -130,8 +131,10 @@ def _sort_pairs(
     TILE_ROWS: tl.constexpr,
     SCAN: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """One program for each expert. No atomics, so the order is stable."""
+    await_previous(CHAINED)
     expert = tl.program_id(0)
     pairs = tokens * TOP_K
     key = tl.arange(0, KEYS)
@@ -177,9 +180,9 @@ def _sort_pairs(
 
     # Numbering tiles from the row count needs no other expert's tile count. It leaves at most
     # one empty tile for each expert, and the last expert marks the unused ones empty.
-    first_tile = start // TILE_ROWS + expert
+    first_tile = tl.minimum(start, start // TILE_ROWS + expert)
     is_last = expert == tl.num_programs(0) - 1
-    end_tile = tl.where(is_last, tile_count, end // TILE_ROWS + expert + 1)
+    end_tile = tl.where(is_last, tile_count, tl.minimum(end, end // TILE_ROWS + expert + 1))
     for first in range(first_tile, end_tile, 16):
         tile = first + tl.arange(0, 16)
         live = tile < end_tile
@@ -202,7 +205,7 @@ def sort_pairs(layer: LoraLayer, routing: Routing, tile_rows: int, scan: int) ->
     max_rank = max(layer.max_gate_up_rank, layer.max_down_rank)
     max_units = triton.next_power_of_2(triton.cdiv(max_rank, UNIT_RANKS))
     keys = max(32, triton.next_power_of_2(layer.slots + 1))  # a histogram needs a warp's width
-    tile_count = routing.pairs // tile_rows + shape.experts
+    tile_count = min(routing.pairs, routing.pairs // tile_rows + shape.experts)
     order = SortedPairs(
         pairs=new(routing.pairs),
         slots=new(routing.pairs),
@@ -229,6 +232,7 @@ def sort_pairs(layer: LoraLayer, routing: Routing, tile_rows: int, scan: int) ->
         TILE_ROWS=tile_rows,
         SCAN=scan,
         BLOCK=min(2048, scan // 8),
+        **chain_arguments(),
         num_warps=min(16, max(4, scan // 512)),
     )
     return order

@@ -46,7 +46,6 @@ def shrink_rows(
     *,
     down: bool,
     is_sorted: bool = False,
-    chained: bool = False,
 ) -> torch.Tensor:
     max_rank = layer.max_down_rank if down else layer.max_gate_up_rank
     shrunk = x.new_zeros((len(order.pairs), len(_targets(down)), max_rank), dtype=torch.float32)
@@ -132,8 +131,6 @@ def gate_up_rows(
     shrunk: torch.Tensor,
     hidden: torch.Tensor,
     tile: GemmTile,
-    *,
-    chained: bool,
 ) -> None:
     gate_up = _base_gemm(base, order, x, order.pairs // layer.shape.top_k, down=False)
     hidden[: len(order.pairs)] = _activated(layer, order, gate_up, shrunk)
@@ -148,8 +145,6 @@ def down_rows(
     shrunk: torch.Tensor,
     rows: torch.Tensor,
     tile: GemmTile,
-    *,
-    chained: bool,
 ) -> None:
     every_row = torch.arange(len(order.pairs), device=rows.device)
     out = _base_gemm(base, order, hidden, every_row, down=True)

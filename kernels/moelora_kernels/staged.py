@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from moelora_kernels.activation import activate, activation_arguments
+from moelora_kernels.chaining import await_previous, chain_arguments
 from moelora_kernels.layer import LoraLayer, Routing
 from moelora_kernels.table import (
     DOWN,
@@ -124,7 +125,9 @@ def _activate_pairs(
     BETA: tl.constexpr,
     RANKS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_previous(CHAINED)
     PARTS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     pair, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
     n, r = part * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, RANKS)
@@ -208,6 +211,7 @@ def activate_pairs(
         INTERLEAVED=shape.activation.interleaved,
         RANKS=tile.ranks,
         COLUMNS=tile.columns,
+        **chain_arguments(),
         num_warps=tile.warps,
     )
     return partials
@@ -252,7 +256,9 @@ def _total_pairs(
     CHOICES: tl.constexpr,
     RANKS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_previous(CHAINED)
     BLOCKS: tl.constexpr = (HIDDEN + COLUMNS - 1) // COLUMNS
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     n = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
@@ -310,5 +316,6 @@ def total_pairs(
         CHOICES=min(8, triton.next_power_of_2(shape.top_k)),
         RANKS=tile.ranks,
         COLUMNS=tile.columns,
+        **chain_arguments(),
         num_warps=tile.warps,
     )

@@ -5,11 +5,37 @@ import triton
 import triton.language as tl
 
 from moelora_kernels.activation import activate, activation_arguments
-from moelora_kernels.expand import add_step, load_step
+from moelora_kernels.chaining import await_previous, chain_arguments
+from moelora_kernels.expand import add_products, find_step, load_bs, load_shrunk
 from moelora_kernels.layer import LoraLayer, Routing
 from moelora_kernels.sort import DOWN_UNITS, GATE_UP_UNITS, SortedPairs, load_tile
 from moelora_kernels.table import load_rows, table_arguments
 from moelora_kernels.tiles import RowTile
+
+
+@triton.jit
+def _load_host_rows(
+    host_rows: tl.tensor,
+    pair: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    N: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    HAS_GATE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    n = start + tl.arange(0, COLUMNS)
+    if not HAS_GATE:
+        up = load_rows(host_rows, pair * N, live, n, N)
+        gate = up
+    elif INTERLEAVED:
+        both = 2 * start + tl.arange(0, 2 * COLUMNS)
+        mixed = load_rows(host_rows, pair * (2 * N), live, both, 2 * N)
+        gate, up = mixed.reshape(pair.shape[0], COLUMNS, 2).split()
+    else:
+        gate = load_rows(host_rows, pair * (2 * N), live, n, N)
+        up = load_rows(host_rows, pair * (2 * N) + N, live, n, N)
+    return gate, up
 
 
 @triton.jit
@@ -38,43 +64,55 @@ def _expand_rows(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     UNITS: tl.constexpr,
+    STEPS: tl.constexpr,
+    STAGES: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_previous(CHAINED)
     HAS_GATE: tl.constexpr = GATED and not IS_DOWN
-    BLOCKS: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
+    SPAN: tl.constexpr = STEPS * COLUMNS
+    SPANS: tl.constexpr = (N + SPAN - 1) // SPAN
     expert, first_row, end_row, first_unit, end_unit = load_tile(
-        tiles, tl.program_id(0) // BLOCKS, DOWN_UNITS if IS_DOWN else GATE_UP_UNITS
+        tiles, tl.program_id(0) // SPANS, DOWN_UNITS if IS_DOWN else GATE_UP_UNITS
     )
     if (first_row >= end_row) | ((first_unit >= end_unit) & IS_DOWN):
         return
-    first_column = tl.program_id(0) % BLOCKS * COLUMNS
-    n, row = first_column + tl.arange(0, COLUMNS), first_row + tl.arange(0, ROWS)
+    first_column, row = tl.program_id(0) % SPANS * SPAN, first_row + tl.arange(0, ROWS)
     live = row < end_row
     pair = tl.load(row_pairs + row, live, 0).to(tl.int64)
     row_slot = tl.load(row_slots + row, live, -2)
-    if not HAS_GATE:
-        base = load_rows(host_rows, pair * N, live, n, N)
-        base_gate = base
-    elif INTERLEAVED:
-        both = 2 * first_column + tl.arange(0, 2 * COLUMNS)
-        mixed = load_rows(host_rows, pair * (2 * N), live, both, 2 * N)
-        base_gate, base = mixed.reshape(ROWS, COLUMNS, 2).split()
-    else:
-        base_gate = load_rows(host_rows, pair * (2 * N), live, n, N)
-        base = load_rows(host_rows, pair * (2 * N) + N, live, n, N)
+    weight = 1.0 if router_weights is None else tl.load(router_weights + pair)[:, None]
+    step = find_step(
+        table, units, first_unit, end_unit, expert, SLOT_STRIDE, ALIGN, N, IS_DOWN, HAS_GATE, UNITS
+    )
+    ss = load_shrunk(shrunk, step, row, row_slot, MAX_RANK, HAS_GATE)
 
-    gate, total = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for unit in tl.range(first_unit, end_unit, UNITS, num_stages=1):
-        step = load_step(
-            arena, table, units, unit, end_unit, expert, n,
-            SLOT_STRIDE, ALIGN, N, IS_DOWN, HAS_GATE, UNITS,
-        )  # fmt: skip
-        gate, total = add_step(gate, total, step, shrunk, row, row_slot, MAX_RANK, HAS_GATE)
-    if router_weights is not None:
-        total *= tl.load(router_weights + pair)[:, None]
-    total += base
-    if not IS_DOWN:
-        total = activate(gate + base_gate, total, FUNCTION, GATED, LIMIT, ALPHA, BETA)
-    tl.store(out + pair[:, None] * N + n[None, :], total, live[:, None] & (n < N)[None, :])
+    # Two bodies: Triton pipelines only a loop with none inside, and most tiles need one step.
+    for has_more in tl.static_range(2):
+        if (end_unit - first_unit > UNITS) == (has_more == 1):
+            end = tl.minimum(first_column + SPAN, N)
+            for start in tl.range(first_column, end, COLUMNS, num_stages=1 if has_more else STAGES):
+                n = start + tl.arange(0, COLUMNS)
+                base_gate, base = _load_host_rows(
+                    host_rows, pair, live, start, N, COLUMNS, HAS_GATE, INTERLEAVED
+                )
+                zeros = tl.zeros((ROWS, COLUMNS), tl.float32)
+                bs = load_bs(arena, step, n, N, HAS_GATE)
+                gate, total = add_products(zeros, zeros, ss, bs, HAS_GATE)
+                if has_more:
+                    for unit in tl.range(first_unit + UNITS, end_unit, UNITS, num_stages=1):
+                        later = find_step(
+                            table, units, unit, end_unit, expert,
+                            SLOT_STRIDE, ALIGN, N, IS_DOWN, HAS_GATE, UNITS,
+                        )  # fmt: skip
+                        later_ss = load_shrunk(shrunk, later, row, row_slot, MAX_RANK, HAS_GATE)
+                        later_bs = load_bs(arena, later, n, N, HAS_GATE)
+                        gate, total = add_products(gate, total, later_ss, later_bs, HAS_GATE)
+                total = total * weight + base
+                if not IS_DOWN:
+                    total = activate(gate + base_gate, total, FUNCTION, GATED, LIMIT, ALPHA, BETA)
+                inside = live[:, None] & (n < N)[None, :]
+                tl.store(out + pair[:, None] * N + n[None, :], total, inside)
 
 
 def _launch(
@@ -90,7 +128,7 @@ def _launch(
 ) -> None:
     shape = layer.shape
     columns = shape.hidden if down else shape.width
-    _expand_rows[(len(order.tiles) * triton.cdiv(columns, tile.columns),)](
+    _expand_rows[(len(order.tiles) * triton.cdiv(columns, tile.steps * tile.columns),)](
         host_rows,
         router_weights,
         shrunk,
@@ -108,6 +146,9 @@ def _launch(
         ROWS=order.tile_rows,
         COLUMNS=tile.columns,
         UNITS=tile.units,
+        STEPS=tile.steps,
+        STAGES=tile.stages,
+        **chain_arguments(),
         num_warps=tile.warps,
     )
 

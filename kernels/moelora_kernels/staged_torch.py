@@ -79,8 +79,6 @@ def total_pairs(
     sum_rows(routing, totals, out)
 
 
-def sum_rows(
-    routing: Routing, rows: torch.Tensor, out: torch.Tensor, *, chained: bool = False
-) -> None:
+def sum_rows(routing: Routing, rows: torch.Tensor, out: torch.Tensor) -> None:
     by_token = rows.view(*routing.experts.shape, out.shape[1]).float()
     out.copy_(by_token.where(routing.experts[..., None] >= 0, 0).sum(1))

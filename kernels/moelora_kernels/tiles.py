@@ -47,9 +47,7 @@ class GemmTile:
     units: int = 4  # of 16 ranks, added in one step
     group: int = 1  # row tiles that run together and share weights through L2
     tma: bool = False
-    halves: bool = False  # whether a tile that is at most half full takes half the height
-    swap: bool = False  # weights as the dot's left side, whose tensor-core shape is the taller
-    early: bool = True
+    registers: int = 0
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,6 @@ class FusedPlan:
     gate_up: GemmTile
     shrink_down: ShrinkTile
     down: GemmTile
-    chained: bool = False  # see chaining.py
 
 
 @dataclass(frozen=True)
@@ -68,6 +65,8 @@ class RowTile:
     columns: int
     units: int  # of 16 ranks, added in one step
     warps: int = 4
+    stages: int = 3
+    steps: int = 8  # of `columns`, in one program
 
 
 @dataclass(frozen=True)

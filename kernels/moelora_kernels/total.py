@@ -31,9 +31,7 @@ def _sum_rows(
     tl.store(out + token * HIDDEN + n, total, n < HIDDEN)
 
 
-def sum_rows(
-    routing: Routing, rows: torch.Tensor, out: torch.Tensor, *, chained: bool = False
-) -> None:
+def sum_rows(routing: Routing, rows: torch.Tensor, out: torch.Tensor) -> None:
     """out[t] = the sum of rows[p] over the routed pairs of t."""
     tokens, hidden = out.shape
     columns = min(1024, triton.next_power_of_2(hidden))
@@ -44,5 +42,5 @@ def sum_rows(
         routing.experts.shape[1],
         hidden,
         columns,
-        **chain_arguments(chained, out),
+        **chain_arguments(),
     )
