@@ -1,12 +1,13 @@
-"""The GPU memory for expert adapters: one arena, and the table that kernels read."""
+"""The GPU memory for adapters: one arena, and the table that kernels read."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
 from moelora_kernels.table import A_WORD, B_WORD, ENTRY_SHAPE
-from moelora_plugin.adapters.packing import LayerShard, PackedAdapter
+from moelora_plugin.adapters.dense_shard import DenseShard
+from moelora_plugin.adapters.matrix_store import aligned
+from moelora_plugin.adapters.packing import PackedAdapter, Shards, common_alignment
 from moelora_plugin.errors import SetupError
 
 
@@ -16,14 +17,21 @@ class RankLimits:
     fused_gate_up_rank: int  # for a gate and an up that share one A
 
 
-def largest_adapter(shards: Mapping[str, LayerShard], limits: RankLimits) -> int:
-    """The elements of the largest adapter within `limits`."""
-    total = 0
+def largest_adapter(shards: Shards, limits: RankLimits, dense_rank: int = 0) -> int:
+    """The elements of the largest adapter with experts within `limits`."""
+    alignment, total = common_alignment(shards), 0
+
+    def matrices(rank: int, *lengths: int) -> int:
+        return sum(aligned(rank * length, alignment) for length in lengths)
+
     for shard in shards.values():
-        projection = limits.rank * (shard.hidden + shard.width)
-        gate_up = projection
+        if isinstance(shard, DenseShard):
+            distinct = min(len(set(shard.parts)), len(shard.slices)) or 1  # each has its own A
+            total += matrices(dense_rank, *[shard.shape.inputs] * distinct, *shard.shape.outputs)
+            continue
+        gate_up = projection = matrices(limits.rank, shard.hidden, shard.width)
         if shard.gated:
-            fused = limits.fused_gate_up_rank * (shard.hidden + 2 * shard.width)
+            fused = matrices(limits.fused_gate_up_rank, shard.hidden, shard.width, shard.width)
             gate_up = max(2 * projection, fused)
         total += shard.experts * (gate_up + projection)
     return total
@@ -48,13 +56,13 @@ class Pool:
 
     def __init__(
         self,
-        shards: Mapping[str, LayerShard],
+        shards: Shards,
         slots: int,
         elements: int,
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        counts = [shard.experts for shard in shards.values()]
+        counts = [shard.table_rows for shard in shards.values()]
         try:
             self.arena = torch.empty(elements, dtype=dtype, device=device)
         except RuntimeError as error:  # only on a GPU is it torch.OutOfMemoryError

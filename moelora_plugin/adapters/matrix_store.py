@@ -13,11 +13,15 @@ class NotFiniteError(Exception):
         self.index = index
 
 
-class Buffer:
-    """Hands out its space to several threads."""
+def aligned(elements: int, alignment: int) -> int:
+    return -(-elements // alignment) * alignment
 
-    def __init__(self, data: torch.Tensor) -> None:
-        self.data, self.used = data, 0
+
+class Buffer:
+    """Hands out its space to several threads. Every matrix starts on a multiple of `alignment`."""
+
+    def __init__(self, data: torch.Tensor, alignment: int) -> None:
+        self.data, self.alignment, self.used = data, alignment, 0
         self._lock = threading.Lock()
 
     def claim(self, elements: int) -> int:
@@ -55,13 +59,16 @@ class MatrixStore:
             (self._offsets[key],) = self._write(matrix[None], index)
         return self._offsets[key]
 
+    def _step(self, rank: int) -> int:
+        return aligned(rank * self._length, self._buffer.alignment)
+
     def _view(self, offset: int, count: int, rank: int, used: int) -> torch.Tensor:
-        strides = rank * self._length, self._length, 1
+        strides = self._step(rank), self._length, 1
         return self._buffer.data.as_strided((count, rank, used), strides, offset)
 
     def _write(self, matrices: torch.Tensor, first_index: int) -> list[int]:
         count, rank, used = matrices.shape
-        step = rank * self._length
+        step = self._step(rank)
         offset = self._buffer.claim(count * step)
         written = self._view(offset, count, rank, used).copy_(matrices)
         if not is_finite(written):

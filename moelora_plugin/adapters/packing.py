@@ -1,5 +1,6 @@
 """Cut this rank's shard out of a canonical adapter, and lay it out as the pool holds it."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -21,12 +22,14 @@ from moelora_kernels.table import (
 from moelora_plugin.adapters import host_memory
 from moelora_plugin.adapters.canonical import (
     CanonicalAdapter,
+    DenseFactors,
     ExpertGeometry,
     Factors,
     Matrices,
     stacked,
 )
-from moelora_plugin.adapters.matrix_store import Buffer, MatrixStore, NotFiniteError
+from moelora_plugin.adapters.dense_shard import DenseShard
+from moelora_plugin.adapters.matrix_store import Buffer, MatrixStore, NotFiniteError, aligned
 from moelora_plugin.adapters.values import not_finite
 
 _MAX_THREADS = 8
@@ -50,11 +53,28 @@ class LayerShard:
         gated = shape.activation.gated
         return cls(shape.experts, shape.hidden, shape.width, gated, local, slice(None))
 
+    @property
+    def table_rows(self) -> int:
+        return self.experts
+
+    @property
+    def alignment(self) -> int:
+        return math.gcd(8, self.hidden, self.width)
+
+
+# By the layer's name, in the order of the pool's table.
+Shards = Mapping[str, LayerShard | DenseShard]
+
+
+def common_alignment(shards: Shards) -> int:
+    """Of every matrix, and so of every adapter's size: no layer may misalign the next."""
+    return max((shard.alignment for shard in shards.values()), default=1)
+
 
 @dataclass(frozen=True)
 class PackedAdapter:
     data: torch.Tensor  # flat
-    table: torch.Tensor  # [every layer's experts, targets, words]; offsets are into `data`
+    table: torch.Tensor  # [every layer's rows, targets, words]; offsets are into `data`
 
     @property
     def nbytes(self) -> int:
@@ -62,7 +82,7 @@ class PackedAdapter:
 
 
 @dataclass(frozen=True)
-class _Job:
+class _ExpertJob:
     """One side of the factors that can be copies of each other: gate and up, or down."""
 
     factors: list[Factors]
@@ -81,10 +101,11 @@ class _Job:
     def side(self, factors: Factors) -> Matrices:
         return factors.a if self.word == A_WORD else factors.b
 
-    @property
-    def most_elements(self) -> int:
-        rows = (min(len(self.side(f)), self.shard.experts) * f.rank for f in self.factors)
-        return sum(rows) * self.length
+    def most_elements(self, alignment: int) -> int:
+        return sum(
+            min(len(self.side(f)), self.shard.experts) * aligned(f.rank * self.length, alignment)
+            for f in self.factors
+        )
 
     def _cut(self, matrices: Matrices, indices: list[int]) -> torch.Tensor:
         """[len(indices), rank, this rank's columns]"""
@@ -124,6 +145,47 @@ class _Job:
                 self.table[*entries, SCALE_WORD] = scale_bits(factors.scale)
 
 
+@dataclass(frozen=True)
+class _DenseJob:
+    """One linear layer."""
+
+    entries: dict[int, tuple[DenseFactors, torch.Tensor]]  # as `DenseShard.entries` gives them
+    shard: DenseShard
+    table: np.ndarray  # the layer's part
+
+    def most_elements(self, alignment: int) -> int:
+        return sum(
+            aligned(factors.rank * length, alignment)
+            for factors, b in self.entries.values()
+            for length in (len(self.shard.columns), len(b))
+        )
+
+    def run(self, buffer: Buffer) -> None:
+        def store(into: MatrixStore, matrix: torch.Tensor, name: str) -> int:
+            try:
+                return into.add(matrix.cpu()[None])[0]
+            except NotFiniteError:
+                raise not_finite(name, matrix, buffer.data.dtype) from None
+
+        columns = self.shard.columns
+        shared = MatrixStore(buffer, len(columns))  # so that slices with one A store it once
+        for index, (factors, b) in self.entries.items():
+            a, entry = factors.a[:, columns.start : columns.stop], divmod(index, len(Target))
+            words = self.table[entry]
+            words[A_WORD] = store(shared, a, f"{factors.source}.lora_A")
+            words[B_WORD] = store(MatrixStore(buffer, len(b)), b.T, f"{factors.source}.lora_B")
+            words[RANK_WORD], words[SCALE_WORD] = factors.rank, scale_bits(factors.scale)
+
+
+_Job = _ExpertJob | _DenseJob
+
+
+def _check_scale(name: str, scale: float, dtype: torch.dtype) -> None:
+    if abs(scale) > torch.finfo(dtype).max:
+        value = torch.tensor(scale, dtype=torch.float64)
+        raise not_finite(f"{name}, scaled by lora_alpha", value, dtype)
+
+
 def _run_side_by_side(jobs: list[_Job], run: Callable[[_Job], None]) -> None:
     """Torch's own threads do not share out a gather of many small tensors."""
     threads, torch_threads = (
@@ -138,26 +200,33 @@ def _run_side_by_side(jobs: list[_Job], run: Callable[[_Job], None]) -> None:
 
 
 def pack(
-    adapter: CanonicalAdapter,
-    shards: Mapping[str, LayerShard],
+    experts: CanonicalAdapter,
+    shards: Shards,
     dtype: torch.dtype,
     *,
+    dense: Mapping[str, DenseFactors] | None = None,
     pin_memory: bool = False,
 ) -> PackedAdapter:
-    """`shards` lists the layers in the order of the pool's table."""
-    table = np.zeros((sum(shard.experts for shard in shards.values()), *ENTRY_SHAPE), np.int64)
-    jobs, first = [], 0
+    table = np.zeros((sum(shard.table_rows for shard in shards.values()), *ENTRY_SHAPE), np.int64)
+    jobs: list[_Job] = []
+    first = 0
     for name, shard in shards.items():
-        part, first = table[first : first + shard.experts], first + shard.experts
+        part, first = table[first : first + shard.table_rows], first + shard.table_rows
+        if isinstance(shard, DenseShard):
+            if entries := shard.entries(name, dense or {}):
+                jobs.append(_DenseJob(entries, shard, part))
+            for one, _ in entries.values():
+                _check_scale(one.source, one.scale, dtype)
+            continue
         for is_down in (False, True):
-            group = [f for f in adapter.get(name, ()) if (f.target is Target.DOWN) == is_down]
-            jobs += [_Job(group, word, shard, part) for word in (A_WORD, B_WORD) if group]
+            group = [f for f in experts.get(name, ()) if (f.target is Target.DOWN) == is_down]
+            jobs += [_ExpertJob(group, word, shard, part) for word in (A_WORD, B_WORD) if group]
             for factors in group:
-                if abs(factors.scale) > torch.finfo(dtype).max:
-                    scale = torch.tensor(factors.scale, dtype=torch.float64)
-                    raise not_finite(f"{factors.name()}, scaled by lora_alpha", scale, dtype)
+                _check_scale(factors.name(), factors.scale, dtype)
 
-    buffer = Buffer(host_memory.reserve(sum(job.most_elements for job in jobs), dtype))
+    alignment = common_alignment(shards)
+    elements = sum(job.most_elements(alignment) for job in jobs)
+    buffer = Buffer(host_memory.reserve(elements, dtype), alignment)
     _run_side_by_side(jobs, lambda job: job.run(buffer))
     packed = PackedAdapter(buffer.data[: buffer.used], torch.from_numpy(table))
     if pin_memory:

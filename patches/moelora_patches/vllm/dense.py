@@ -1,4 +1,4 @@
-"""The host's own dense LoRA layers: their sizes, and weights in the form that they take."""
+"""The sizes of dense LoRA layers, and weights in the form that the host's own layers take."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from vllm.lora.layers import LogitsProcessorWithLoRA, VocabParallelEmbeddingWithLoRA
 from vllm.lora.lora_weights import LoRAFullModuleWeights, LoRALayerWeights
-from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from moelora_patches.vllm.dense_slicing import output_slices
 from moelora_plugin.adapters.base_model import DenseLayer
 from moelora_plugin.adapters.canonical import DenseFactors
+from moelora_plugin.adapters.dense_shard import adapted_twice
 from moelora_plugin.adapters.values import converted, scaled_pair
 from moelora_plugin.errors import AdapterError
 
@@ -29,13 +30,7 @@ def undeclared_embeddings(model: Any) -> dict[str, str]:
 
 
 def _slice_sizes(linear: Any) -> list[int]:
-    """As a trainer saw them: with no padding, and no KV head repeated for other ranks."""
-    if isinstance(linear, QKVParallelLinear):
-        keys = linear.total_num_kv_heads
-        heads = linear.total_num_heads
-        return [heads * linear.head_size, keys * linear.head_size, keys * linear.v_head_size]
-    sizes = list(getattr(linear, "output_sizes", None) or [linear.output_size])
-    return sizes[:-1] if getattr(linear, "padding_size", 0) else sizes
+    return [one.size for one in output_slices(linear)]
 
 
 def describe(name: str, module: Any, parts: Sequence[str]) -> list[DenseLayer]:
@@ -48,7 +43,7 @@ def describe(name: str, module: Any, parts: Sequence[str]) -> list[DenseLayer]:
     if not hasattr(base, "input_size"):  # one of the host's wrappers for a single model
         return [DenseLayer(one, None, None) for one in parts or [name]]
     sizes = _slice_sizes(base)
-    if parts and len(parts) != len(sizes):  # the host lines these up, and checks them
+    if parts and len(parts) != len(sizes):  # their rows are checked as they are lined up
         return [DenseLayer(part, base.input_size, None) for part in parts]
     outputs = {name: sum(sizes), **dict(zip(parts, sizes, strict=False))}
     return [DenseLayer(one, base.input_size, size) for one, size in outputs.items()]
@@ -63,7 +58,7 @@ def host_weights(
         pieces = [(name, b)]
         if parts := manager.packed_modules.get(name):  # trained whole, where the host has slices
             if twice := next((part for part in parts if part in dense), None):
-                raise AdapterError(f"{name!r} and {twice!r} adapt the same weight. Remove one.")
+                raise adapted_twice(name, twice)
             sizes = _slice_sizes(manager.modules[name].base_layer)
             pieces = list(zip(parts, b.split(sizes), strict=True))
         for part, rows in pieces:

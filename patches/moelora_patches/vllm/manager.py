@@ -1,4 +1,4 @@
-"""vLLM's LoRA manager, with expert adapters in our pool. Dense layers keep the host's slots."""
+"""vLLM's LoRA manager, with adapters in our pool. Layers that stay stock keep the host's slots."""
 
 from functools import partial
 from typing import Any
@@ -8,13 +8,17 @@ from vllm.lora.layers import LoRAMapping, LoRAMappingType
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.model_manager import LRUCacheLoRAModelManager
 
+from moelora_kernels.dense_layer import DenseLora
 from moelora_kernels.layer import LayerShape, LoraLayer
-from moelora_kernels.paths import TORCH, TRITON, compile_plan
+from moelora_kernels.paths import TORCH, TRITON, Kernels, compile_plan
+from moelora_patches.vllm.dense_layers import PooledLinear, keep_stock
+from moelora_patches.vllm.dense_ops import DenseContext
+from moelora_patches.vllm.dense_slicing import slice_layer
 from moelora_patches.vllm.layers import PooledMoELayer
 from moelora_patches.vllm.stages import ExpertContext
 from moelora_patches.vllm.support import refusal
 from moelora_plugin import settings
-from moelora_plugin.adapters.packing import PackedAdapter
+from moelora_plugin.adapters.packing import PackedAdapter, Shards
 from moelora_plugin.adapters.ranks import expert_rank_limits
 from moelora_plugin.plans import PlanTable
 from moelora_plugin.pool import Pool, largest_adapter
@@ -24,39 +28,82 @@ logger = init_logger("vllm.moelora")  # under "vllm", to get its handlers and le
 
 
 class PooledAdapter(LoRAModel):
-    """`loras` holds only the dense modules."""
+    """`loras` holds only the modules that stay stock."""
 
-    experts: PackedAdapter | None = None
+    packed: PackedAdapter | None = None
 
 
 class Manager(LRUCacheLoRAModelManager):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # Kept out of `self.modules`, which the host fills and activates module by module.
         self.expert_layers: dict[str, PooledMoELayer] = {}
-        self._hiding_experts = False
+        self.linear_layers: dict[str, PooledLinear] = {}
+        self.linear_parts: dict[str, list[str]] = {}  # as `self.packed_modules` is for the host's
+        self._hiding_pooled = False
         super().__init__(*args, **kwargs)
 
         config = self.lora_config
         self.rank_limits, _ = expert_rank_limits(config.max_lora_rank, config.max_expert_lora_rank)
-        self.shards = {name: layer.shard for name, layer in self.expert_layers.items()}
-        self._token_slots = TokenSlots(self.max_num_batched_tokens, self.device)
+        self._slicings = {
+            name: slice_layer(layer.base_layer, self.linear_parts[name], config.fully_sharded_loras)
+            for name, layer in self.linear_layers.items()
+        }
+        self.shards: Shards = {
+            name: one.shard for name, one in (self.expert_layers | self._slicings).items()
+        }
+        # Those under which an adapter addresses our linear layers.
+        self.pooled_names = set(self.linear_layers).union(*self.linear_parts.values())
+        self._stock_reads_language = any(map(self._is_language, self.modules))
+        grouped_slots = self.lora_slots if self.linear_layers else 0
+        self._token_slots = TokenSlots(self.max_num_batched_tokens, self.device, grouped_slots)
         self.pool: Pool | None = None
-        if self.expert_layers:
+        if self.shards:
             self.pool = self._create_pool()
             self._bind_layers(self.pool)
         else:
-            logger.info("moelora replaced no layer: no routed experts take LoRA in this model.")
+            logger.info("moelora replaced no layer: every LoRA layer of this model stays stock.")
+
+    def _is_language(self, name: str) -> bool:
+        """Whether the module follows the language model's tokens, unlike a tower or a connector."""
+        language = self.mm_mapping.language_model[0] if self.supports_mm else ""
+        return self._get_punica_wrapper(name) is self._get_punica_wrapper(language)
+
+    def _create_lora_modules(self) -> None:
+        for name, module in self.model.named_modules(remove_duplicate=False):
+            if self._get_punica_wrapper(name) is not None and not self._is_language(name):
+                keep_stock(module)
+        super()._create_lora_modules()
 
     def _create_pool(self) -> Pool:
-        dtype, budget = self.lora_config.lora_dtype, settings.pool_bytes()
+        config, budget = self.lora_config, settings.pool_bytes()
         if budget is None:
-            elements = self.lora_slots * largest_adapter(self.shards, self.rank_limits)
+            largest = largest_adapter(self.shards, self.rank_limits, config.max_lora_rank)
+            elements = self.lora_slots * largest
         else:
-            elements = budget // dtype.itemsize
-        return Pool(self.shards, self.lora_slots, elements, dtype, self.device)
+            elements = budget // config.lora_dtype.itemsize
+        return Pool(self.shards, self.lora_slots, elements, config.lora_dtype, self.device)
 
     def _bind_layers(self, pool: Pool) -> None:
         kernels = TORCH if settings.cpu_mode() is settings.CpuMode.TORCH else TRITON
+        for name, slicing in self._slicings.items():
+            rank = self.lora_config.max_lora_rank
+            layer = DenseLora(slicing.shard.shape, pool.arena, pool.tables[name], rank)
+            self.linear_layers[name].bind(DenseContext(layer, slicing, self._token_slots, kernels))
+        plans = self._bind_experts(pool, kernels)
+        classes = sorted({type(layer).__name__ for layer in self.expert_layers.values()})
+        logger.info(
+            "moelora replaced %d MoE LoRA layers%s, %d linear LoRA layers and the LoRA manager; "
+            "%s kernels%s; adapter pool %.2f GiB; %d LoRA layers stay stock.",
+            len(self.expert_layers),
+            f" ({', '.join(classes)})" if classes else "",
+            len(self.linear_layers),
+            kernels.name,
+            f": {' / '.join(dict.fromkeys(table.describe() for table in plans))}" if plans else "",
+            pool.arena.nbytes / 2**30,
+            len(self.modules),
+        )
+
+    def _bind_experts(self, pool: Pool, kernels: Kernels) -> list[PlanTable]:
         limits, tokens = self.rank_limits, self._token_slots
         plans: dict[LayerShape, PlanTable] = {}
         for name, module in self.expert_layers.items():
@@ -78,39 +125,34 @@ class Manager(LRUCacheLoRAModelManager):
                         partial(compile_plan, layer=layer, base=base, slots=tokens.slots)
                     )
             module.bind(ExpertContext(layer, tokens, plans[shape], kernels))
-        logger.info(
-            "moelora replaced %d MoE LoRA layers (%s) and the LoRA manager; %s kernels: %s; "
-            "adapter pool %.2f GiB; %d dense LoRA layers stay stock.",
-            len(self.expert_layers),
-            ", ".join(sorted({type(layer).__name__ for layer in self.expert_layers.values()})),
-            kernels.name,
-            " / ".join(dict.fromkeys(table.describe() for table in plans.values())),
-            pool.arena.nbytes / 2**30,
-            len(self.modules),
-        )
+        return list(plans.values())
 
     def register_module(self, module_name: str, module: Any) -> None:
         if isinstance(module, PooledMoELayer):
             self.expert_layers[module_name] = module
+        elif isinstance(module, PooledLinear):
+            self.linear_layers[module_name] = module
         else:
             super().register_module(module_name, module)
 
     def _register_packed_modules(self, module_full_name: str, module: Any) -> None:
         if module_full_name not in self.expert_layers:
             super()._register_packed_modules(module_full_name, module)
+        if module_full_name in self.linear_layers:
+            self.linear_parts[module_full_name] = self.packed_modules.pop(module_full_name, [])
 
     def _match_target_modules(self, module_name: str) -> bool:
-        if self._hiding_experts and module_name in self.expert_layers:
+        if self._hiding_pooled and module_name not in self.modules:
             return False
         return super()._match_target_modules(module_name)
 
     def create_dummy_lora(self, *args: Any, **kwargs: Any) -> LoRAModel:
-        """The warm-up adapter needs no expert weights: no launch depends on what a slot holds."""
-        self._hiding_experts = True
+        """The warm-up adapter needs nothing in the pool: no launch depends on what a slot holds."""
+        self._hiding_pooled = True
         try:
             return super().create_dummy_lora(*args, **kwargs)
         finally:
-            self._hiding_experts = False
+            self._hiding_pooled = False
 
     def _create_merged_loras_inplace(self, lora_model: LoRAModel) -> None:
         if lora_model.loras:  # the host assumes at least one
@@ -119,9 +161,9 @@ class Manager(LRUCacheLoRAModelManager):
     def activate_adapter(self, lora_id: int) -> bool:
         is_new = super().activate_adapter(lora_id)
         if is_new and self.pool is not None:
-            experts = getattr(self._registered_adapters[lora_id], "experts", None)
-            if experts is not None:
-                self.pool.place(self.lora_index_to_id.index(lora_id), experts)
+            packed = getattr(self._registered_adapters[lora_id], "packed", None)
+            if packed is not None:
+                self.pool.place(self.lora_index_to_id.index(lora_id), packed)
         return is_new
 
     def _deactivate_adapter(self, lora_id: int) -> None:
@@ -138,5 +180,6 @@ class Manager(LRUCacheLoRAModelManager):
     def _set_adapter_mapping(self, mapping: LoRAMapping) -> None:
         if mapping.type == LoRAMappingType.LANGUAGE:
             self._token_slots.update(mapping.index_mapping, self.lora_index_to_id)
-        if self.modules:  # the host's metadata costs a GPU sync, and only its own layers read it
-            super()._set_adapter_mapping(mapping)
+            if not self._stock_reads_language:  # the host's metadata costs a GPU sync
+                return
+        super()._set_adapter_mapping(mapping)

@@ -36,14 +36,16 @@ class RunningModel:
             name.rpartition(".")[0]: name for name in (*unwrapped, *manager.expert_layers)
         }
         bypassed = [m for layer in manager.expert_layers.values() for m in layer.bypassed_modules()]
+        wrapped = manager.modules | manager.linear_layers
+        parts = manager.packed_modules | manager.linear_parts
         self._dense = {
             layer.name: layer
-            for name, module in manager.modules.items()
+            for name, module in wrapped.items()
             if module not in bypassed
-            for layer in describe(name, module, manager.packed_modules.get(name, ()))
+            for layer in describe(name, module, parts.get(name, ()))
         }
         # A layer that hangs in two places may be wrapped in one only; it still knows its own name.
-        for name, module in manager.modules.items():
+        for name, module in wrapped.items():
             if name in self._dense and (own_name := getattr(module.base_layer, "prefix", "")):
                 self._dense.setdefault(own_name, self._dense[name])
         self._embeddings = {

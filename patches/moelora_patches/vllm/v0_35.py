@@ -11,6 +11,8 @@ from moelora_plugin.hookspecs import hookimpl
 from moelora_plugin.registry import plugin_manager
 
 _MANAGER = "vllm.lora.model_manager:LRUCacheLoRAModelManager"
+_LINEAR = "vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA"
+_SHARDED_KINDS = ("Column", "MergedColumn", "QKV", "MergedQKV", "Row")
 _WORKER_MANAGER = "vllm.lora.worker_manager:LRUCacheWorkerLoRAManager"
 
 _LAYER_CLASSES = Seam("vllm.lora.utils:_all_lora_classes")
@@ -44,9 +46,26 @@ SEAMS = (
     Seam("vllm.lora.layers:FusedMoEWithLoRA.create_lora_weights", ("max_loras", "lora_config")),
     Seam("vllm.lora.layers:FusedMoEWithLoRA.set_mapping"),
     Seam("vllm.lora.layers:FusedMoE3DWithLoRA.can_replace_layer", ("source_layer",)),
+    Seam(f"{_LINEAR}.apply", ("x", "bias")),
+    Seam(f"{_LINEAR}._apply_lora_to_output", ("x", "output")),
+    Seam(f"{_LINEAR}._init_lora_stream_context"),
+    Seam(f"{_LINEAR}.create_lora_weights", ("max_loras", "lora_config")),
+    *(
+        Seam(f"vllm.lora.layers:{name}.can_replace_layer")
+        for name in (
+            *(f"{kind}ParallelLinearWithLoRA" for kind in _SHARDED_KINDS),
+            *(f"{kind}ParallelLinearWithShardedLoRA" for kind in _SHARDED_KINDS),
+            "MergedColumnParallelLinearVariableSliceWithLoRA",
+            "ReplicatedLinearWithLoRA",
+        )
+    ),
+    Seam("vllm.distributed:tensor_model_parallel_all_reduce"),
+    Seam("vllm.distributed:get_tensor_model_parallel_world_size"),
+    Seam("vllm.envs:VLLM_BATCH_INVARIANT"),
     Seam("vllm.lora.lora_model:LoRAModel._should_skip_module"),
     Seam("vllm.outputs:RequestError", ("code", "message")),
     Seam("vllm.lora.request:_TensorLoRARequest"),
+    Seam(f"{_MANAGER}._create_lora_modules"),
     Seam(f"{_MANAGER}.register_module", ("module_name", "module")),
     Seam(f"{_MANAGER}._register_packed_modules"),
     Seam(f"{_MANAGER}._create_merged_loras_inplace"),
@@ -66,9 +85,10 @@ _patches = Patches()
 
 @hookimpl(trylast=True)
 def moelora_layer_classes(host: str) -> list[type]:
+    from moelora_patches.vllm import dense_layers
     from moelora_patches.vllm.layers import FusedMoE3DWithLoRA, FusedMoEWithLoRA
 
-    return [FusedMoEWithLoRA, FusedMoE3DWithLoRA] if host == "vllm" else []
+    return [FusedMoEWithLoRA, FusedMoE3DWithLoRA, *dense_layers.CLASSES] if host == "vllm" else []
 
 
 def apply() -> None:

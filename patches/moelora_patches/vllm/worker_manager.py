@@ -136,16 +136,20 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
         check_ranks(adapter, self.lora_config.max_lora_rank, self.lora_config.max_expert_lora_rank)
 
         rank = max((factors.rank for factors in adapter.dense.values()), default=1)
-        weights, heads = host_weights(adapter.dense, manager, dtype), host_heads(adapter.heads)
+        pooled = {name: one for name, one in adapter.dense.items() if name in manager.pooled_names}
+        others = {name: one for name, one in adapter.dense.items() if name not in pooled}
+        weights, heads = host_weights(others, manager, dtype), host_heads(adapter.heads)
         loaded = PooledAdapter(request.lora_int_id, rank, weights, modules_to_save=heads)
         try:
             manager._validate_classification_head_lora(loaded)
         except ValueError as error:
             raise AdapterError(f"{error} Serve the model that it was trained on.") from error
-        if adapter.experts:
+        if adapter.experts or pooled:
             is_on_gpu = self.device.type == "cuda"
-            loaded.experts = pack(adapter.experts, manager.shards, dtype, pin_memory=is_on_gpu)
-            self._admit(loaded.id, loaded.experts.nbytes)
+            loaded.packed = pack(
+                adapter.experts, manager.shards, dtype, dense=pooled, pin_memory=is_on_gpu
+            )
+            self._admit(loaded.id, loaded.packed.nbytes)
         _warn(request.lora_name, adapter)
         return loaded
 
@@ -154,14 +158,14 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
         manager = self._adapter_manager
         assert manager.pool is not None
         others = [
-            experts.nbytes
+            packed.nbytes
             for other, adapter in (self._promised | self._cached()).items()
-            if other != number and (experts := getattr(adapter, "experts", None))
+            if other != number and (packed := getattr(adapter, "packed", None))
         ]
         company = sum(sorted(others, reverse=True)[: manager.lora_slots - 1])
         if size + company > manager.pool.arena.nbytes:
             raise AdapterError(
-                f"The adapter's experts need {size:,} bytes, and those that can share a "
+                f"The adapter needs {size:,} bytes, and those that can share a "
                 f"batch with it {company:,}, but the pool has {manager.pool.arena.nbytes:,}. "
                 "Raise MOELORA_POOL_GB, lower --max-loras or unload another adapter."
             )

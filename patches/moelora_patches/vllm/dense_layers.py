@@ -1,0 +1,128 @@
+"""Our linear LoRA layers. They own no weights: the manager binds them to the pool.
+
+Each inherits the host's forward, with its bias, gather and reduce, and also stands for the host's
+fully sharded form of its class, which differs only in the slicing.
+"""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from vllm import envs
+from vllm.lora import layers as stock
+from vllm.lora import utils as host_registry
+from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
+
+from moelora_patches.vllm.dense_ops import DenseContext
+
+_NO_SLOT_WEIGHTS = "moelora's pool holds this layer's adapters. Load them through the LoRA manager."
+
+
+def keep_stock(module: nn.Module) -> None:
+    """Leave `module` to the host's own LoRA classes."""
+    module._moelora_keeps_stock = True  # type: ignore[assignment]
+
+
+class PooledLinear(BaseLinearLayerWithLoRA):
+    replaces: ClassVar[tuple[type, ...]] = ()
+
+    @classmethod
+    def can_replace_layer(
+        cls,
+        source_layer: nn.Module,
+        lora_config: Any,
+        packed_modules_list: list[str],
+        model_config: Any = None,
+    ) -> bool:
+        """Where the host would pick one of `replaces`, and so not a wrapper for one model."""
+        # Our kernels' order of sums changes with the batch size.
+        if envs.VLLM_BATCH_INVARIANT or hasattr(source_layer, "_moelora_keeps_stock"):
+            return False
+        for other in host_registry._all_lora_classes:
+            if not issubclass(other, PooledLinear) and other.can_replace_layer(
+                source_layer=source_layer,
+                lora_config=lora_config,
+                packed_modules_list=packed_modules_list,
+                model_config=model_config,
+            ):
+                return other in cls.replaces
+        return False
+
+    def _init_lora_stream_context(self) -> None:
+        self._enable_aux_cuda_stream = False  # the host's dual-stream mode; we have our own
+
+    def create_lora_weights(
+        self, max_loras: int, lora_config: Any, model_config: Any = None
+    ) -> None:
+        self.lora_config = lora_config
+
+    def bind(self, context: DenseContext) -> None:
+        self._context, self._handle = context, context.handle
+
+    def apply(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+        if rows.stride(1) != 1:
+            rows = rows.contiguous()
+        if torch.compiler.is_compiling():
+            tip = torch.ops.moelora.shrink(self._handle, rows)
+            out = super().apply(x, bias).contiguous()
+            torch.ops.moelora.expand(self._handle, tip, rows, out)
+        else:  # spares the dispatcher's time
+            shrunk = self._context.shrink(rows)
+            out = super().apply(x, bias).contiguous()
+            self._context.expand(shrunk, rows, out)
+        return out
+
+    def _apply_lora_to_output(self, x: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+        """Leaves the host's `apply` with only the base layer's work."""
+        return output
+
+    def set_lora(self, index: int, lora_a: Any, lora_b: Any) -> None:
+        raise NotImplementedError(_NO_SLOT_WEIGHTS)
+
+    def reset_lora(self, index: int) -> None:
+        raise NotImplementedError(_NO_SLOT_WEIGHTS)
+
+
+class ColumnParallelLinearWithLoRA(PooledLinear, stock.ColumnParallelLinearWithLoRA):
+    replaces = stock.ColumnParallelLinearWithLoRA, stock.ColumnParallelLinearWithShardedLoRA
+
+
+class MergedColumnParallelLinearWithLoRA(PooledLinear, stock.MergedColumnParallelLinearWithLoRA):
+    replaces = (
+        stock.MergedColumnParallelLinearWithLoRA,
+        stock.MergedColumnParallelLinearWithShardedLoRA,
+    )
+
+
+class MergedColumnParallelLinearVariableSliceWithLoRA(
+    PooledLinear, stock.MergedColumnParallelLinearVariableSliceWithLoRA
+):
+    replaces = (stock.MergedColumnParallelLinearVariableSliceWithLoRA,)
+
+
+class QKVParallelLinearWithLoRA(PooledLinear, stock.QKVParallelLinearWithLoRA):
+    replaces = stock.QKVParallelLinearWithLoRA, stock.QKVParallelLinearWithShardedLoRA
+
+
+class MergedQKVParallelLinearWithLoRA(PooledLinear, stock.MergedQKVParallelLinearWithLoRA):
+    replaces = stock.MergedQKVParallelLinearWithLoRA, stock.MergedQKVParallelLinearWithShardedLoRA
+
+
+class RowParallelLinearWithLoRA(PooledLinear, stock.RowParallelLinearWithLoRA):
+    replaces = stock.RowParallelLinearWithLoRA, stock.RowParallelLinearWithShardedLoRA
+
+
+class ReplicatedLinearWithLoRA(PooledLinear, stock.ReplicatedLinearWithLoRA):
+    replaces = (stock.ReplicatedLinearWithLoRA,)
+
+
+CLASSES = (
+    ColumnParallelLinearWithLoRA,
+    MergedColumnParallelLinearWithLoRA,
+    MergedColumnParallelLinearVariableSliceWithLoRA,
+    QKVParallelLinearWithLoRA,
+    MergedQKVParallelLinearWithLoRA,
+    RowParallelLinearWithLoRA,
+    ReplicatedLinearWithLoRA,
+)

@@ -1,0 +1,125 @@
+"""The two ops around a linear layer's GEMM. They hide every branch from torch.compile.
+
+A graph knows a layer only by a one-element tensor, which is one of its inputs. So the graph holds
+nothing of one layer, one process or one pool size, and can be shared and cached.
+"""
+
+import weakref
+
+import torch
+from vllm.distributed import tensor_model_parallel_all_reduce
+
+from moelora_kernels import dense_path
+from moelora_kernels.dense_layer import DenseLora, TokenGroups
+from moelora_kernels.paths import Kernels
+from moelora_kernels.side_stream import join
+from moelora_patches.vllm.dense_slicing import Slicing
+from moelora_plugin.dense_rule import BATCH_SIZES, dense_plan
+from moelora_plugin.token_slots import TokenSlots
+
+_by_handle: "weakref.WeakValueDictionary[int, DenseContext]" = weakref.WeakValueDictionary()
+
+
+def _window(rows: torch.Tensor, first: int, columns: int) -> torch.Tensor:
+    return rows if rows.shape[1] == columns else rows.narrow(1, first, columns)
+
+
+class DenseContext:
+    """A linear layer's place in the pool, and what the ops do for it."""
+
+    def __init__(
+        self, layer: DenseLora, slicing: Slicing, token_slots: TokenSlots, kernels: Kernels
+    ) -> None:
+        self._layer, self._slicing, self._kernels = layer, slicing, kernels
+        self._token_slots, self._outputs = token_slots, sum(layer.shape.outputs)
+        self._shrunk_from = 0  # the address of the last input
+        plans = [dense_plan(layer.shape, size) for size in BATCH_SIZES]
+        one_token = torch.empty(1, device="meta")
+        self._shrunk_rows = {p.splits: dense_path.new_shrunk(layer, p, one_token) for p in plans}
+        self.needs_compiling = layer.arena.is_cuda
+        self.handle = torch.zeros(1, device=layer.arena.device)
+        _by_handle[self.handle.data_ptr()] = self
+
+    def shrink(self, x: torch.Tensor) -> torch.Tensor | None:
+        if not self._token_slots.any_adapter or not len(x):
+            return None
+        shrunk = dense_path.new_shrunk(self._layer, dense_plan(self._layer.shape, len(x)), x)
+        self._shrink_into(shrunk, x)
+        return shrunk
+
+    def _shrink_into(self, shrunk: torch.Tensor, x: torch.Tensor) -> None:
+        layer, self._shrunk_from = self._layer, x.data_ptr()
+        plan, groups = dense_plan(layer.shape, len(x)), self._token_slots.groups
+        dense_path.shrink(self._kernels, plan, layer, groups, self._inputs(x), shrunk)
+
+    def expand(self, shrunk: torch.Tensor | None, x: torch.Tensor, out: torch.Tensor) -> None:
+        if self.needs_compiling and len(x):
+            self._compile(x, out)
+        if shrunk is None:
+            return
+        if x.data_ptr() != self._shrunk_from:
+            # The compiler gave each op its own copy of x, and may have reused the first too early.
+            self._shrink_into(shrunk, x)
+        layer = self._layer
+        plan, groups = dense_plan(layer.shape, len(x)), self._token_slots.groups
+        if self._slicing.is_reduced:
+            if plan.overlap:
+                join(x.device)
+            shrunk = tensor_model_parallel_all_reduce(shrunk)
+        dense_path.expand(self._kernels, plan, layer, groups, shrunk, self._own_outputs(out))
+
+    def _inputs(self, x: torch.Tensor) -> torch.Tensor:
+        return _window(x, self._slicing.first_input, self._layer.shape.inputs)
+
+    def _own_outputs(self, out: torch.Tensor) -> torch.Tensor:
+        rows = out if out.ndim == 2 else out.view(-1, out.shape[-1])
+        return _window(rows, self._slicing.first_output, self._outputs)
+
+    def _compile(self, x: torch.Tensor, out: torch.Tensor) -> None:
+        """Launch every plan on no token, in the host's first run at start.
+
+        Only a real call shows the dtypes and row strides, which the kernels are compiled for.
+        """
+        layer, groups = self._layer, self._token_slots.groups
+        nobody = TokenGroups(groups.tokens, torch.zeros_like(groups.bounds))
+        x, out = self._inputs(x)[:1], self._own_outputs(out)[:1]
+        for size in BATCH_SIZES:
+            plan = dense_plan(layer.shape, size)
+            shrunk = dense_path.new_shrunk(layer, plan, x)
+            dense_path.shrink(self._kernels, plan, layer, nobody, x, shrunk)
+            dense_path.expand(self._kernels, plan, layer, nobody, shrunk, out)
+        self.needs_compiling = False
+
+    def whole(self, tip: torch.Tensor, x: torch.Tensor) -> torch.Tensor | None:
+        """What `shrink` returned, from a view of its first element."""
+        if not self._token_slots.any_adapter or not len(x):
+            return None
+        row = self._shrunk_rows[dense_plan(self._layer.shape, len(x)).splits]
+        return tip.as_strided((len(x), *row.shape[1:]), row.stride())
+
+
+def _new_tip(handle: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return x.new_empty(1, dtype=torch.float32)
+
+
+def _shrink(handle: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """The result's size follows the plan. So a graph sees only a view of its first element."""
+    shrunk = _by_handle[handle.data_ptr()].shrink(x)
+    return _new_tip(handle, x) if shrunk is None else shrunk.as_strided((1,), (1,))
+
+
+def _expand(handle: torch.Tensor, tip: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> None:
+    context = _by_handle[handle.data_ptr()]
+    context.expand(context.whole(tip, x), x, out)
+
+
+_library = torch.library.Library("moelora", "FRAGMENT")
+for _schema, _real, _fake in (
+    ("shrink(Tensor handle, Tensor x) -> Tensor", _shrink, _new_tip),
+    # Inductor runs the producers in the order of the arguments: the shrink, then the GEMM.
+    # `x` is here to stay alive and unchanged until the side stream has read it.
+    ("expand(Tensor handle, Tensor tip, Tensor x, Tensor(a!) out) -> ()", _expand, lambda *_: None),
+):
+    _name = _library.define(_schema, tags=(torch.Tag.needs_exact_strides,))
+    _library.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"moelora::{_name}", _fake, lib=_library)
