@@ -4,6 +4,7 @@ import re
 
 import pytest
 from launching import announcements
+from linear_cases import KINDS, check_every_kind
 from offline import EngineError
 from parity import assert_matches_peft
 from server import serve
@@ -86,12 +87,17 @@ def test_interleaved_experts_with_biases(toys, start, mode):
         assert_matches_peft(engine, [*cases, toy.case("fused", LONG_PROMPT)])
 
 
-def test_tensor_parallel(toys, start):
-    toy = toys("qwen3_moe")
-    with start(toy, "torch", tensor_parallel_size=2) as engine:
+@pytest.mark.parametrize("is_fully_sharded", [False, True])
+def test_tensor_parallel(toys, start, is_fully_sharded):
+    toy, options = toys("qwen3_moe"), {"fully_sharded_loras": is_fully_sharded}
+    with start(toy, "torch", tensor_parallel_size=2, **options) as engine:
         assert len(engine.call("on_workers", "moe_layer_classes")) == 2
         engine.assert_moelora_serves()
         check_mixed_batch_and_swaps(engine, toy)
+        if is_fully_sharded:  # two ranks are at hand, so try the classes that this model lacks
+            whole = ("variable", "replicated", "router", "column, not parallel")
+            cut = [kind for kind in KINDS if not kind.startswith(whole)]
+            assert engine.call("on_workers", check_every_kind) == [cut, cut]
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])

@@ -1,0 +1,160 @@
+"""Our linear classes with no engine: against PEFT, under torch.compile and in CUDA graphs."""
+
+import re
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+from linear_cases import INPUTS, KINDS, LinearCase
+
+from moelora_kernels.paths import TORCH, TRITON
+from moelora_plugin.dense_rule import BATCH_SIZES
+from moelora_plugin.entry import apply_patches
+
+# As vLLM sets it.
+INDUCTOR_OPTIONS = {"enable_auto_functionalized_v2": False}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_rank(tmp_path_factory):
+    apply_patches("vllm")
+    from vllm import distributed
+    from vllm.config import VllmConfig, set_current_vllm_config
+
+    store = f"file://{tmp_path_factory.mktemp('rank') / 'store'}"
+    with set_current_vllm_config(VllmConfig()), torch.no_grad():
+        distributed.init_distributed_environment(1, 0, store, 0, "gloo")
+        distributed.initialize_model_parallel(backend="gloo")
+        yield
+        distributed.destroy_model_parallel()
+        distributed.destroy_distributed_environment()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_class_matches_peft(device, kind):
+    case = LinearCase(kind, TRITON, device)
+    x = case.batch(24)
+    out, _ = case.layer(x)
+    assert out.dtype == case.base(x)[0].dtype
+    case.check(out, x)
+
+
+@pytest.mark.parametrize("layout", ["3d", "window", "transposed"])
+def test_inputs_in_other_layouts(device, layout):
+    case = LinearCase("qkv", TRITON, device)
+    x = case.batch(12)
+    given = {
+        "3d": x[None],
+        "window": torch.cat([x, x], 1)[:, INPUTS:],
+        "transposed": x.T.contiguous().T,
+    }[layout]
+    out, _ = case.layer(given)
+    assert out.shape[:-1] == given.shape[:-1]
+    case.check(out.view(len(x), -1), x)
+
+
+def test_a_batch_with_no_adapter_launches_nothing():
+    case = LinearCase("qkv", None)  # with no kernels to launch
+    case.context.needs_compiling = False
+    x = case.batch(5, slots=[-1])
+    assert torch.equal(case.layer(x)[0], case.base(x)[0])
+
+
+def test_the_first_call_launches_every_plan_and_changes_nothing(device):
+    from moelora_kernels import dense
+    from moelora_plugin.dense_rule import dense_plan
+
+    case = LinearCase("qkv", TRITON, device)
+    case.context.needs_compiling, x = True, case.batch(8)
+    with mock.patch.object(dense, "expand_tokens", wraps=dense.expand_tokens) as launch:
+        for _ in range(2):
+            case.check(case.layer(x)[0], x)
+    plans = [dense_plan(case.slicing.shard.shape, size) for size in (*BATCH_SIZES, 8, 8)]
+    assert [call.args[-1] for call in launch.call_args_list] == plans
+
+
+def test_the_expand_does_not_trust_a_shrink_of_another_copy(device):
+    case = LinearCase("qkv", TRITON, device)
+    x, handle = case.batch(8), case.context.handle
+    overwritten = torch.zeros_like(x)
+    tip, (out, _) = torch.ops.moelora.shrink(handle, overwritten), case.base(x)
+    torch.ops.moelora.expand(handle, tip, x, out)
+    case.check(out, x)
+
+
+@pytest.mark.parametrize("reason", ["mla", "tower", "batch invariance"])
+def test_the_host_keeps_some_layers(monkeypatch, reason):
+    from vllm import envs
+    from vllm.config.lora import LoRAConfig
+    from vllm.lora.utils import from_layer
+
+    from moelora_patches.vllm.dense_layers import keep_stock
+
+    base = LinearCase("column", TORCH).base
+    if reason == "mla":
+        base.is_mla_kv_b_proj = True
+    elif reason == "tower":
+        keep_stock(base)
+    else:
+        monkeypatch.setitem(vars(envs), "VLLM_BATCH_INVARIANT", True)
+    layer = from_layer(base, 1, LoRAConfig(lora_dtype=torch.float16), [])
+    assert type(layer).__module__.startswith("vllm.lora.")
+
+
+def compiled(case, x):
+    """The layer's one graph, between other ops as in a model, and the code that Inductor wrote."""
+    from torch._inductor.utils import run_and_get_code
+
+    def forward(layer, x):
+        return layer(x.neg())[0].neg()
+
+    torch.compiler.reset()
+    function = torch.compile(forward, fullgraph=True, options=INDUCTOR_OPTIONS)
+    torch._dynamo.mark_dynamic(x, x.ndim - 2)
+    _, (code,) = run_and_get_code(function, case.layer, x)
+    return lambda x, layer=case.layer: -function(layer, -x), code
+
+
+@pytest.mark.parametrize("dimensions", [2, 3])
+def test_one_compiled_graph_serves_every_batch_and_every_like_layer(device, dimensions):
+    if device.type == "cpu" and not shutil.which("g++"):
+        pytest.skip("Inductor needs a C++ compiler")
+    kernels, tokens = TRITON if device.type == "cuda" else TORCH, BATCH_SIZES[1] + 1
+    first, second = (LinearCase("qkv", kernels, device, max_tokens=tokens) for _ in range(2))
+
+    def shaped(x):
+        return x if dimensions == 2 else x[None]
+
+    function, code = compiled(first, shaped(first.batch(8, slots=[-1])))
+    steps = re.findall(r"^ +(?:\w+ = )?([\w.]+)\(.*buf", code[code.index("def call") :], re.M)
+    steps = [step for step in steps if not re.match("assert|reinterpret", step)]
+    expected = ("fused.*neg", "moelora.shrink", "mm$", "moelora.expand", "fused.*neg")
+    assert len(steps) == len(expected) and all(map(re.search, expected, steps)), code
+
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for case, count, slots in (
+            (first, 8, (0, 1, 2, -1)),
+            (second, BATCH_SIZES[0] + 1, (2, 0)),
+            (first, tokens, (1, -1)),
+            (first, 3, (-1,)),
+        ):
+            x = case.batch(count, slots)
+            case.check(function(shaped(x), case.layer).view(count, -1), x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [8, BATCH_SIZES[0] + 1])
+@pytest.mark.parametrize("kind", ["qkv", "row", "router"])
+def test_a_cuda_graph_follows_the_batch(kind, tokens):
+    case = LinearCase(kind, TRITON, "cuda", max_tokens=tokens)
+    x = case.batch(tokens, slots=[0])
+    # The host runs its routers uncompiled.
+    function = (lambda x: case.layer(x)[0]) if kind == "router" else compiled(case, x)[0]
+    function(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = function(x)
+    for slots in ((0, 1, 2, -1), (2, 1), (-1,)):
+        x.copy_(case.batch(tokens, slots))
+        graph.replay()
+        case.check(out, x)
