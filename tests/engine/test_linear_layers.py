@@ -12,8 +12,8 @@ from moelora_kernels.paths import TORCH, TRITON
 from moelora_plugin.dense_rule import BATCH_SIZES
 from moelora_plugin.entry import apply_patches
 
-# As vLLM sets it.
-INDUCTOR_OPTIONS = {"enable_auto_functionalized_v2": False}
+# The first as vLLM sets it. The cache would hide a change to an op's tags.
+INDUCTOR_OPTIONS = {"enable_auto_functionalized_v2": False, "fx_graph_cache": False}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -131,6 +131,9 @@ def test_one_compiled_graph_serves_every_batch_and_every_like_layer(device, dime
     steps = [step for step in steps if not re.match("assert|reinterpret", step)]
     expected = ("fused.*neg", "moelora.shrink", "mm$", "moelora.expand", "fused.*neg")
     assert len(steps) == len(expected) and all(map(re.search, expected, steps)), code
+    inputs = [re.search(rf"{op}\(.*", code)[0] for op in ("shrink.default", "expand.default")]
+    (x_buffer,) = re.findall(r"buf\d+", inputs[0])
+    assert x_buffer in inputs[1], "x must live until the expand has joined the side stream"
 
     with torch.compiler.set_stance("fail_on_recompile"):
         for case, count, slots in (

@@ -60,17 +60,15 @@ class PooledLinear(BaseLinearLayerWithLoRA):
         self._context, self._handle = context, context.handle
 
     def apply(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
-        if rows.stride(1) != 1:
-            rows = rows.contiguous()
         if torch.compiler.is_compiling():
-            tip = torch.ops.moelora.shrink(self._handle, rows)
+            tip = torch.ops.moelora.shrink(self._handle, x)
+            # Inductor can miscompile a write to a window of columns, as padded GEMMs return.
             out = super().apply(x, bias).contiguous()
-            torch.ops.moelora.expand(self._handle, tip, rows, out)
+            torch.ops.moelora.expand(self._handle, tip, x, out)
         else:  # spares the dispatcher's time
-            shrunk = self._context.shrink(rows)
-            out = super().apply(x, bias).contiguous()
-            self._context.expand(shrunk, rows, out)
+            shrunk = self._context.shrink(x)
+            out = super().apply(x, bias)
+            self._context.expand(shrunk, x, out)
         return out
 
     def _apply_lora_to_output(self, x: torch.Tensor, output: torch.Tensor) -> torch.Tensor:

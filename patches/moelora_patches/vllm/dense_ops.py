@@ -20,6 +20,12 @@ from moelora_plugin.token_slots import TokenSlots
 _by_handle: "weakref.WeakValueDictionary[int, DenseContext]" = weakref.WeakValueDictionary()
 
 
+def _rows(tensor: torch.Tensor) -> torch.Tensor:
+    """As the kernels take it. A copy only in an unusual layout."""
+    rows = tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
+    return rows if rows.stride(1) == 1 else rows.clone(memory_format=torch.contiguous_format)
+
+
 def _window(rows: torch.Tensor, first: int, columns: int) -> torch.Tensor:
     return rows if rows.shape[1] == columns else rows.narrow(1, first, columns)
 
@@ -40,39 +46,43 @@ class DenseContext:
         self.handle = torch.zeros(1, device=layer.arena.device)
         _by_handle[self.handle.data_ptr()] = self
 
-    def shrink(self, x: torch.Tensor) -> torch.Tensor | None:
-        if not self._token_slots.any_adapter or not len(x):
+    def _tokens(self, x: torch.Tensor) -> int:
+        """0 for a batch with no adapter."""
+        return x.numel() // x.shape[-1] if self._token_slots.any_adapter else 0
+
+    def shrink(self, x: torch.Tensor, into: torch.Tensor | None = None) -> torch.Tensor | None:
+        if not (tokens := self._tokens(x)):
             return None
-        shrunk = dense_path.new_shrunk(self._layer, dense_plan(self._layer.shape, len(x)), x)
-        self._shrink_into(shrunk, x)
+        layer, rows, self._shrunk_from = self._layer, _rows(x), x.data_ptr()
+        plan, groups = dense_plan(layer.shape, tokens), self._token_slots.groups
+        shrunk = dense_path.new_shrunk(layer, plan, rows) if into is None else into
+        dense_path.shrink(self._kernels, plan, layer, groups, self._own_inputs(rows), shrunk)
+        if plan.overlap and rows.data_ptr() != self._shrunk_from:
+            join(x.device)  # before the copy is freed
         return shrunk
 
-    def _shrink_into(self, shrunk: torch.Tensor, x: torch.Tensor) -> None:
-        layer, self._shrunk_from = self._layer, x.data_ptr()
-        plan, groups = dense_plan(layer.shape, len(x)), self._token_slots.groups
-        dense_path.shrink(self._kernels, plan, layer, groups, self._inputs(x), shrunk)
-
     def expand(self, shrunk: torch.Tensor | None, x: torch.Tensor, out: torch.Tensor) -> None:
-        if self.needs_compiling and len(x):
-            self._compile(x, out)
+        if self.needs_compiling and x.numel():
+            self._compile(_rows(x), _rows(out))
         if shrunk is None:
             return
         if x.data_ptr() != self._shrunk_from:
             # The compiler gave each op its own copy of x, and may have reused the first too early.
-            self._shrink_into(shrunk, x)
-        layer = self._layer
-        plan, groups = dense_plan(layer.shape, len(x)), self._token_slots.groups
+            self.shrink(x, into=shrunk)
+        layer, rows = self._layer, _rows(out)
+        plan, groups = dense_plan(layer.shape, len(shrunk)), self._token_slots.groups
         if self._slicing.is_reduced:
             if plan.overlap:
                 join(x.device)
             shrunk = tensor_model_parallel_all_reduce(shrunk)
-        dense_path.expand(self._kernels, plan, layer, groups, shrunk, self._own_outputs(out))
+        dense_path.expand(self._kernels, plan, layer, groups, shrunk, self._own_outputs(rows))
+        if rows.data_ptr() != out.data_ptr():
+            out.copy_(rows.view_as(out))
 
-    def _inputs(self, x: torch.Tensor) -> torch.Tensor:
-        return _window(x, self._slicing.first_input, self._layer.shape.inputs)
+    def _own_inputs(self, rows: torch.Tensor) -> torch.Tensor:
+        return _window(rows, self._slicing.first_input, self._layer.shape.inputs)
 
-    def _own_outputs(self, out: torch.Tensor) -> torch.Tensor:
-        rows = out if out.ndim == 2 else out.view(-1, out.shape[-1])
+    def _own_outputs(self, rows: torch.Tensor) -> torch.Tensor:
         return _window(rows, self._slicing.first_output, self._outputs)
 
     def _compile(self, x: torch.Tensor, out: torch.Tensor) -> None:
@@ -82,7 +92,7 @@ class DenseContext:
         """
         layer, groups = self._layer, self._token_slots.groups
         nobody = TokenGroups(groups.tokens, torch.zeros_like(groups.bounds))
-        x, out = self._inputs(x)[:1], self._own_outputs(out)[:1]
+        x, out = self._own_inputs(x)[:1], self._own_outputs(out)[:1]
         for size in BATCH_SIZES:
             plan = dense_plan(layer.shape, size)
             shrunk = dense_path.new_shrunk(layer, plan, x)
@@ -92,10 +102,10 @@ class DenseContext:
 
     def whole(self, tip: torch.Tensor, x: torch.Tensor) -> torch.Tensor | None:
         """What `shrink` returned, from a view of its first element."""
-        if not self._token_slots.any_adapter or not len(x):
+        if not (tokens := self._tokens(x)):
             return None
-        row = self._shrunk_rows[dense_plan(self._layer.shape, len(x)).splits]
-        return tip.as_strided((len(x), *row.shape[1:]), row.stride())
+        row = self._shrunk_rows[dense_plan(self._layer.shape, tokens).splits]
+        return tip.as_strided((tokens, *row.shape[1:]), row.stride())
 
 
 def _new_tip(handle: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
@@ -120,6 +130,7 @@ for _schema, _real, _fake in (
     # `x` is here to stay alive and unchanged until the side stream has read it.
     ("expand(Tensor handle, Tensor tip, Tensor x, Tensor(a!) out) -> ()", _expand, lambda *_: None),
 ):
-    _name = _library.define(_schema, tags=(torch.Tag.needs_exact_strides,))
+    # Under any other tag, Inductor writes the shrink a second x, and frees it at once.
+    _name = _library.define(_schema, tags=(torch.Tag.flexible_layout,))
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"moelora::{_name}", _fake, lib=_library)
