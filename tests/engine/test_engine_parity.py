@@ -4,7 +4,6 @@ import re
 
 import pytest
 from launching import announcements
-from offline import EngineError
 from parity import assert_matches_peft
 from server import serve
 
@@ -102,15 +101,6 @@ def test_all_linear_has_a_router_and_a_doubled_gate_up(toys, family):
     experts = len(weights[f"{layer}.gate.lora_B.default.weight"])
     assert len(weights[f"{layer}.experts.base_layer.lora_A.default.weight"]) == experts * 32
     assert len(weights[f"{layer}.experts.lora_A.default.weight"]) == experts * 16
-
-
-@pytest.mark.gpu
-def test_a_quantised_base_is_refused_by_name(toys, start):
-    with (
-        pytest.raises(EngineError, match=r"SetupError.*quantised.*Fp8"),
-        start(toys("qwen3_moe"), "gpu", quantization="fp8", dtype="bfloat16"),
-    ):
-        pass
 
 
 def lora_weights(toy, adapter):

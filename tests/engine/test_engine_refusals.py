@@ -46,9 +46,9 @@ class TestWhatOnlyGpusStartWith:
         with refused(f"expert LoRA under {name}"):
             engine.call("on_workers", worker_probes.wrap_again_with_parallelism, field, value)
 
-    def test_quantised_experts(self, engine):
-        with refused(r"LoRA on quantised experts \(fp8, Fp8MoEMethod\)"):
-            engine.call("on_workers", worker_probes.wrap_again_with_fp8_experts)
+    def test_int8_activations(self, engine):
+        with refused("torch.int8 weights with torch.int8 activations on TritonExperts"):
+            engine.call("on_workers", worker_probes.wrap_again_with_int8_experts)
 
     def test_another_experts_backend(self, engine):
         with refused("the experts backend BatchedTritonExperts"):

@@ -36,12 +36,14 @@ def wrap_again_with_parallelism(worker, field, value):
         _wrap_again(layer)
 
 
-def wrap_again_with_fp8_experts(worker):
-    from vllm.model_executor.layers.quantization.fp8 import Fp8Config, Fp8MoEMethod
+def wrap_again_with_int8_experts(worker):
+    import torch
+    from vllm.model_executor.layers.fused_moe.config import int8_w8a8_moe_quant_config
 
-    # Its constructor looks for a GPU kernel.
-    method = Fp8MoEMethod.__new__(Fp8MoEMethod)
-    _wrap_again(_moe_layers(worker)[0], quant_method=method, quant_config=Fp8Config())
+    layer, scale = _moe_layers(worker)[0], torch.ones(1)
+    config = int8_w8a8_moe_quant_config(scale, scale, None, None)
+    with mock.patch.object(layer._moe_kernel.fused_experts, "quant_config", config):
+        _wrap_again(layer)
 
 
 def wrap_again_with_batched_experts(worker):
@@ -52,9 +54,18 @@ def wrap_again_with_batched_experts(worker):
         _wrap_again(layer)
 
 
-def _wrap_again(layer, **changes):
-    """Offers our layer class the real MoE runner again, with `changes` to its routed experts."""
+def _wrap_again(layer):
+    """Offers our layer class the real MoE runner again."""
     routed = layer.base_layer.routed_experts
     as_before_wrapping = {"quant_method": routed.quant_method.old_quant_method}
-    with mock.patch.dict(vars(routed), as_before_wrapping | changes):
+    with mock.patch.dict(vars(routed), as_before_wrapping):
         type(layer)(layer.base_layer)
+
+
+def experts_backends(worker):
+    """Of each layer: the host's backend, and the weights, hidden size and width that we see."""
+    return {
+        (type(layer._moe_kernel.fused_experts).__name__, shape.weights, shape.hidden, shape.width)
+        for layer in _moe_layers(worker)
+        for shape in [layer.shape]
+    }

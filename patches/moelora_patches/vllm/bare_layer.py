@@ -6,9 +6,7 @@ from vllm.model_executor.layers.fused_moe.config import (
     FusedMoEConfig,
     FusedMoEParallelConfig,
     RoutingMethodType,
-    biased_moe_quant_config,
 )
-from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
     MoEPrepareAndFinalizeNoDPEPModular,
@@ -16,10 +14,14 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
 from vllm.v1.worker.workspace import init_workspace_manager, is_workspace_manager_initialized
 
 from moelora_kernels.layer import BaseWeights, Routing
+from moelora_patches.vllm.host_weights import HostWeights
 
 
 class BareLayer:
-    """Serves the base weights until `experts` is given a LoRA context, stock or ours."""
+    """Serves the base weights until `experts` is given a LoRA context, stock or ours.
+
+    With `quantised`, it runs those weights, and `base` gives only the sizes and the dtype.
+    """
 
     def __init__(
         self,
@@ -28,6 +30,7 @@ class BareLayer:
         activation: str,
         *,
         weight_on_input: bool = False,
+        quantised: HostWeights | None = None,
         **config: float,
     ) -> None:
         experts, hidden, width = base.down.shape
@@ -50,23 +53,22 @@ class BareLayer:
             **config,
         )
         moe_config.activation = self.activation = MoEActivation.from_str(activation)
-        self.experts = TritonExperts(
-            moe_config, biased_moe_quant_config(base.gate_up_bias, base.down_bias)
-        )
+        self.weights = quantised or HostWeights.plain(base)
+        self.experts = self.weights.backend(moe_config, self.weights.config)
         self._kernel = FusedMoEKernel(MoEPrepareAndFinalizeNoDPEPModular(), self.experts)
-        self._base, self._weight_on_input = base, weight_on_input
+        self._weight_on_input = weight_on_input
 
     def __call__(
         self, x: torch.Tensor, routing: Routing, expert_map: torch.Tensor | None = None
     ) -> torch.Tensor:
         return self._kernel.apply(
             hidden_states=x,
-            w1=self._base.gate_up,
-            w2=self._base.down,
+            w1=self.weights.gate_up,
+            w2=self.weights.down,
             topk_weights=routing.weights,
             topk_ids=routing.experts,
             activation=self.activation,
-            global_num_experts=len(self._base.down if expert_map is None else expert_map),
+            global_num_experts=len(self.weights.down if expert_map is None else expert_map),
             expert_map=expert_map,
             apply_router_weight_on_input=self._weight_on_input,
         )

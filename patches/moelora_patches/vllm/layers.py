@@ -9,11 +9,13 @@ from torch import nn
 from vllm.lora import layers as stock
 
 from moelora_kernels.layer import BaseWeights, LayerShape
+from moelora_patches.vllm.backends import padded_sizes, readable_weights, weight_kind
 from moelora_patches.vllm.stages import ExpertContext
 from moelora_patches.vllm.support import check_supported, describe_activation
 from moelora_plugin.adapters.canonical import ExpertGeometry
 from moelora_plugin.adapters.packing import LayerShard
 
+_MXFP4_BLOCK = 32
 _NO_SLOT_WEIGHTS = "moelora's pool holds expert adapters. Load them through the LoRA manager."
 
 
@@ -26,17 +28,20 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
         self, max_loras: int, lora_config: Any, model_config: Any = None
     ) -> None:
         routed, config = self.base_layer.routed_experts, self.moe_config
-        experts, hidden, width = routed.w2_weight.shape
-        host_experts = self._moe_kernel.fused_experts
+        host_experts, experts = self._moe_kernel.fused_experts, len(routed.w2_weight)
+        hidden, width = padded_sizes(host_experts, routed.w13_weight, routed.w2_weight)
+        weights = weight_kind(host_experts)
+        assert weights is not None  # or __init__ would have refused
         activation = describe_activation(routed.activation, host_experts.activation_config)
         self.shape = LayerShape(
             experts,
             config.experts_per_token,
             hidden,
             width,
-            routed.w2_weight.dtype,
+            routed.w2_weight.dtype if weights == "plain" else config.in_dtype,
             activation,
             routed.apply_router_weight_on_input,
+            weights,
         )
         stride = config.intermediate_size_per_partition_unpadded
         self.geometry = ExpertGeometry(
@@ -46,6 +51,9 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
             activation,
             family=getattr(model_config, "model_type", ""),
         )
+        if self.geometry.family == "gpt_oss" and host_experts.quant_config.use_mxfp4_w4a16:
+            # Its loader gives each rank whole blocks, and the last rank what is left.
+            stride = -(-stride // _MXFP4_BLOCK) * _MXFP4_BLOCK
         places = range(experts) if routed.expert_map is None else routed.expert_map.tolist()
         self.shard = LayerShard(
             experts,
@@ -57,9 +65,11 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
         )
 
     @property
-    def base_weights(self) -> BaseWeights:
-        routed, experts = self.base_layer.routed_experts, self._moe_kernel.fused_experts
-        return BaseWeights(routed.w13_weight, routed.w2_weight, experts.w1_bias, experts.w2_bias)
+    def base_weights(self) -> BaseWeights | None:
+        if self.shape.weights == "packed":
+            return None
+        routed = self.base_layer.routed_experts
+        return readable_weights(self._moe_kernel.fused_experts, routed.w13_weight, routed.w2_weight)
 
     def set_mapping(self, punica_wrapper: Any) -> None:
         self.punica_wrapper = punica_wrapper

@@ -1,4 +1,4 @@
-"""Decorators for the `apply`, `activation` and `moe_sum` of vLLM's TritonExperts.
+"""Decorators for the `apply`, `activation` and `moe_sum` of vLLM's experts backends.
 
 They act only on experts whose LoRA context is ours, and pass all others through.
 """
@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from moelora_kernels.layer import BaseWeights, LoraLayer, Routing
-from moelora_kernels.paths import Kernels, StagedPass, begin_stages, run_fused
+from moelora_kernels.layer import Fp8Rows, LoraLayer, Routing
+from moelora_kernels.paths import Kernels, begin_stages, run_fused
 from moelora_kernels.tiles import FusedPlan, Plan
 from moelora_patches.patching import HostMethod
+from moelora_patches.vllm.backends import readable_weights
 from moelora_plugin.plans import PlanTable
 from moelora_plugin.token_slots import TokenSlots
 
@@ -26,6 +27,7 @@ class ExpertContext:
     plans: PlanTable | dict[int, Plan]  # by token count
     kernels: Kernels
     original_hidden_states: torch.Tensor | None = None  # the host writes this
+    aux_stream: None = None  # the host reads this
 
 
 def _routing(context: ExpertContext, call: dict[str, Any]) -> Routing:
@@ -36,6 +38,16 @@ def _routing(context: ExpertContext, call: dict[str, Any]) -> Routing:
     return Routing(experts.contiguous(), weights.contiguous(), context.token_slots.slots)
 
 
+def _unquantised_input(context: ExpertContext, call: dict[str, Any]) -> torch.Tensor:
+    shape = context.layer.shape
+    if shape.weights != "fp8":
+        return call["hidden_states"].contiguous()
+    if (x := context.original_hidden_states) is None:
+        raise RuntimeError("vLLM did not keep the unquantised input that the adapters need.")
+    # The host keeps its input from before it applies the router weight.
+    return (x * call["topk_weights"].to(x.dtype) if shape.weight_on_input else x).contiguous()
+
+
 def _scratch(workspace: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     return workspace.view(-1)[: rows * columns].view(rows, columns)
 
@@ -44,25 +56,31 @@ def _apply_fused(
     experts: Any, context: ExpertContext, plan: FusedPlan, call: dict[str, Any]
 ) -> None:
     routing, shape = _routing(context, call), context.layer.shape
+    quantised_x = None
+    if shape.weights == "fp8":
+        quantised_x = Fp8Rows(call["hidden_states"], torch.atleast_2d(call["a1q_scale"]))
     run_fused(
         context.kernels,
         plan,
         context.layer,
-        BaseWeights(call["w1"], call["w2"], experts.w1_bias, experts.w2_bias),
+        readable_weights(experts, call["w1"], call["w2"]),
         routing,
-        call["hidden_states"].contiguous(),
+        _unquantised_input(context, call),
         # The output may alias workspace13, so the rows that the sum reads go in the other.
         hidden=_scratch(call["workspace13"], routing.pairs, shape.width),
         rows=_scratch(call["workspace2"], routing.pairs, shape.hidden),
         out=call["output"],
+        quantised_x=quantised_x,
     )
 
 
 def decorate_apply(host_apply: HostMethod) -> HostMethod:
-    def run_host(experts: Any, stages: StagedPass | None, call: dict[str, Any]) -> None:
-        # With no context, the host runs its base path and makes no LoRA call of its own.
-        context, experts._lora_context = experts._lora_context, None
-        experts._moelora_stages = stages
+    def run_host(experts: Any, stages: Any, call: dict[str, Any]) -> None:
+        context, experts._moelora_stages = experts._lora_context, stages
+        # With no context the host runs its fastest path, but on block FP8 that has no
+        # activation stage.
+        if stages is None or context.layer.shape.weights != "fp8":
+            experts._lora_context = None
         try:
             host_apply(experts, **call)
         finally:
@@ -78,14 +96,18 @@ def decorate_apply(host_apply: HostMethod) -> HostMethod:
                 "This model drives its experts in a way that moelora cannot add LoRA to. "
                 "Serve it without --enable-lora."
             )
-        x = call["hidden_states"]
+        tokens, shape = len(call["hidden_states"]), context.layer.shape
         # The host captures separate CUDA graphs with and without adapters, so this may branch.
-        if not context.token_slots.any_adapter or len(x) == 0:
+        if not context.token_slots.any_adapter or tokens == 0:
             return run_host(experts, None, call)
-        plan = context.plans[len(x)]
+        plan = context.plans[tokens]
         if isinstance(plan, FusedPlan):
             return _apply_fused(experts, context, plan, call)
-        stages = begin_stages(context.kernels, plan, context.layer, _routing(context, call), x)
+        x, routing = _unquantised_input(context, call), _routing(context, call)
+        if shape.weights == "fp8" and call["expert_map"] is not None:
+            # We skip the rows of other ranks' experts, yet a tensor-wide scale spans them.
+            _scratch(call["workspace13"], routing.pairs, shape.width).zero_()
+        stages = begin_stages(context.kernels, plan, context.layer, routing, x)
         run_host(experts, stages, call)
         if not stages.finished:
             raise RuntimeError("vLLM skipped its moe_sum stage, which would drop the adapters.")
@@ -118,3 +140,13 @@ def decorate_moe_sum(host_moe_sum: HostMethod) -> HostMethod:
             stages.total(input, output)
 
     return moe_sum
+
+
+def decorate_stock_lora(host_lora: HostMethod) -> HostMethod:
+    @functools.wraps(host_lora)
+    def add_lora(experts: Any, lora_context: Any, **call: Any) -> Any:
+        if isinstance(lora_context, ExpertContext):
+            return None, None, None, None  # what the first call hands on to the second
+        return host_lora(experts, lora_context, **call)
+
+    return add_lora

@@ -3,12 +3,10 @@
 from typing import Any
 
 from vllm import envs
-from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
-    UnquantizedFusedMoEMethod,
-)
+from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
 
 from moelora_kernels.layer import GPT_OSS_SWIGLU, Activation
+from moelora_patches.vllm.backends import SERVED, weight_kind
 from moelora_plugin.errors import SetupError
 
 
@@ -18,21 +16,40 @@ def refusal(what: str, remedy: str) -> SetupError:
     )
 
 
+def check_backend(backend: type) -> None:
+    if backend not in SERVED:
+        raise refusal(
+            f"the experts backend {backend.__name__}",
+            "On an NVIDIA GPU, pass --moe-backend triton for unquantised or FP8 experts, "
+            "and --moe-backend marlin for others",
+        )
+
+
+def check_experts(experts: Any, weight_on_input: bool) -> None:
+    check_backend(type(experts))
+    if weight_kind(experts) is None:
+        config = experts.quant_config
+        raise refusal(
+            f"{config.weight_quant_dtype} weights with {config.quant_dtype} activations "
+            f"on {type(experts).__name__}",
+            "Serve an unquantised, FP8 (e4m3fn) or weight-only quantised model",
+        )
+    if weight_on_input and type(experts) is MarlinExperts:
+        raise refusal(
+            "MarlinExperts with the router weight on the input, where vLLM applies it twice",
+            "Serve an unquantised or FP8 model with --moe-backend triton",
+        )
+
+
 def check_supported(runner: Any) -> None:
     routed = runner.routed_experts
     method = routed.quant_method
-    if not isinstance(method, UnquantizedFusedMoEMethod):
-        scheme = routed.quant_config.get_name() if routed.quant_config else "unknown"
+    if method.moe_kernel is None:
         raise refusal(
-            f"LoRA on quantised experts ({scheme}, {type(method).__name__})",
-            "Serve the unquantised model",
+            f"experts that {type(method).__name__} runs without a modular kernel",
+            "Serve another quantisation of the model",
         )
-    backend = type(method.moe_kernel.fused_experts) if method.moe_kernel else method.experts_cls
-    if backend is not TritonExperts:
-        raise refusal(
-            f"the experts backend {getattr(backend, '__name__', backend)}",
-            "Use a device on which vLLM picks its Triton experts for LoRA",
-        )
+    check_experts(method.moe_kernel.fused_experts, routed.apply_router_weight_on_input)
     parallel = runner.moe_config.moe_parallel_config
     # Under these, the experts see other ranks' tokens, or change places while serving.
     for is_used, name in (

@@ -1,0 +1,102 @@
+"""Tiny checkpoints with quantised experts. Their reference models hold the dequantised weights."""
+
+import json
+from pathlib import Path
+
+import torch
+from parity import Toy
+from safetensors.torch import save_file
+from toy_models import LAYERS
+
+from moelora_plugin.bench.number_formats import round_to_fp8, round_to_mxfp4
+
+_GROUP = 32  # the toys' width is three of these, which Marlin pads to four
+_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+
+
+def _fp8(gate_up_or_down):
+    """One scale for gate and up together: the host would round them again to get one."""
+    values, scales, exact = round_to_fp8(gate_up_or_down[None], gate_up_or_down.shape)
+    return exact[0], lambda rows: {"weight": values[0, rows], "weight_scale": scales.view(())}
+
+
+def _int4(weight, *, is_awq):
+    from vllm.model_executor.layers.quantization.utils import quant_utils as host
+    from vllm.scalar_type import scalar_types
+
+    kind = scalar_types.uint4 if is_awq else scalar_types.uint4b8
+    exact, codes, scales, zeros = host.quantize_weights(weight.T.half(), kind, _GROUP, is_awq)
+
+    def tensors(rows):
+        own, own_scales = codes[:, rows], scales[:, rows]
+        if is_awq:
+            packed = host.awq_pack(own, 4, *own.shape)
+            packed_zeros = host.awq_pack(zeros[:, rows], 4, *own_scales.shape)
+        else:
+            packed = host.gptq_pack(own, 4, *own.shape)
+            packed_zeros = host.pack_cols(torch.full(own_scales.shape, 7), 4, *own_scales.shape)
+        return {"qweight": packed, "qzeros": packed_zeros, "scales": own_scales}
+
+    return exact.T, tensors
+
+
+def _per_expert(name, weights, quantise):
+    prefix, _, kind = name.rpartition(".")
+    projections = ("gate_proj", "up_proj") if kind == "gate_up_proj" else ("down_proj",)
+    rows = weights.shape[1] // len(projections)
+    for expert, weight in enumerate(weights):
+        exact, tensors = quantise(weight)
+        weight.copy_(exact)
+        for at, projection in enumerate(projections):
+            for part, tensor in tensors(slice(at * rows, (at + 1) * rows)).items():
+                yield f"{prefix}.{expert}.{projection}.{part}", tensor
+
+
+def _mxfp4(name, weights):
+    """GPT-OSS holds its weights transposed, and its checkpoints do not."""
+    values, scales, exact = round_to_mxfp4(weights.mT)
+    weights.copy_(exact.mT)
+    yield f"{name}_blocks", values.unflatten(2, (-1, 16))
+    yield f"{name}_scales", scales
+
+
+_SCHEMES = {
+    "fp8": (
+        lambda *named: _per_expert(*named, _fp8),
+        {
+            "activation_scheme": "dynamic",
+            "ignored_layers": [
+                f"model.layers.{layer}.{module}"
+                for layer in range(LAYERS)
+                for module in ("mlp.gate", *(f"self_attn.{one}" for one in _ATTENTION))
+            ],
+        },
+    ),
+    "awq": (
+        lambda *named: _per_expert(*named, lambda weight: _int4(weight, is_awq=True)),
+        {"bits": 4, "group_size": _GROUP, "zero_point": True, "version": "gemm"},
+    ),
+    "gptq": (
+        lambda *named: _per_expert(*named, lambda weight: _int4(weight, is_awq=False)),
+        {"bits": 4, "group_size": _GROUP, "desc_act": False, "sym": True},
+    ),
+    "mxfp4": (_mxfp4, {}),
+}
+
+
+def quantised_toy(family, scheme, dtype, folder):
+    """Only the experts are quantised, so that the reference needs no other rounding."""
+    toy, (quantise, settings) = Toy(family, folder), _SCHEMES[scheme]
+    saved = {}
+    for name, weight in toy.model(None).state_dict().items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            saved.update(quantise(name, weight))
+        else:
+            saved[name] = weight.to(dtype)
+            weight.copy_(saved[name])
+    copies = {name: t.clone(memory_format=torch.contiguous_format) for name, t in saved.items()}
+    save_file(copies, Path(toy.path, "model.safetensors"), metadata={"format": "pt"})
+    config = Path(toy.path, "config.json")
+    described = {"quantization_config": {"quant_method": scheme, **settings}}
+    config.write_text(json.dumps(json.loads(config.read_text()) | described))
+    return toy
