@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import TypeVar
 
-import torch
-
 from moelora_kernels.tiles import (
     FusedPlan,
     GemmTile,
     PairTile,
     Plan,
+    RowTile,
     ShrinkTile,
+    SortedPlan,
     StagedPlan,
     block_size,
 )
@@ -20,41 +20,33 @@ from moelora_plugin.plans import PlanQuery
 _Tile = TypeVar("_Tile", ShrinkTile, GemmTile)
 
 # From this many pairs for each expert, reading factors once for each pair costs more than a sort.
-_FUSED_FROM = 4
+_FUSED_FROM, _SORTED_FROM = 0.5, 32
 
-# By the rows of a tile: shrink and GEMM for gate_up, then for down.
-_FUSED_TILES = {
-    16: (
-        ShrinkTile(1, 8, 256, stages=3),
-        GemmTile(64, 128, stages=3, units=8),
-        ShrinkTile(2, 4, 256, stages=3),
-        GemmTile(64, 128, stages=3),
-    ),
-    32: (
-        ShrinkTile(1, 8, 256, stages=3),
-        GemmTile(64, 128, stages=3),
-        ShrinkTile(4, 2, 128, stages=3),
-        GemmTile(128, 128, stages=3),
-    ),
-    64: (
-        ShrinkTile(2, 4, 128, stages=3),
-        GemmTile(64, 64, stages=3),
-        ShrinkTile(4, 2, 64),
-        GemmTile(128, 64, stages=3),
-    ),
-    128: (
-        ShrinkTile(2, 2, 64),
-        GemmTile(128, 64, warps=8, group=8),
-        ShrinkTile(4, 2, 64),
-        GemmTile(256, 64, warps=8, group=8),
-    ),
+# By the rows of a tile: for gate_up, then for down.
+_SHRINKS = {
+    16: (ShrinkTile(1, 8, 128, stages=3), ShrinkTile(2, 4, 256)),
+    32: (ShrinkTile(1, 8, 256, stages=3), ShrinkTile(4, 2, 128, stages=3)),
+    64: (ShrinkTile(2, 4, 128, stages=3), ShrinkTile(4, 2, 64)),
+    128: (ShrinkTile(2, 2, 64), ShrinkTile(4, 2, 64)),
+}
+_GEMMS = {
+    16: (GemmTile(64, 128, stages=3), GemmTile(128, 128, stages=3)),
+    32: (GemmTile(64, 128, stages=3), GemmTile(128, 128, stages=3)),
+    64: (GemmTile(64, 64, stages=3), GemmTile(128, 64, stages=3)),
+    128: (GemmTile(128, 64, warps=8, group=8), GemmTile(256, 64, warps=8, group=8)),
+}
+_FP8_GEMMS = {
+    16: (GemmTile(32, 256, stages=3), GemmTile(128, 128, stages=3)),
+    32: (GemmTile(32, 256, stages=3), GemmTile(128, 128, stages=3)),
+    64: (GemmTile(64, 128, stages=3), GemmTile(128, 128, stages=3)),
+    128: (GemmTile(128, 128, warps=8, group=8), GemmTile(128, 128, stages=3, group=8)),
 }
 
 
 def staged_plan(query: PlanQuery) -> StagedPlan:
     shape = query.shape
     # A few pairs wait on latency, so they load a whole rank at once. More wait on bandwidth.
-    ranks = block_size(64, query.max_rank) if query.tokens * shape.top_k <= 16 else 16
+    ranks = block_size(64, query.max_rank) if query.pairs <= 16 else 16
     # Warps lie side by side along the columns where they can: sums across warps are slow.
     if shape.width > 4096:
         activate = PairTile(min(ranks, 32), 16384 // min(ranks, 32), warps=4)
@@ -69,11 +61,9 @@ def staged_plan(query: PlanQuery) -> StagedPlan:
     )
 
 
-def _fit_shared_memory(tile: _Tile, rows_per_step: int, query: PlanQuery) -> _Tile:
-    def needed(tile: _Tile) -> int:
-        return tile.stages * rows_per_step * tile.depth * query.shape.dtype.itemsize
-
-    while needed(tile) > query.card.shared_bytes - 1024 and tile.depth > 16:
+def _fit_shared_memory(tile: _Tile, bytes_per_depth: int, query: PlanQuery) -> _Tile:
+    limit = query.card.shared_bytes - 1024
+    while tile.stages * tile.depth * bytes_per_depth > limit and tile.depth > 32:
         if tile.stages > 3:
             tile = replace(tile, stages=tile.stages - 1)
         else:
@@ -81,50 +71,71 @@ def _fit_shared_memory(tile: _Tile, rows_per_step: int, query: PlanQuery) -> _Ti
     return tile
 
 
-def fused_plan(query: PlanQuery) -> FusedPlan:
-    shape, pairs = query.shape, query.tokens * query.shape.top_k
-    # Twice the mean, so that few experts need a second tile and a second read of their weights.
-    rows = block_size(128, 2 * pairs // shape.experts)
-    has_few_tiles = max(shape.experts, pairs // rows) < 32
+def _sort_block(query: PlanQuery) -> int:
+    return 1024 if query.pairs <= 2048 else 4096
 
-    def shrink(tile: ShrinkTile, targets: int, inputs: int) -> ShrinkTile:
-        if has_few_tiles:  # spread the units over more programs, each with long steps
-            tile = ShrinkTile(1, 8, 512 if rows == 16 else 256, stages=3, rows=32)
+
+def _shrink_tiles(query: PlanQuery, rows: int) -> tuple[ShrinkTile, ShrinkTile]:
+    shape, (gate_up, down) = query.shape, _SHRINKS[rows]
+    if rows == 128 and query.pairs < 512 * shape.experts:  # an adapter seldom fills half a tile
+        units = 1 if query.max_rank <= 16 else 2
+        gate_up = ShrinkTile(units, 8 // units, 64, rows=64)
+    if max(shape.experts, query.pairs // rows) < 32:  # few tiles: more programs, with long steps
+        gate_up = down = ShrinkTile(1, 8, 512 if rows == 16 else 256, stages=3, rows=32)
+
+    def fitted(tile: ShrinkTile, targets: int, inputs: int) -> ShrinkTile:
         programs = tile.programs * block_size(64, query.max_rank) // 16
         tile = replace(tile, programs=programs, depth=block_size(tile.depth, inputs))
-        return _fit_shared_memory(tile, min(rows, tile.rows) + 16 * tile.units * targets, query)
+        loaded = min(rows, tile.rows) + 16 * tile.units * targets
+        return _fit_shared_memory(tile, loaded * shape.dtype.itemsize, query)
 
-    def gemm(tile: GemmTile, targets: int, inputs: int, outputs: int) -> GemmTile:
+    return fitted(gate_up, shape.activation.inputs, shape.hidden), fitted(down, 1, shape.width)
+
+
+def sorted_plan(query: PlanQuery) -> SortedPlan:
+    shape, rows = query.shape, block_size(64, query.pairs // query.shape.experts)
+    shrink_gate_up, shrink_down = _shrink_tiles(query, rows)
+    activate, add_down = RowTile(32, 4), RowTile(block_size(64, shape.hidden), 4)
+    return SortedPlan(rows, _sort_block(query), shrink_gate_up, activate, shrink_down, add_down)
+
+
+def fused_plan(query: PlanQuery) -> FusedPlan:
+    shape, is_fp8 = query.shape, query.shape.weights == "fp8"
+    # Twice the mean, so that few experts need a second tile and a second read of their weights.
+    rows = block_size(128, 2 * query.pairs // shape.experts)
+
+    def fitted(tile: GemmTile, targets: int, inputs: int, outputs: int) -> GemmTile:
         tile = replace(
             tile,
             columns=block_size(tile.columns, outputs),
-            depth=block_size(tile.depth, inputs),
-            tma=query.card.has_tma and shape.alignment == 8,
+            depth=max(32, block_size(tile.depth, inputs)),
+            tma=query.may_use_tma,
         )
-        return _fit_shared_memory(tile, rows + tile.columns * targets, query)
+        itemsize = 1 if is_fp8 else shape.dtype.itemsize
+        return _fit_shared_memory(tile, (rows + tile.columns * targets) * itemsize, query)
 
-    shrink_gate_up, gate_up, shrink_down, down = _FUSED_TILES[rows]
-    if rows <= 32 and shape.width <= 512:  # too few K steps to fill a deep pipeline
-        down = GemmTile(128, 64, stages=3)
-    if rows == 128 and shape.width <= 1024:  # two programs on an SM hide each other's start
-        down = replace(down, columns=128, stages=3)
-    if rows == 128 and pairs < 512 * shape.experts:  # an adapter's rows seldom fill half a tile
-        units = 1 if query.max_rank <= 16 else 2
-        shrink_gate_up = ShrinkTile(units, 8 // units, 64, rows=64)
+    gate_up, down = (_FP8_GEMMS if is_fp8 else _GEMMS)[rows]
+    if shape.width <= 512 and not is_fp8:  # too few K steps to fill a deep pipeline
+        down = replace(down, columns=128, depth=64, warps=4, stages=3)
+    shrink_gate_up, shrink_down = _shrink_tiles(query, rows)
     return FusedPlan(
         rows=rows,
-        sort_block=1024 if pairs <= 2048 else 4096,
-        shrink_gate_up=shrink(shrink_gate_up, shape.activation.inputs, shape.hidden),
-        gate_up=gemm(gate_up, shape.activation.inputs, shape.hidden, shape.width),
-        shrink_down=shrink(shrink_down, 1, shape.width),
-        down=gemm(down, 1, shape.width, shape.hidden),
+        sort_block=_sort_block(query),
+        shrink_gate_up=shrink_gate_up,
+        gate_up=fitted(gate_up, shape.activation.inputs, shape.hidden, shape.width),
+        shrink_down=shrink_down,
+        down=fitted(down, 1, shape.width, shape.hidden),
     )
+
+
+BY_PATH = {"staged": staged_plan, "sorted": sorted_plan, "fused": fused_plan}
 
 
 @hookimpl(trylast=True)
 def moelora_kernel_plan(query: PlanQuery) -> Plan:
-    shape = query.shape
-    is_small = query.tokens * shape.top_k < _FUSED_FROM * shape.experts
-    if is_small or shape.weights != "plain" or shape.dtype not in (torch.bfloat16, torch.float16):
-        return staged_plan(query)
-    return fused_plan(query)
+    for_each_expert = query.pairs / query.shape.experts
+    if "fused" in query.paths:
+        return fused_plan(query) if for_each_expert >= _FUSED_FROM else staged_plan(query)
+    if "sorted" in query.paths and for_each_expert >= _SORTED_FROM:
+        return sorted_plan(query)
+    return staged_plan(query)

@@ -6,13 +6,16 @@ by then: the layer, the token count and the configured rank limit.
 
 import itertools
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from moelora_kernels.layer import LayerShape
-from moelora_kernels.tiles import Plan, StagedPlan
+from moelora_kernels.precompile import precompile
+from moelora_kernels.tiles import PATHS, Plan, path_name
 from moelora_plugin.registry import plugin_manager
 
 logger = logging.getLogger("vllm.moelora")  # the host's handlers, where there is a host
@@ -44,6 +47,23 @@ class PlanQuery:
     max_rank: int
     card: Card
 
+    @property
+    def pairs(self) -> int:
+        return self.tokens * self.shape.top_k
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """Those that can serve the layer."""
+        if self.shape.dtype not in (torch.bfloat16, torch.float16):
+            return ("staged",)
+        return ("staged", "sorted") if self.shape.weights == "packed" else tuple(PATHS)
+
+    @property
+    def may_use_tma(self) -> bool:
+        """TMA needs rows of whole 16 bytes."""
+        elements = 16 if self.shape.weights == "fp8" else 8
+        return self.card.has_tma and math.gcd(self.shape.hidden, self.shape.width) % elements == 0
+
 
 class PlanTable:
     def __init__(
@@ -58,6 +78,7 @@ class PlanTable:
         """A tuned plan that does not build, as under another Triton, gives way to the rule's."""
         from moelora_plugin.plan_rule import moelora_kernel_plan as rule
 
+        precompile(partial(compile_plan, plan) for plan in self.distinct())
         for plan in self.distinct():
             try:
                 compile_plan(plan)
@@ -82,8 +103,5 @@ class PlanTable:
 
     def describe(self) -> str:
         """Such as "staged to 32 tokens, fused to 8192 tokens"."""
-        runs = itertools.groupby(enumerate(self._plans), lambda p: isinstance(p[1], StagedPlan))
-        return ", ".join(
-            f"{'staged' if staged else 'fused'} to {1 << list(run)[-1][0]} tokens"
-            for staged, run in runs
-        )
+        runs = itertools.groupby(enumerate(self._plans), lambda entry: path_name(entry[1]))
+        return ", ".join(f"{name} to {1 << list(run)[-1][0]} tokens" for name, run in runs)

@@ -1,5 +1,7 @@
 """The fused path's two GEMMs over sorted rows, with adapters as extra K steps."""
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -212,17 +214,21 @@ def _launch_gemm(
     weights, bias = (base.down, base.down_bias) if down else (base.gate_up, base.gate_up_bias)
     scaling = scale_arguments(base, x, tile.depth, down=down)
     inputs = x.values if isinstance(x, Fp8Rows) else x
-    depth, columns = min(tile.depth, getattr(scaling["SCALING"], "depth", tile.depth)), out.shape[1]
+    columns = out.shape[1]
+    parts = weights.shape[1] // columns
+    if scaling["SCALING"] and scaling["SCALING"].depth < weights.shape[2]:
+        # A step must lie within a block, and its product needs registers beside the sum's.
+        depth = min(tile.depth, scaling["SCALING"].depth)
+        tile = replace(tile, depth=depth, columns=min(tile.columns, 128 // parts))
     heights = 2 if order.tile_rows == 128 else 1
     operands: list[object] = [inputs, inputs, weights]
     if tile.tma:
-        parts = weights.shape[1] // columns
         halves = 1 if activation.interleaved else parts
-        block = [1, halves, tile.columns * parts // halves, depth]
+        block = [1, halves, tile.columns * parts // halves, tile.depth]
         operands[2] = TensorDescriptor.from_tensor(weights.unflatten(1, (halves, -1)), block)
         if down:
             operands[:2] = (
-                TensorDescriptor.from_tensor(inputs, [order.tile_rows // share, depth])
+                TensorDescriptor.from_tensor(inputs, [order.tile_rows // share, tile.depth])
                 for share in (1, heights)
             )
     groups = triton.cdiv(len(order.tiles), tile.group)
@@ -251,7 +257,7 @@ def _launch_gemm(
         INTERLEAVED=activation.interleaved,
         ROWS=order.tile_rows,
         COLUMNS=tile.columns,
-        DEPTH=depth,
+        DEPTH=tile.depth,
         UNITS=tile.units,
         GROUP=tile.group,
         TMA=tile.tma,

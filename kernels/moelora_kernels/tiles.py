@@ -82,6 +82,11 @@ class SortedPlan:
 
 
 Plan = StagedPlan | SortedPlan | FusedPlan
+PATHS = {"staged": StagedPlan, "sorted": SortedPlan, "fused": FusedPlan}
+
+
+def path_name(plan: Plan) -> str:
+    return next(name for name, kind in PATHS.items() if isinstance(plan, kind))
 
 
 @dataclass(frozen=True)
