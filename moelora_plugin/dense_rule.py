@@ -2,7 +2,7 @@
 
 import functools
 
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 
 from moelora_kernels.dense_layer import DenseShape
 from moelora_kernels.tiles import DensePlan, ExpandTile, ShrinkTile, block_size
@@ -13,19 +13,16 @@ BATCH_SIZES = (128, 1024, 8192)
 
 @functools.cache
 def _plan(shape: DenseShape, size: int) -> DensePlan:
-    units = min(4, block_size(64, 16 * len(shape.outputs)) // 16)
+    units = block_size(64, 16 * len(shape.outputs)) // 16
     depth = block_size(256 // shape.dtype.itemsize, shape.inputs)
-    if size == BATCH_SIZES[0]:
-        splits, rows, columns = min(8, cdiv(shape.inputs, 512)), 16, 128
-    elif size == BATCH_SIZES[1]:
-        splits, rows, columns = min(4, cdiv(shape.inputs, 512)), 32, 128
-    else:
-        splits, rows, columns = 1, 32, 256
+    # Few tokens make few tiles, so the input is split to give the GPU enough programs.
+    splits = 1 if size == BATCH_SIZES[-1] else min(4, next_power_of_2(cdiv(shape.inputs, 512)))
+    is_small = size == BATCH_SIZES[0]
     return DensePlan(
-        ShrinkTile(units, 1, depth, stages=3, rows=rows),
+        ShrinkTile(units, 1, depth, stages=3, rows=16 if is_small else 32),
         splits,
-        ExpandTile(rows, block_size(columns, max(shape.outputs))),
-        overlap=size == BATCH_SIZES[0],
+        ExpandTile(16, block_size(128 if is_small else 256, max(shape.outputs))),
+        overlap=is_small,
     )
 
 

@@ -15,31 +15,42 @@ from moelora_kernels.tiles import (
     block_size,
 )
 from moelora_plugin.hookspecs import hookimpl
-from moelora_plugin.plans import PlanQuery
+from moelora_plugin.plans import H100, PlanQuery
 
 _Tile = TypeVar("_Tile", ShrinkTile, GemmTile)
 
+# Below this many pairs, the sort's latency costs more than the fused GEMMs gain. On FP8 with no
+# blocks they always win: the host rounds its activations in two more launches.
+_FUSED_FROM = {"plain": 32, "fp8": 0, "fp8_block": 32}
 # From this many pairs for each expert, reading factors once for each pair costs more than a sort.
-_FUSED_FROM, _SORTED_FROM = 0.5, 32
+_SORTED_FROM = 32
 
 # By the rows of a tile: for gate_up, then for down.
 _SHRINKS = {
-    16: (ShrinkTile(1, 8, 128, stages=3), ShrinkTile(2, 4, 256)),
+    16: (ShrinkTile(1, 8, 256, warps=2, stages=3), ShrinkTile(2, 4, 256)),
     32: (ShrinkTile(1, 8, 256, stages=3), ShrinkTile(4, 2, 128, stages=3)),
     64: (ShrinkTile(2, 4, 128, stages=3), ShrinkTile(4, 2, 64)),
     128: (ShrinkTile(2, 2, 64), ShrinkTile(4, 2, 64)),
 }
 _GEMMS = {
-    16: (GemmTile(64, 128, stages=3), GemmTile(128, 128, stages=3)),
-    32: (GemmTile(64, 128, stages=3), GemmTile(128, 128, stages=3)),
-    64: (GemmTile(64, 64, stages=3), GemmTile(128, 64, stages=3)),
-    128: (GemmTile(128, 64, warps=8, group=8), GemmTile(256, 64, warps=8, group=8)),
-}
-_FP8_GEMMS = {
-    16: (GemmTile(32, 256, stages=3), GemmTile(128, 128, stages=3)),
-    32: (GemmTile(32, 256, stages=3), GemmTile(128, 128, stages=3)),
-    64: (GemmTile(64, 128, stages=3), GemmTile(128, 128, stages=3)),
-    128: (GemmTile(128, 128, warps=8, group=8), GemmTile(128, 128, stages=3, group=8)),
+    "plain": {
+        16: (GemmTile(64, 128, stages=3), GemmTile(64, 128, stages=3)),
+        32: (GemmTile(64, 128, stages=3), GemmTile(128, 128, stages=3)),
+        64: (GemmTile(64, 64, stages=3), GemmTile(128, 64, stages=3)),
+        128: (GemmTile(128, 64, warps=8, group=8), GemmTile(256, 64, warps=8, group=8)),
+    },
+    "fp8": {
+        16: (GemmTile(32, 256, stages=3), GemmTile(128, 128, stages=3)),
+        32: (GemmTile(32, 256, stages=3), GemmTile(128, 128, stages=3)),
+        64: (GemmTile(64, 128, stages=3), GemmTile(128, 128, stages=3)),
+        128: (GemmTile(128, 128, warps=8, group=8), GemmTile(128, 128, stages=3, group=8)),
+    },
+    # Each step's product needs registers beside the sum's, which leaves room for 64 rows.
+    "fp8_block": {
+        16: (GemmTile(32, 128), GemmTile(128, 128, stages=3)),
+        32: (GemmTile(32, 128), GemmTile(128, 128, stages=3)),
+        64: (GemmTile(64, 128, stages=3, group=8), GemmTile(128, 128, stages=3, group=8)),
+    },
 }
 
 
@@ -77,6 +88,8 @@ def _sort_block(query: PlanQuery) -> int:
 
 def _shrink_tiles(query: PlanQuery, rows: int) -> tuple[ShrinkTile, ShrinkTile]:
     shape, (gate_up, down) = query.shape, _SHRINKS[rows]
+    if rows == 16 and query.pairs > 4 * shape.experts:  # more programs fit on an SM
+        gate_up = ShrinkTile(1, 8, 128, stages=3)
     if rows == 128 and query.pairs < 512 * shape.experts:  # an adapter seldom fills half a tile
         units = 1 if query.max_rank <= 16 else 2
         gate_up = ShrinkTile(units, 8 // units, 64, rows=64)
@@ -93,16 +106,23 @@ def _shrink_tiles(query: PlanQuery, rows: int) -> tuple[ShrinkTile, ShrinkTile]:
 
 
 def sorted_plan(query: PlanQuery) -> SortedPlan:
-    shape, rows = query.shape, block_size(64, query.pairs // query.shape.experts)
+    for_each_expert = query.pairs // query.shape.experts
+    if for_each_expert < 128:  # a tile meets many adapters, and there are few tiles
+        rows = 32
+        activate, add_down = RowTile(64, 4, stages=2, steps=1), RowTile(128, 4, stages=2, steps=1)
+    else:  # a tile meets one or two of eight adapters, and so takes the pipelined loop
+        rows = block_size(64, for_each_expert // 8)
+        activate, add_down = RowTile(max(32, rows), 4), RowTile(64, 4)
+        if query.card.shared_bytes < H100.shared_bytes:
+            activate = replace(activate, columns=32)
     shrink_gate_up, shrink_down = _shrink_tiles(query, rows)
-    activate, add_down = RowTile(32, 4), RowTile(block_size(64, shape.hidden), 4)
     return SortedPlan(rows, _sort_block(query), shrink_gate_up, activate, shrink_down, add_down)
 
 
 def fused_plan(query: PlanQuery) -> FusedPlan:
-    shape, is_fp8 = query.shape, query.shape.weights == "fp8"
+    shape, tiles = query.shape, _GEMMS[query.shape.weights]
     # Twice the mean, so that few experts need a second tile and a second read of their weights.
-    rows = block_size(128, 2 * query.pairs // shape.experts)
+    rows = block_size(max(tiles), 2 * query.pairs // shape.experts)
 
     def fitted(tile: GemmTile, targets: int, inputs: int, outputs: int) -> GemmTile:
         tile = replace(
@@ -111,11 +131,15 @@ def fused_plan(query: PlanQuery) -> FusedPlan:
             depth=max(32, block_size(tile.depth, inputs)),
             tma=query.may_use_tma,
         )
-        itemsize = 1 if is_fp8 else shape.dtype.itemsize
+        itemsize = 1 if shape.is_fp8 else shape.dtype.itemsize
         return _fit_shared_memory(tile, (rows + tile.columns * targets) * itemsize, query)
 
-    gate_up, down = (_FP8_GEMMS if is_fp8 else _GEMMS)[rows]
-    if shape.width <= 512 and not is_fp8:  # too few K steps to fill a deep pipeline
+    gate_up, down = tiles[rows]
+    # With few K steps, or few rows for each weight, two programs on an SM hide each other's start.
+    is_short = shape.width <= 512 or (
+        rows == 128 and shape.width <= 1024 and query.pairs < 256 * shape.experts
+    )
+    if is_short and not shape.is_fp8:
         down = replace(down, columns=128, depth=64, warps=4, stages=3)
     shrink_gate_up, shrink_down = _shrink_tiles(query, rows)
     return FusedPlan(
@@ -128,14 +152,11 @@ def fused_plan(query: PlanQuery) -> FusedPlan:
     )
 
 
-BY_PATH = {"staged": staged_plan, "sorted": sorted_plan, "fused": fused_plan}
-
-
 @hookimpl(trylast=True)
 def moelora_kernel_plan(query: PlanQuery) -> Plan:
-    for_each_expert = query.pairs / query.shape.experts
-    if "fused" in query.paths:
-        return fused_plan(query) if for_each_expert >= _FUSED_FROM else staged_plan(query)
-    if "sorted" in query.paths and for_each_expert >= _SORTED_FROM:
+    if query.may_fuse:
+        if query.pairs >= _FUSED_FROM[query.shape.weights]:
+            return fused_plan(query)
+    elif query.may_sort and query.pairs >= _SORTED_FROM * query.shape.experts:
         return sorted_plan(query)
     return staged_plan(query)

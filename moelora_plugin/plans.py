@@ -15,7 +15,7 @@ import torch
 
 from moelora_kernels.layer import LayerShape
 from moelora_kernels.precompile import precompile
-from moelora_kernels.tiles import PATHS, Plan, path_name
+from moelora_kernels.tiles import Plan
 from moelora_plugin.registry import plugin_manager
 
 logger = logging.getLogger("vllm.moelora")  # the host's handlers, where there is a host
@@ -52,16 +52,18 @@ class PlanQuery:
         return self.tokens * self.shape.top_k
 
     @property
-    def paths(self) -> tuple[str, ...]:
-        """Those that can serve the layer."""
-        if self.shape.dtype not in (torch.bfloat16, torch.float16):
-            return ("staged",)
-        return ("staged", "sorted") if self.shape.weights == "packed" else tuple(PATHS)
+    def may_sort(self) -> bool:
+        """Whether the kernels on sorted rows, which use tensor cores, take the dtype."""
+        return self.shape.dtype in (torch.bfloat16, torch.float16)
+
+    @property
+    def may_fuse(self) -> bool:
+        return self.may_sort and self.shape.weights != "packed"
 
     @property
     def may_use_tma(self) -> bool:
         """TMA needs rows of whole 16 bytes."""
-        elements = 16 if self.shape.weights == "fp8" else 8
+        elements = 16 if self.shape.is_fp8 else 8
         return self.card.has_tma and math.gcd(self.shape.hidden, self.shape.width) % elements == 0
 
 
@@ -103,5 +105,6 @@ class PlanTable:
 
     def describe(self) -> str:
         """Such as "staged to 32 tokens, fused to 8192 tokens"."""
-        runs = itertools.groupby(enumerate(self._plans), lambda entry: path_name(entry[1]))
+        paths = [type(plan).__name__.removesuffix("Plan").lower() for plan in self._plans]
+        runs = itertools.groupby(enumerate(paths), lambda entry: entry[1])
         return ", ".join(f"{name} to {1 << list(run)[-1][0]} tokens" for name, run in runs)

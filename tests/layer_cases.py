@@ -14,7 +14,12 @@ from moelora_plugin.adapters.packing import LayerShard, pack
 from moelora_plugin.pool import Pool
 
 FP8_TOLERANCE = 0.07  # both GEMMs round their inputs to three bits, which the reference does not
-FP8_BLOCKS = {"tensor": (2**30, 2**30), "channel": (1, 2**30), "block": (128, 128)}
+FP8_BLOCKS = {
+    "tensor": (2**30, 2**30),
+    "channel": (1, 2**30),
+    "block": (32, 32),
+    "narrow": (16, 32),
+}
 
 
 def uneven(weights):

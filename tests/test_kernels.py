@@ -112,9 +112,8 @@ def test_skewed_routing_spans_tiles_and_leaves_experts_idle(device, plan, name):
 @pytest.mark.parametrize("plan", [FUSED, FUSED_TMA], ids=["pointers", "tma"])
 @pytest.mark.parametrize("scales", FP8_BLOCKS)
 def test_fp8_weights_on_the_fused_path(device, plan, scales):
-    case = Case.make(small_shape(device, experts=3, hidden=80, width=48), MIXED, device)
-    block = (16, 32) if scales == "block" else FP8_BLOCKS[scales]
-    check_both(case.in_fp8(block), plan, 12, padding=1)
+    case = Case.make(small_shape(device, experts=3, hidden=80, width=64), MIXED, device)
+    check_both(case.in_fp8(FP8_BLOCKS[scales]), plan, 12, padding=1)
 
 
 @each_path
@@ -154,9 +153,10 @@ def test_a_released_slot_is_base(device, plan):
     assert relative_error(case.reference(x, routing), base) > 0.1
 
 
-def test_sort_is_stable_and_tiles_cover_each_row_once(device):
+@pytest.mark.parametrize("tokens", [13, 150])
+def test_sort_is_stable_and_tiles_cover_each_row_once(device, tokens):
     case = Case.make(small_shape(device), MIXED * 4, device)
-    _, routing = case.batch(150, skew=1.0, padding=9)
+    _, routing = case.batch(tokens, skew=1.0, padding=3)
     routing.experts[0] = 2  # the same expert twice, as a warm-up batch may have
     order = sort.sort_pairs(case.layer, routing, 16, 128)
     twin = sorted_torch.sort_pairs(case.layer, routing, 16, 128)

@@ -42,6 +42,21 @@ def _find_tile(
     return slot.to(tl.int32), first_place.to(tl.int32), end_place.to(tl.int32)
 
 
+@triton.jit
+def _prefetch(first: tl.tensor, elements: tl.tensor) -> None:
+    """Into the L2 cache, on Hopper or later. `first` and the size are multiples of 16 bytes."""
+    size = elements * (first.dtype.element_ty.primitive_bitwidth // 8)
+    tl.inline_asm_elementwise(
+        """{ .reg .pred one; elect.sync _|one, 0xffffffff;
+        @one cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }""",
+        "=r,l,r",
+        [first.to(tl.int64), size],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
 @triton.jit(do_not_specialize=["count"])
 def _shrink_tokens(
     x: tl.tensor,
@@ -57,6 +72,8 @@ def _shrink_tokens(
     KEYS: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
     K: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    PREFETCH: tl.constexpr,
     SLICES: tl.constexpr,
     MAX_RANK: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -79,7 +96,13 @@ def _shrink_tokens(
     SPAN: tl.constexpr = (K + SPLITS * DEPTH - 1) // (SPLITS * DEPTH) * DEPTH
     lanes = 0  # every slice's ranks, one after the other
     for part in tl.static_range(SLICES):
-        lanes += load_rank(find_entry(table, slot, 0, part, SLOT_STRIDE), True)
+        own_entry = find_entry(table, slot, 0, part, SLOT_STRIDE)
+        own_rank = load_rank(own_entry, True)
+        lanes += own_rank
+        if PREFETCH and CHAINED:  # the expand waits on latency, and then finds B in the cache
+            b_at = load_offset(own_entry, True, B, ALIGN)
+            if (own_rank > 0) & (tl.program_id(0) % (PROGRAMS * SPLITS) == 0):
+                _prefetch(arena + b_at, own_rank * OUTPUTS[part])
     for first_lane in range(program * UNITS * UNIT, lanes, PROGRAMS * UNITS * UNIT):
         r = first_lane + lane
         owner = tl.zeros(r.shape, tl.int32)
@@ -128,6 +151,8 @@ def shrink_tokens(
         shrunk,
         **_batch_arguments(layer, groups, x),
         K=layer.shape.inputs,
+        OUTPUTS=layer.shape.outputs,
+        PREFETCH=plan.prefetch and layer.shape.alignment == 8,
         SLICES=len(layer.shape.outputs),
         MAX_RANK=shrunk.shape[3],
         SPLITS=plan.splits,
@@ -141,21 +166,18 @@ def shrink_tokens(
 
 
 @triton.jit
-def _expand_unit(
-    total: tl.tensor,
+def _load_splits(
     own: tl.tensor,
     live: tl.tensor,
-    b: tl.tensor,
     r: tl.tensor,
     rank: tl.tensor,
     SPLITS: tl.constexpr,
-    SPLIT_STRIDE: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    mask = live[:, None] & (r < rank)[None, :]
-    s = tl.load(own[:, None] + r[None, :], mask, 0.0)
-    for split in tl.static_range(1, SPLITS):
-        s += tl.load(own[:, None] + split * SPLIT_STRIDE + r[None, :], mask, 0.0)
-    return tl.dot(s.to(b.dtype), b, total, input_precision="ieee")
+    """[splits, tokens, ranks] in one load: Triton would wait for each of several in turn."""
+    split = tl.arange(0, SPLITS)[:, None, None]
+    mask = (live[:, None] & (r < rank)[None, :])[None, :, :]
+    return tl.load((own[:, None] + r[None, :])[None, :, :] + split * STRIDE, mask, 0.0)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -205,18 +227,18 @@ def _expand_tokens(
     outputs = out + token[:, None] * ROW_STRIDE + start + n[None, :]
     b_rows = arena + b_at + r[:, None] * size + n[None, :]
     own = shrunk + (token * (SPLITS * SLICES) + part) * MAX_RANK
-    # The first unit stands outside the loop, so that all its loads are in flight at once.
-    b = tl.load(b_rows, (r < rank)[:, None] & inside, 0.0).to(out.dtype.element_ty)
     await_previous(CHAINED)
+    # The first unit stands outside the loop, so that all its loads are in flight at once.
+    s = _load_splits(own, live, r, rank, SPLITS, SLICES * MAX_RANK)
     base = tl.load(outputs, live[:, None] & inside, 0.0)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    total = _expand_unit(total, own, live, b, r, rank, SPLITS, SLICES * MAX_RANK)
+    b = tl.load(b_rows, (r < rank)[:, None] & inside, 0.0).to(out.dtype.element_ty)
+    total = tl.dot(tl.sum(s, 0).to(b.dtype), b, input_precision="ieee")
     if MAX_RANK > UNIT:
         for later in tl.range(UNIT, rank, UNIT, num_stages=1):
-            b = tl.load(b_rows + later * size, (later + r < rank)[:, None] & inside, 0.0).to(
-                b.dtype
-            )
-            total = _expand_unit(total, own, live, b, later + r, rank, SPLITS, SLICES * MAX_RANK)
+            s = _load_splits(own, live, later + r, rank, SPLITS, SLICES * MAX_RANK)
+            present = (later + r < rank)[:, None] & inside
+            b = tl.load(b_rows + later * size, present, 0.0).to(b.dtype)
+            total = tl.dot(tl.sum(s, 0).to(b.dtype), b, total, input_precision="ieee")
     tl.store(outputs, base.to(tl.float32) + total, live[:, None] & inside)
 
 

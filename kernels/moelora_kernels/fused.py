@@ -42,6 +42,8 @@ def _base_product(
     source: tl.tensor,
     first_channel: tl.tensor,
     channel: tl.tensor,
+    RUN: tl.constexpr,
+    RUN_STRIDE: tl.constexpr,
     K: tl.constexpr,
     EXPERT_STRIDE: tl.constexpr,
     CHANNEL_STRIDE: tl.constexpr,
@@ -51,7 +53,10 @@ def _base_product(
     X_TMA: tl.constexpr,
     SWAP: tl.constexpr,
 ) -> tl.tensor:
-    """x[source] weights[expert, channel]^T. `fp8.Scaling` describes SCALING."""
+    """x[source] weights[expert, channel]^T. `fp8.Scaling` describes SCALING.
+
+    The channels lie in one run of RUN, or in two that start RUN_STRIDE apart.
+    """
     ROWS: tl.constexpr = source.shape[0]
     CHANNELS: tl.constexpr = channel.shape[0]
     k, source = tl.arange(0, DEPTH), source.to(tl.int64)
@@ -60,7 +65,10 @@ def _base_product(
     if SCALING is not None:
         x_scales += source * x_row_stride
         weight_scales += expert * SCALING.expert_stride
-        weight_scales += channel // SCALING.channels * SCALING.channel_stride
+        channel_scales = weight_scales + channel // SCALING.channels * SCALING.channel_stride
+        # Where each half of the tile lies in one block, two scalars spare a multiplication.
+        IN_HALVES: tl.constexpr = SCALING.channels % RUN == 0 and RUN_STRIDE % SCALING.channels == 0
+        first_scales = weight_scales + first_channel // SCALING.channels * SCALING.channel_stride
     IN_BLOCKS: tl.constexpr = SCALING is not None and SCALING.depth < K
     total = tl.zeros((CHANNELS, ROWS) if SWAP else (ROWS, CHANNELS), tl.float32)
     for start in range(0, K, DEPTH):
@@ -72,7 +80,13 @@ def _base_product(
         product = tl.dot(right, left.T) if SWAP else tl.dot(left, right.T)
         if IN_BLOCKS:
             by_row = tl.load(x_scales + start // SCALING.depth * x_depth_stride)
-            by_channel = tl.load(weight_scales + start // SCALING.depth * SCALING.depth_stride)
+            block = start // SCALING.depth * SCALING.depth_stride
+            if IN_HALVES:
+                second = block + RUN_STRIDE // SCALING.channels * SCALING.channel_stride
+                halves = tl.load(first_scales + block), tl.load(first_scales + second)
+                by_channel = tl.where(tl.arange(0, CHANNELS) < RUN, halves[0], halves[1])
+            else:
+                by_channel = tl.load(channel_scales + block)
             if SWAP:
                 total += product * (by_channel[:, None] * by_row[None, :])
             else:
@@ -81,7 +95,7 @@ def _base_product(
             total = tl.dot(right, left.T, total) if SWAP else tl.dot(left, right.T, total)
     result = total.T if SWAP else total
     if SCALING is not None and not IN_BLOCKS:
-        result *= tl.load(x_scales)[:, None] * tl.load(weight_scales)[None, :]
+        result *= tl.load(x_scales)[:, None] * tl.load(channel_scales)[None, :]
     return result
 
 
@@ -136,6 +150,7 @@ def _gemm(
     CHAINED: tl.constexpr,
 ) -> None:
     HAS_GATE: tl.constexpr = GATED and not IS_DOWN
+    RUN: tl.constexpr = COLUMNS * (2 if HAS_GATE and INTERLEAVED else 1)
     GROUP_PROGRAMS: tl.constexpr = GROUP * ((N + COLUMNS - 1) // COLUMNS)
     tile = tl.program_id(0) // GROUP_PROGRAMS * GROUP + tl.program_id(0) % GROUP
     if tile >= tile_count:
@@ -167,7 +182,7 @@ def _gemm(
             product = _base_product(
                 half_x if halved else x, weights, x_scales, x_row_stride, x_depth_stride,
                 weight_scales, expert, first_row, safe_row if IS_DOWN else pair // TOP_K,
-                first_channel, channel,
+                first_channel, channel, RUN, N if channel.shape[0] > RUN else 0,
                 K, EXPERT_STRIDE, CHANNEL_STRIDE, SCALING, DEPTH, TMA, TMA and IS_DOWN, SWAP,
             )  # fmt: skip
             if bias is not None:
@@ -216,10 +231,8 @@ def _launch_gemm(
     inputs = x.values if isinstance(x, Fp8Rows) else x
     columns = out.shape[1]
     parts = weights.shape[1] // columns
-    if scaling["SCALING"] and scaling["SCALING"].depth < weights.shape[2]:
-        # A step must lie within a block, and its product needs registers beside the sum's.
-        depth = min(tile.depth, scaling["SCALING"].depth)
-        tile = replace(tile, depth=depth, columns=min(tile.columns, 128 // parts))
+    if scaling["SCALING"]:  # a step must lie within one block of scales
+        tile = replace(tile, depth=min(tile.depth, scaling["SCALING"].depth))
     heights = 2 if order.tile_rows == 128 else 1
     operands: list[object] = [inputs, inputs, weights]
     if tile.tma:
@@ -264,7 +277,6 @@ def _launch_gemm(
         HEIGHTS=heights,
         # FP8 tensor cores need 64 rows on the left, which a short tile has only in its weights.
         SWAP=base.scales is not None and order.tile_rows < 64,
-        maxnreg=tile.registers or None,
         **chain_arguments(),
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -14,6 +14,9 @@ from typing import Literal
 
 import torch
 
+# FP8 is e4m3, for activations too. Only the host's GEMMs can read "packed" weights.
+WeightKind = Literal["plain", "fp8", "fp8_block", "packed"]
+
 
 @dataclass(frozen=True)
 class Activation:
@@ -58,8 +61,11 @@ class LayerShape:
     dtype: torch.dtype
     activation: Activation = Activation()
     weight_on_input: bool = False  # the caller has already multiplied x by the router weight
-    # "fp8" is e4m3, with activations in FP8 too. Only the host's GEMMs can read "packed" weights.
-    weights: Literal["plain", "fp8", "packed"] = "plain"
+    weights: WeightKind = "plain"
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.weights in ("fp8", "fp8_block")
 
     @property
     def alignment(self) -> int:

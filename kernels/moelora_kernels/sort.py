@@ -79,17 +79,10 @@ def _write_unit_range(
 
 @triton.jit
 def _load_keys(
-    unsorted: tl.tensor,
-    slots: tl.tensor,
-    row: tl.tensor,
-    end: tl.tensor,
-    TOP_K: tl.constexpr,
-    SLOTS: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    pair = tl.load(unsorted + row, row < end, 0)
-    slot = tl.load(slots + pair // TOP_K, row < end, 0)
-    slot = tl.where((slot >= 0) & (slot < SLOTS), slot, SLOTS)
-    return pair, tl.where(row < end, slot, -1)
+    slots: tl.tensor, pair: tl.tensor, live: tl.tensor, TOP_K: tl.constexpr, SLOTS: tl.constexpr
+) -> tl.tensor:
+    slot = tl.load(slots + pair // TOP_K, live, 0)
+    return tl.where(live, tl.where((slot >= 0) & (slot < SLOTS), slot, SLOTS), -1)
 
 
 @triton.jit
@@ -109,6 +102,38 @@ def _places_within_keys(keys: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
         places = tl.where(counted, (seen & 0xFFF).to(tl.int32) - 1, places)
         lowest = tl.min(tl.where(keys >= lowest + 5, keys, KEYS))
     return places
+
+
+@triton.jit
+def _place_rows(
+    row_pairs: tl.tensor, row_slots: tl.tensor, cursor: tl.tensor, pair: tl.tensor, slot: tl.tensor
+) -> None:
+    """After the row that `cursor` holds for each one's slot."""
+    row = tl.gather(cursor, tl.maximum(slot, 0), 0) + _places_within_keys(slot, cursor.shape[0])
+    tl.store(row_pairs + row, pair, slot >= 0)
+    tl.store(row_slots + row, slot, slot >= 0)
+
+
+@triton.jit
+def _list_own_pairs(
+    experts: tl.tensor, unsorted: tl.tensor, expert: tl.tensor, pairs: tl.tensor, SCAN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Into the rows that will be the expert's. Returns the first and the end."""
+    earlier = tl.zeros((SCAN,), tl.int32)
+    for first in tl.range(0, pairs, SCAN, loop_unroll_factor=2):
+        p = first + tl.arange(0, SCAN)
+        chosen = tl.load(experts + p, p < pairs, -1)
+        earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
+    start = tl.sum(earlier)
+
+    end = start
+    for first in range(0, pairs, SCAN):
+        p = first + tl.arange(0, SCAN)
+        mine = (tl.load(experts + p, p < pairs, -1) == expert).to(tl.int32)
+        tl.store(unsorted + end + tl.cumsum(mine, 0) - 1, p, mine != 0)
+        end += tl.sum(mine)
+    tl.debug_barrier()  # other threads read `unsorted` next
+    return start, end
 
 
 @triton.jit(do_not_specialize=["tokens", "tile_count"])
@@ -142,35 +167,28 @@ def _sort_pairs(
     up_rank = load_rank(find_entry(table, key, expert, UP, SLOT_STRIDE), key < SLOTS)
     down_rank = load_rank(find_entry(table, key, expert, DOWN, SLOT_STRIDE), key < SLOTS)
 
-    earlier = tl.zeros((SCAN,), tl.int32)
-    for first in tl.range(0, pairs, SCAN, loop_unroll_factor=2):
-        p = first + tl.arange(0, SCAN)
-        chosen = tl.load(experts + p, p < pairs, -1)
-        earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
-    start = tl.sum(earlier)
-
-    end = start
-    for first in range(0, pairs, SCAN):
-        p = first + tl.arange(0, SCAN)
-        mine = (tl.load(experts + p, p < pairs, -1) == expert).to(tl.int32)
-        tl.store(unsorted + end + tl.cumsum(mine, 0) - 1, p, mine != 0)
-        end += tl.sum(mine)
-    tl.debug_barrier()  # other threads read `unsorted` next
-
-    counts = tl.zeros((KEYS,), tl.int32)
-    for first in range(start, end, BLOCK):
-        _, slot = _load_keys(unsorted, slots, first + tl.arange(0, BLOCK), end, TOP_K, SLOTS)
-        counts += _count(slot, KEYS)
+    lane = tl.arange(0, BLOCK)
+    if pairs <= BLOCK:  # a small batch waits on latency, so it is read once, into registers
+        chosen = tl.load(experts + lane, lane < pairs, -1)
+        own = tl.where(chosen == expert, _load_keys(slots, lane, lane < pairs, TOP_K, SLOTS), -1)
+        start = tl.sum(((chosen >= 0) & (chosen < expert)).to(tl.int32))
+        counts = _count(own, KEYS)
+        end = start + tl.sum(counts)
+        _place_rows(row_pairs, row_slots, start + tl.cumsum(counts, 0) - counts, lane, own)
+    else:
+        start, end = _list_own_pairs(experts, unsorted, expert, pairs, SCAN)
+        counts = tl.zeros((KEYS,), tl.int32)
+        for first in range(start, end, BLOCK):
+            pair = tl.load(unsorted + first + lane, first + lane < end, 0)
+            counts += _count(_load_keys(slots, pair, first + lane < end, TOP_K, SLOTS), KEYS)
+        cursor = start + tl.cumsum(counts, 0) - counts
+        for first in range(start, end, BLOCK):
+            pair = tl.load(unsorted + first + lane, first + lane < end, 0)
+            slot = _load_keys(slots, pair, first + lane < end, TOP_K, SLOTS)
+            _place_rows(row_pairs, row_slots, cursor, pair, slot)
+            cursor += _count(slot, KEYS)
     run_end = start + tl.cumsum(counts, 0)
     run_start = run_end - counts
-
-    cursor = run_start
-    for first in range(start, end, BLOCK):
-        pair, slot = _load_keys(unsorted, slots, first + tl.arange(0, BLOCK), end, TOP_K, SLOTS)
-        row = tl.gather(cursor, tl.maximum(slot, 0), 0) + _places_within_keys(slot, KEYS)
-        tl.store(row_pairs + row, pair, slot >= 0)
-        tl.store(row_slots + row, slot, slot >= 0)
-        cursor += _count(slot, KEYS)
 
     gate_up_start = expert * 2 * SLOTS * MAX_UNITS
     down_start = gate_up_start + SLOTS * MAX_UNITS
@@ -231,8 +249,8 @@ def sort_pairs(layer: LoraLayer, routing: Routing, tile_rows: int, scan: int) ->
         MAX_UNITS=max_units,
         TILE_ROWS=tile_rows,
         SCAN=scan,
-        BLOCK=min(2048, scan // 8),
+        BLOCK=min(2048, scan // 4),
         **chain_arguments(),
-        num_warps=min(16, max(4, scan // 512)),
+        num_warps=min(16, max(1, scan // 256)),
     )
     return order

@@ -47,7 +47,6 @@ class GemmTile:
     units: int = 4  # of 16 ranks, added in one step
     group: int = 1  # row tiles that run together and share weights through L2
     tma: bool = False
-    registers: int = 0
 
 
 @dataclass(frozen=True)
@@ -82,11 +81,6 @@ class SortedPlan:
 
 
 Plan = StagedPlan | SortedPlan | FusedPlan
-PATHS = {"staged": StagedPlan, "sorted": SortedPlan, "fused": FusedPlan}
-
-
-def path_name(plan: Plan) -> str:
-    return next(name for name, kind in PATHS.items() if isinstance(plan, kind))
 
 
 @dataclass(frozen=True)
@@ -102,3 +96,4 @@ class DensePlan:
     splits: int  # of the input's columns, each summed by its own program
     expand: ExpandTile
     overlap: bool  # whether the shrink runs beside the layer's own GEMM
+    prefetch: bool = False

@@ -46,6 +46,7 @@ def add_parser(commands: Any) -> None:
     )
     add("--tensor-parallel-size", type=shared.positive, default=1, metavar="N", help="default: 1")
     shared.add_dtype(parser)
+    add("--quantization", choices=["fp8"], help="as you serve it (default: what the config says)")
     add(
         "--tokens",
         **counts,

@@ -25,6 +25,9 @@ class Rig(Protocol):
     def host_tile(self, tokens: int) -> HostTile:
         """The host's own choice."""
 
+    def prepare(self, tokens: int, trials: Sequence[Trial]) -> None:
+        """Compile side by side what may be timed next."""
+
     def microseconds(self, tokens: int, trials: Sequence[Trial]) -> list[float]:
         """Timed in turns. Raises UnusableError."""
 
@@ -50,6 +53,7 @@ class Search:
         self, rig: Rig, query: PlanQuery, progress: dict[int, Progress], save: Callable[[], None]
     ) -> None:
         self._rig, self._query, self._progress, self._save = rig, query, progress, save
+        self._prepared: set[tuple[int, object]] = set()
         self.wrong: list[tuple[int, object]] = []  # settings that won, with a wrong result
 
     def _rule(self, tokens: int) -> Plan:
@@ -60,6 +64,7 @@ class Search:
         host, paths = self._rig.host_tile(tokens), {type(rule): rule}
         is_fused = isinstance(rule, FusedPlan)
         other = plan_rule.staged_plan(query) if is_fused else plan_rule.fused_plan(query)
+        self._prepare(tokens, [host, rule, *[other] * is_allowed(other, query)])
         if is_allowed(other, query) and self._beats(
             tokens, (host, other), (host, rule), _WORTH_TUNING
         ):
@@ -82,13 +87,25 @@ class Search:
         self.wrong.append((tokens, new[1] or new[0]))
         return False
 
-    def _untried(self, state: Progress, kind: str) -> Any:
+    def _untried(self, state: Progress, kind: str) -> list[Any]:
         best = getattr(state, kind)
-        for setting in neighbours(best) if best else ():
-            is_usable = kind == "host" or is_allowed(setting, self._query)
-            if is_usable and _mark(setting) not in state.tried:
-                return setting
-        return None
+        return [
+            setting
+            for setting in (neighbours(best) if best else ())
+            if (kind == "host" or is_allowed(setting, self._query))
+            and _mark(setting) not in state.tried
+        ]
+
+    def _trial(self, tokens: int, setting: Any) -> Trial:
+        """Plans are timed on the host's own tile: only a variable makes it serve the tuned one."""
+        if isinstance(setting, HostTile):
+            return setting, None
+        return self._rig.host_tile(tokens), setting
+
+    def _prepare(self, tokens: int, settings: list[Any]) -> None:
+        new = [setting for setting in settings if (tokens, setting) not in self._prepared]
+        self._prepared.update((tokens, setting) for setting in new)
+        self._rig.prepare(tokens, [self._trial(tokens, setting) for setting in new])
 
     def step(self, tokens: int) -> bool:
         """Try one more setting of each kind. False if none is left."""
@@ -96,31 +113,29 @@ class Search:
             self._begin(tokens)
             self._save()
             return True
-        state, has_tried = self._progress[tokens], False
-        for kind in ("host", "staged", "fused"):
-            if setting := self._untried(state, kind):
-                has_tried = True
+        state = self._progress[tokens]
+        untried = {kind: self._untried(state, kind) for kind in ("host", "staged", "fused")}
+        self._prepare(tokens, [setting for some in untried.values() for setting in some])
+        for kind, settings in untried.items():
+            for setting in settings[:1]:
                 state.tried.add(_mark(setting))
                 self._save()  # first, so that a setting which kills the process is not met again
-                best = getattr(state, kind)
-                new, old = [
-                    (s, None) if kind == "host" else (state.host, s) for s in (setting, best)
-                ]
+                new, old = (self._trial(tokens, one) for one in (setting, getattr(state, kind)))
                 if self._beats(tokens, new, old, 1 - _MIN_GAIN):
                     setattr(state, kind, setting)
                     self._save()
-        return has_tried
+        return any(untried.values())
 
     def result(self, tokens: int) -> Entry:
         """The fastest of both paths and the rule, timed afresh."""
         state, rule = self._progress[tokens], self._rule(tokens)
         plans = list(dict.fromkeys(filter(None, (rule, state.staged, state.fused))))
-        times = self._rig.microseconds(tokens, [(state.host, plan) for plan in plans])
+        times = self._rig.microseconds(tokens, [self._trial(tokens, plan) for plan in plans])
         for time, plan in sorted(zip(times, plans, strict=True), key=lambda pair: pair[0]):
             if time < (1 - _MIN_GAIN) * times[0]:
-                if self._rig.is_right(tokens, (state.host, plan)):
+                if self._rig.is_right(tokens, self._trial(tokens, plan)):
                     return Entry.of(plan, time, times[0])
                 self.wrong.append((tokens, plan))
-        if not self._rig.is_right(tokens, (state.host, rule)):
+        if not self._rig.is_right(tokens, self._trial(tokens, rule)):
             self.wrong.append((tokens, rule))
         return Entry.of(rule, times[0], times[0])

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from moelora_kernels.layer import GPT_OSS_SWIGLU, Activation, LayerShape
+from moelora_kernels.layer import GPT_OSS_SWIGLU, Activation, LayerShape, WeightKind
 from moelora_plugin.errors import SetupError
 from moelora_plugin.tools.config_model import ConfigModel
 
@@ -18,17 +18,27 @@ def _activation(layout: Activation) -> Activation:
     return layout if layout.gated else replace(layout, function="relu2")
 
 
-def layer_shapes(model: ConfigModel, dtype: torch.dtype, ranks: int) -> list[LayerShape]:
+def _weight_kind(model: ConfigModel, is_fp8: bool) -> WeightKind:
+    config = getattr(model.config, "quantization_config", None)
+    if not config:
+        return "fp8" if is_fp8 else "plain"
+    if isinstance(config, dict) and (is_fp8 or config.get("quant_method") == "fp8"):
+        return "fp8_block" if config.get("weight_block_size") else "fp8"
+    raise SetupError(
+        f"{model.source!r} is quantised in a way that cannot be tuned; it serves untuned. "
+        "If its experts and their inputs are FP8, pass --quantization fp8."
+    )
+
+
+def layer_shapes(
+    model: ConfigModel, dtype: torch.dtype, ranks: int, is_fp8: bool = False
+) -> list[LayerShape]:
     """The distinct shapes on one of `ranks` tensor-parallel GPUs."""
     config = model.config.get_text_config()
     top_k = next(filter(None, (getattr(config, name, None) for name in _TOP_K_FIELDS)), None)
     if not model.geometries or not isinstance(top_k, int):
         raise SetupError(f"{model.source!r} has no routed experts to tune. Give a MoE model.")
-    if getattr(model.config, "quantization_config", None):
-        raise SetupError(
-            f"{model.source!r} is quantised, and moelora serves only unquantised experts. "
-            "Give the unquantised model."
-        )
+    weights = _weight_kind(model, is_fp8)
     shapes = []
     for layer in dict.fromkeys(model.geometries.values()):
         if layer.width % ranks:
@@ -37,5 +47,11 @@ def layer_shapes(model: ConfigModel, dtype: torch.dtype, ranks: int) -> list[Lay
                 "Change --tensor-parallel-size."
             )
         width, activation = layer.width // ranks, _activation(layer.activation)
-        shapes.append(LayerShape(layer.experts, top_k, layer.hidden, width, dtype, activation))
+        if weights == "fp8_block" and (width % 128 or layer.hidden % 128):
+            raise SetupError(
+                f"Experts of {layer.hidden} by {width} are no whole blocks of 128, and cannot be "
+                "tuned. Lower --tensor-parallel-size, or serve them untuned."
+            )
+        sizes = layer.experts, top_k, layer.hidden, width
+        shapes.append(LayerShape(*sizes, dtype, activation, weights=weights))
     return shapes

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
-import torch
-
 from moelora_kernels.tiles import FusedPlan, GemmTile, PairTile, Plan, ShrinkTile
 from moelora_plugin.plans import PlanQuery
 
@@ -46,7 +44,7 @@ _CHOICES: dict[type, dict[str, tuple[int, ...]]] = {
         "group": (1, 4, 8, 16),
         "tma": (False, True),
     },
-    FusedPlan: {"rows": _powers(16, 128), "sort_block": _powers(512, 8192)},
+    FusedPlan: {"rows": _powers(16, 128), "sort_block": _powers(128, 8192)},
     HostTile: {
         "rows": _powers(16, 256),
         "columns": _powers(32, 256),
@@ -80,10 +78,8 @@ def _is_in_space(setting: Any) -> bool:
 
 def is_allowed(plan: Plan, query: PlanQuery) -> bool:
     if isinstance(plan, FusedPlan):
-        may_use_tma = query.card.has_tma and query.shape.alignment == 8
-        if query.shape.dtype not in (torch.bfloat16, torch.float16):
-            return False
-        if (plan.gate_up.tma or plan.down.tma) and not may_use_tma:
+        uses_tma = plan.gate_up.tma or plan.down.tma
+        if not query.may_fuse or (uses_tma and not query.may_use_tma):
             return False
     return _is_in_space(plan)
 

@@ -34,7 +34,9 @@ def tune_model(arguments: argparse.Namespace) -> list[session.Outcome]:
         raise SetupError(f"--tokens goes up to {_MAX_TOKENS}, and --max-lora-rank to {_MAX_RANK}.")
     model = ConfigModel(arguments.model)
     dtype = serving_dtype(arguments.dtype, model)
-    shapes, device = layer_shapes(model, dtype, arguments.tensor_parallel_size), _device(dtype)
+    is_fp8 = arguments.quantization == "fp8"
+    shapes = layer_shapes(model, dtype, arguments.tensor_parallel_size, is_fp8)
+    device = _device(dtype)
 
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for results
     versions = compat.measured_versions()

@@ -36,7 +36,10 @@ class Entry:
     @classmethod
     def of(cls, plan: Plan, microseconds: float, rule_microseconds: float) -> "Entry":
         times = round(microseconds, 1), round(rule_microseconds, 1)
-        return cls(*times, staged=plan) if isinstance(plan, StagedPlan) else cls(*times, fused=plan)
+        if isinstance(plan, StagedPlan):
+            return cls(*times, staged=plan)
+        assert isinstance(plan, FusedPlan)  # the sorted form serves only layers that are not tuned
+        return cls(*times, fused=plan)
 
 
 class DamagedFileError(Exception):
@@ -48,6 +51,7 @@ def relative_path(query: PlanQuery) -> Path:
     gate = "interleaved" if activation.interleaved else "gated" if activation.gated else "ungated"
     sizes = f"e{shape.experts}-k{shape.top_k}-h{shape.hidden}-w{shape.width}"
     dtype = str(shape.dtype).removeprefix("torch.")
+    dtype += "" if shape.weights == "plain" else f"-{shape.weights}"
     card = re.sub(r"\W+", "_", query.card.name)
     return Path(card, f"{sizes}-{gate}-{dtype}-r{query.max_rank}.json")
 

@@ -16,6 +16,7 @@ from moelora_plugin.plans import PlanQuery
 from moelora_plugin.pool import Pool
 
 _TOLERANCE = 2e-2  # for the worst token; the whole batch's error in bfloat16 is about 4e-3
+_FP8_TOLERANCE = 0.1  # both GEMMs round their inputs, which costs about 5%
 
 
 @dataclass(frozen=True)
@@ -88,4 +89,4 @@ class TrialLayer:
             rows = self._project(hidden, slots, expert, down=True)
             expected.index_add_(0, tokens, rows * routing.weights[tokens, places, None])
         errors = (out.float() - expected).norm(dim=1) / expected.norm(dim=1)
-        return bool(errors.max() < _TOLERANCE)
+        return bool(errors.max() < (_FP8_TOLERANCE if self._shape.is_fp8 else _TOLERANCE))

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from test_kernels import small_shape
+from test_quantised import fp8_without_a_gpu  # noqa: F401
 from transformers import AutoConfig
 
 from moelora_kernels import staged
@@ -17,13 +18,15 @@ from moelora_plugin.tuning.search import UnusableError
 from moelora_plugin.tuning.session import make_rig
 from moelora_plugin.tuning.shapes import layer_shapes
 
+BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+
 
 @pytest.fixture
 def rig_for(device):
     from moelora_patches.vllm import v0_35
 
     def make(**changes):
-        shape = small_shape(device, experts=3, hidden=64, width=32, **changes)
+        shape = small_shape(device, **{"experts": 3, "hidden": 64, "width": 32, **changes})
         query = PlanQuery(shape, 4, 8, Card.of(device))
         return make_rig(query, device), query
 
@@ -31,11 +34,22 @@ def rig_for(device):
     v0_35.undo()
 
 
-@pytest.mark.parametrize("activation", [Activation(), GPT_OSS_SWIGLU, Activation("relu2", False)])
-def test_right_settings_pass_the_check_and_have_a_time(rig_for, activation):
-    rig, query = rig_for(activation=activation)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"activation": GPT_OSS_SWIGLU},
+        {"activation": Activation("relu2", False)},
+        {"weights": "fp8", "hidden": 256, "width": 256},
+        {"weights": "fp8_block", "hidden": 256, "width": 256},
+    ],
+    ids=["silu", "gpt_oss", "ungated", "fp8", "fp8_block"],
+)
+def test_right_settings_pass_the_check_and_have_a_time(rig_for, changes):
+    rig, query = rig_for(**changes)
     plans = None, plan_rule.staged_plan(query), plan_rule.fused_plan(query)
     trials = [(rig.host_tile(4), plan) for plan in plans]
+    rig.prepare(4, trials)
     assert all(rig.is_right(4, trial) for trial in trials)
     assert [time > 0 for time in rig.microseconds(4, trials)] == [True] * 3
 
@@ -86,10 +100,20 @@ def test_shapes_from_a_config(tmp_path, family, ranks, sizes):
 
 
 @pytest.mark.parametrize(
+    ("fields", "is_fp8", "kind"),
+    [({}, False, "plain"), ({}, True, "fp8"), (BLOCK_FP8, False, "fp8_block")],
+)
+def test_the_kind_of_weights_from_a_config(tmp_path, fields, is_fp8, kind):
+    model = ConfigModel(saved_config(tmp_path, "qwen3_moe", **fields))
+    assert [shape.weights for shape in layer_shapes(model, torch.bfloat16, 1, is_fp8)] == [kind]
+
+
+@pytest.mark.parametrize(
     ("family", "fields", "flags", "words"),
     [
         ("llama", {}, [], "no routed experts"),
-        ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, [], "quantised"),
+        ("qwen3_moe", {"quantization_config": {"quant_method": "awq"}}, [], "quantised"),
+        ("qwen3_moe", BLOCK_FP8, ["--tensor-parallel-size", "4"], "no whole blocks"),
         ("qwen3_moe", {}, ["--tensor-parallel-size", "7"], "do not divide"),
         ("qwen3_moe", {}, ["--tokens", "999999999"], "goes up to"),
         ("qwen3_moe", {}, [], "needs the GPU"),

@@ -24,6 +24,7 @@ class Rig:
 
     def __init__(self, is_wrong=lambda plan: False, stop_after=math.inf):
         self.is_wrong, self.stop_after, self.timed = is_wrong, stop_after, []
+        self.prepared = []
 
     def host_tile(self, tokens):
         return HostTile(16, 64, 32, 1, 4, 3)
@@ -36,6 +37,9 @@ class Rig:
         if isinstance(plan, StagedPlan):
             return 100 + tokens / 2 + 1000 / plan.total.columns
         return 122 + 500 / plan.down.columns
+
+    def prepare(self, tokens, trials):
+        self.prepared += [(tokens, trial) for trial in trials]
 
     def microseconds(self, tokens, trials):
         if len(self.timed) >= self.stop_after:
@@ -64,6 +68,7 @@ def test_it_climbs_and_moves_the_crossover(tmp_path):
     assert outcome.entries[64].fused.down.columns == 256
     assert all(entry.microseconds < entry.rule_microseconds for entry in outcome.entries.values())
     assert {tile.depth for tile in rig.host_tiles.values()} == {128}
+    assert set(rig.timed) <= set(rig.prepared)
 
 
 def test_a_fast_wrong_setting_is_reported_and_never_chosen(tmp_path):

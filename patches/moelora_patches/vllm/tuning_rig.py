@@ -7,12 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import torch
-from triton.compiler.errors import CompilationError
-from triton.runtime.errors import OutOfResources, PTXASError
+from triton import TritonError
 from vllm.model_executor.layers.fused_moe import override_config
-from vllm.model_executor.layers.fused_moe.config import _get_config_dtype_str
 from vllm.model_executor.layers.fused_moe.fused_moe import (
     get_config_file_name,
     try_get_optimal_moe_config,
@@ -20,7 +19,9 @@ from vllm.model_executor.layers.fused_moe.fused_moe import (
 
 from moelora_kernels.layer import LoraLayer
 from moelora_kernels.paths import TRITON
+from moelora_kernels.precompile import precompile
 from moelora_patches.vllm.bare_layer import BareLayer
+from moelora_patches.vllm.host_weights import as_fp8
 from moelora_patches.vllm.stages import ExpertContext
 from moelora_plugin import atomic
 from moelora_plugin.bench import timing, workload
@@ -55,14 +56,23 @@ class Rig:
         activation = query.shape.activation
         name = "swigluoai" if activation.interleaved else "silu"
         name = name if activation.gated else "relu2_no_mul"
-        self._layer = BareLayer(self._trial.base, query.shape.top_k, name)
+        base, quantised = self._trial.base, None
+        if query.shape.is_fp8:
+            scheme: Literal["block", "tensor"] = (
+                "tensor" if query.shape.weights == "fp8" else "block"
+            )
+            quantised, self._trial.base = as_fp8(base, scheme)
+        self._layer = BareLayer(base, query.shape.top_k, name, quantised=quantised)
         self._slots = TokenSlots(query.tokens, device)
-        self._dtype_name = _get_config_dtype_str(query.shape.dtype)
+        config = self._layer.weights.config
+        self._dtype_name, self._block = config.config_name(query.shape.dtype), config.block_shape
 
     def _own_config(self, tokens: int) -> dict[str, int]:
         base = self._trial.base
         sizes = base.gate_up.shape, base.down.shape
-        return try_get_optimal_moe_config(*sizes, self._shape.top_k, self._dtype_name, tokens)
+        return try_get_optimal_moe_config(
+            *sizes, self._shape.top_k, self._dtype_name, tokens, block_shape=self._block
+        )
 
     def host_tile(self, tokens: int) -> HostTile:
         config = {"num_warps": 4, "num_stages": 3, **self._own_config(tokens)}  # Triton's defaults
@@ -77,14 +87,27 @@ class Rig:
         with override_config(_host_config(tile)):  # which does not restore after an exception
             try:
                 yield
-            except (OutOfResources, CompilationError, PTXASError) as error:
+            except Exception as error:
                 failure = error
         if failure:
-            raise UnusableError(str(failure)) from failure
+            if isinstance(failure, TritonError) or "PassManager" in str(failure):
+                raise UnusableError(str(failure)) from failure
+            raise failure
 
     def _assign(self, adapters: Adapters, token_adapters: list[int]) -> torch.Tensor:
         self._slots.update(token_adapters, adapters.ids)
         return self._slots.slots
+
+    def prepare(self, tokens: int, trials: Sequence[Trial]) -> None:
+        def call(trial: Trial) -> None:
+            with self._under(trial, tokens, adapters.layer):
+                self._layer(*batch)
+
+        if trials:
+            adapters = self._trial.timed
+            slots = self._assign(adapters, [1] * tokens)
+            batch = workload.random_batch(self._shape, tokens, slots, "uniform")
+            precompile(partial(call, trial) for trial in trials)
 
     def microseconds(self, tokens: int, trials: Sequence[Trial]) -> list[float]:
         adapters = self._trial.timed
@@ -119,7 +142,9 @@ class Rig:
     def write_host_tiles(self, folder: Path, tiles: Mapping[int, HostTile]) -> None:
         """Where VLLM_TUNED_CONFIG_FOLDER finds them. Other sizes keep what they had."""
         shape = self._shape
-        path = folder / get_config_file_name(shape.experts, shape.width, self._dtype_name)
+        path = folder / get_config_file_name(
+            shape.experts, shape.width, self._dtype_name, self._block
+        )
         configs = {tokens: self._own_config(tokens) for tokens in _HOST_SIZES}
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
             configs |= {
