@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from moelora_plugin.bench import scenarios, waves
 from moelora_plugin.bench.results import (
     EngineFacts,
     EngineRow,
@@ -34,11 +35,26 @@ def engine_run(ours=0.3, stock=0.3):
 
 
 BOTH = Results("Some card", {"vllm": "0.35.0"}, [ROW, SLOWER_ROW], engine_run())
+FP8_RUN = EngineRun(
+    *("qwen3-30b-a3b", 24, 16, 8, 5),
+    [EngineRow("prefill", 50.0, {"moelora": 0.8, "limit": 0.96}, {"moelora": 12.5, "limit": 2.0})],
+    {"moelora": EngineFacts(2**30, 0.3, 0.98)},
+    [],
+    "on an FP8 base",
+)
+WITH_OPTIONS = replace(
+    BOTH, layer=[replace(ROW, slots=64, max_rank=64, base="fp8")], scenarios={"fp8": FP8_RUN}
+)
 each_level = pytest.mark.parametrize(
     "results",
-    [BOTH, replace(BOTH, engine=None), replace(BOTH, layer=[])],
-    ids=["both", "layer", "engine"],
+    [BOTH, replace(BOTH, engine=None), replace(BOTH, layer=[]), WITH_OPTIONS],
+    ids=["both", "layer", "engine", "options"],
 )
+
+
+def fp8_run_with(**changes):
+    facts = {"moelora": replace(FP8_RUN.facts["moelora"], **changes)}
+    return {"scenarios": {"fp8": replace(FP8_RUN, facts=facts)}}
 
 
 @pytest.fixture
@@ -86,10 +102,22 @@ def test_tables(bench):
         "1 40.0 +40.0 +10.0 1.0 50% 80% 98%",
         "moelora is faster than stock in 1 of 2 layer cases.",
         "decode, batch 1 2.35 83.0% 95.0% 99.0% 99.5%",
-        "moelora 1.50 0.300",
+        "moelora 1.50 0.300 unknown",
         "moelora 1,200 1024 0.250 1.12",
         "stock 1,200 1024 2.000 unknown",
     } <= {" ".join(line.split()) for line in out.splitlines()}
+
+
+def test_tables_of_a_scenario_without_stock(bench):
+    status, out, err = bench(saved=WITH_OPTIONS.to_json())
+    assert (status, err) == (0, "")
+    assert {
+        "Engine, scenario fp8: qwen3-30b-a3b, 24 layers, 8 adapters of rank 16 on an FP8 base",
+        "share of base speed base ms moelora limit moelora adds bytes need",
+        "prefill 50.00 80.0% 96.0% 12.50 2.00",
+        "moelora 1.00 0.300 98%",
+    } <= {" ".join(line.split()) for line in out.splitlines()}
+    assert "adapters: 8, slots: 64, max rank: 64, base: fp8" in out
 
 
 def test_a_name_outside_the_locale_is_escaped(bench, monkeypatch):
@@ -104,7 +132,7 @@ def test_the_chart_has_a_part_for_each_level(bench, tmp_path, results):
     assert bench("--chart", "chart.svg", saved=results.to_json())[0] == 0
     drawing = (tmp_path / "chart.svg").read_text()
     assert ("One MoE layer" in drawing) == bool(results.layer)
-    assert ("Whole engine" in drawing) == bool(results.engine)
+    assert drawing.count("Whole engine") == len(results.engine_runs)
 
 
 @pytest.mark.parametrize(
@@ -115,6 +143,9 @@ def test_the_chart_has_a_part_for_each_level(bench, tmp_path, results):
         ({"engine": engine_run(ours=0.0)}, "moves logprobs by 0.0"),
         ({"engine": engine_run(ours=math.nan)}, "moves logprobs by nan"),
         ({"engine": engine_run(ours=0.0, stock=0.0)}, "by 0.0 under stock"),
+        (fp8_run_with(adapter_effect=0.0), "in scenario fp8, an adapter moves logprobs by 0.0"),
+        (fp8_run_with(experts_met=0.0625), "meets only 6% of the moelora engine's experts"),
+        ({"failures": ["an engine stopped"]}, "an engine stopped"),
     ],
 )
 def test_a_wrong_result_is_shown_and_exits_with_1(bench, change, message):
@@ -187,3 +218,58 @@ def test_a_bad_destination_is_refused_before_measuring(bench, mocker, option, na
     measure = mocker.patch("moelora_plugin.bench.command._measure", return_value=BOTH)
     assert_one_sentence(bench(option, name), message)
     measure.assert_not_called()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("layer --slots 4", "Give each adapter a slot"),
+        ("layer --rank 64 --max-rank 16", "--max-rank is below --rank"),
+        ("engine --base fp8", "Use --scenario"),
+        ("engine --no-stock fp8", "names fp8, which is not run"),
+        ("engine --scenario tuned-base", "Give --tuned-folder"),
+        ("engine --scenario tuned-all --tuned-folder absent", "Give --tuned-folder"),
+        ("engine --tuned-folder .", "No scenario reads"),
+    ],
+)
+def test_choices_that_contradict_each_other(bench, arguments, message):
+    assert_one_sentence(bench(*arguments.split()), message)
+
+
+def standard_pairings(names, without_stock=()):
+    return scenarios.pairings(names, without_stock, "qwen3-30b-a3b", None, 16, Path("tuned"))
+
+
+def test_scenarios_share_the_engines_that_they_can():
+    pairings = standard_pairings(["attention", "max-rank-64", "tuned-base"], ["max-rank-64"])
+    assert [
+        (spec.kind, spec.max_rank, bool(spec.tuned_folder)) for spec in waves.engines_of(pairings)
+    ] == [
+        ("base", 0, False),
+        ("moelora", 16, False),
+        ("moelora", 64, False),
+        ("base", 0, True),
+        ("stock", 16, False),
+    ]
+    assert waves.plan(pairings, pairings[0].base.model, 78 * 2**30) == [pairings]
+
+
+@pytest.mark.parametrize("can_share", [True, False])
+def test_waves_hold_each_pairing_once_and_fit(can_share):
+    pairings, free_bytes = standard_pairings(list(scenarios.DESCRIPTIONS)), 78 * 2**30
+    shared = pairings[0].base.model if can_share else None
+    planned = waves.plan(pairings, shared, free_bytes)
+    assert sorted(pairings.index(one) for wave in planned for one in wave) == [
+        *range(len(pairings))
+    ]
+    assert all(len(wave) == 1 or waves.needed_bytes(wave, shared) <= free_bytes for wave in planned)
+    # The shared weights are freed for good at the first wave that does without them.
+    uses_them = [any(one.contender.model == shared for one in wave) for wave in planned]
+    assert uses_them == sorted(uses_them, reverse=True)
+
+
+def test_the_memory_estimate_covers_what_engines_have_held():
+    run = Results.load(Path(__file__).parents[1] / "docs" / "results" / "engine-h100.json").engine
+    for one in standard_pairings(["experts"]):
+        held = sum(run.facts[spec.kind].gpu_bytes for spec in one.engines)
+        assert held < waves.needed_bytes([one], None) < 1.1 * held

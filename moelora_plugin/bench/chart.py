@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.ticker import PercentFormatter
 
-from moelora_plugin.bench.report import setting
+from moelora_plugin.bench.report import layer_setting, setting
 from moelora_plugin.bench.results import EngineRun, LayerRow, Results
 
 _COLOURS = {"stock": "#9aa0a6", "moelora": "#1a73e8"}
@@ -22,6 +22,8 @@ def _style(axes: Axes) -> None:
 def _draw_engine(figure: FigureBase, run: EngineRun) -> None:
     axes, places = figure.subplots(), range(len(run.rows))
     for shift, (name, colour) in zip((-0.2, 0.2), _COLOURS.items(), strict=True):
+        if name not in run.columns:
+            continue
         shares = [row.shares[name] for row in run.rows]
         bars = axes.bar([at + shift for at in places], shares, 0.38, color=colour, label=name)
         axes.bar_label(
@@ -32,11 +34,7 @@ def _draw_engine(figure: FigureBase, run: EngineRun) -> None:
     axes.hlines(limits, left, right, colors="black", linestyles="dotted", label=_LIMIT)
     axes.set_xticks(places, [row.case for row in run.rows])
     axes.set(ylim=(0, 1.14), ylabel="share of base speed")
-    axes.set_title(
-        f"Whole engine: {run.preset} at {run.layers} layers, "
-        f"{run.adapters} expert adapters of rank {run.rank}",
-        parse_math=False,
-    )
+    axes.set_title(f"Whole engine: {run.title}", fontsize=10, wrap=True, parse_math=False)
     axes.legend(ncols=3, loc="upper center", frameon=False)
     _style(axes)
 
@@ -60,15 +58,15 @@ def _draw_layers(figure: FigureBase, rows: list[LayerRow]) -> None:
     panels[0].set(ylabel="share of base speed", ylim=(0, None))
     panels[0].legend(frameon=False, fontsize=8, loc="lower left")
     title = f"One MoE layer: {adapters} adapters of rank {rank}, {routing} routing"
-    figure.suptitle(title, parse_math=False)
+    figure.suptitle(title + layer_setting(rows[0]), parse_math=False)
 
 
 def save(results: Results, path: Path) -> None:
-    count = bool(results.engine) + bool(results.layer)
+    count = len(results.engine_runs) + bool(results.layer)
     figure = Figure(figsize=(10, 0.3 + 3.2 * count), layout="constrained")
     parts = iter(figure.subfigures(max(1, count), squeeze=False)[:, 0])
-    if results.engine:
-        _draw_engine(next(parts), results.engine)
+    for run in results.engine_runs.values():
+        _draw_engine(next(parts), run)
     if results.layer:
         _draw_layers(next(parts), results.layer)
     figure.supxlabel(setting(results), fontsize=8, color="#5f6368", parse_math=False)

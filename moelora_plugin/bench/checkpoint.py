@@ -1,13 +1,18 @@
-"""The engine benchmark's model config and adapter file."""
+"""The engine benchmark's model configs and adapter files."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
 
-from moelora_plugin.bench.presets import Preset
+from moelora_plugin.bench.presets import Model, Preset
+from moelora_plugin.bench.workload import DTYPE
+
+_Sizes = Mapping[str, tuple[int, int]]  # inputs and outputs, by projection
 
 
 @dataclass(frozen=True)
@@ -17,42 +22,80 @@ class AdapterFile:
     size: int
 
 
-def write_model(folder: Path, preset: Preset, layers: int) -> None:
-    """Qwen3-30B-A3B's trunk around the preset's experts. The engine draws the weights."""
+def _family_config(model: Model) -> dict[str, Any]:
+    preset = model.preset
+    if model.trunk.family == "qwen3_moe":
+        return {
+            "architectures": ["Qwen3MoeForCausalLM"],
+            "moe_intermediate_size": preset.width,
+            "num_experts": preset.experts,
+            "norm_topk_prob": True,
+        }
+    # transformers' defaults are GPT-OSS's own for the sliding window and for YaRN.
+    return {
+        "architectures": ["GptOssForCausalLM"],
+        "intermediate_size": preset.width,
+        "num_local_experts": preset.experts,
+    }
+
+
+def write_model(folder: Path, model: Model) -> None:
+    """The engine draws the weights."""
     folder.mkdir()
     config = {
-        "architectures": ["Qwen3MoeForCausalLM"],
-        "model_type": "qwen3_moe",
-        "hidden_size": preset.hidden,
-        "moe_intermediate_size": preset.width,
-        "num_experts": preset.experts,
-        "num_experts_per_tok": preset.top_k,
-        "norm_topk_prob": True,
-        "num_hidden_layers": layers,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 4,
-        "head_dim": 128,
-        # Scaled with the depth, so that the head keeps its share of a 48-layer step.
-        "vocab_size": 151936 * layers // 48 // 64 * 64,
+        **_family_config(model),
+        "model_type": model.trunk.family,
+        "dtype": str(DTYPE).removeprefix("torch."),
+        "hidden_size": model.preset.hidden,
+        "num_experts_per_tok": model.preset.top_k,
+        "num_hidden_layers": model.layers,
+        "num_attention_heads": model.trunk.heads,
+        "num_key_value_heads": model.trunk.kv_heads,
+        "head_dim": model.trunk.head_size,
+        "vocab_size": model.vocabulary,
     }
+    if model.base == "mxfp4":
+        config["quantization_config"] = {"quant_method": "mxfp4"}
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def write_adapter(folder: Path, preset: Preset, layers: int, rank: int) -> AdapterFile:
-    """PEFT's per-expert layout, which stock reads with no flag."""
+def write_adapter(
+    folder: Path,
+    preset: Preset,
+    layers: int,
+    rank: int,
+    *,
+    attention: _Sizes | None = None,
+    fused: bool = False,
+) -> AdapterFile:
+    """PEFT's per-expert layout, or its fused one: stock reads only one for each model."""
     folder.mkdir()
-    hidden, width = preset.hidden, preset.width
-    sizes = {"gate_proj": (hidden, width), "up_proj": (hidden, width), "down_proj": (width, hidden)}
     generator, tensors = torch.Generator().manual_seed(0), {}
-    for projection, (inputs, outputs) in sizes.items():
+
+    def add(modules: list[str], inputs: int, outputs: int, rank: int) -> None:
         for side, size in (("A", (rank, inputs)), ("B", (outputs, rank))):
-            drawn = (0.02 * torch.randn(preset.experts, *size, generator=generator)).bfloat16()
+            drawn = (0.02 * torch.randn(len(modules), *size, generator=generator)).bfloat16()
             for layer in range(layers):
-                prefix = f"base_model.model.model.layers.{layer}.mlp.experts"
-                for expert, factor in enumerate(drawn.roll(layer, 0)):
-                    tensors[f"{prefix}.{expert}.{projection}.lora_{side}.weight"] = factor.clone()
+                prefix = f"base_model.model.model.layers.{layer}"
+                for module, factor in zip(modules, drawn.roll(layer, 0), strict=True):
+                    tensors[f"{prefix}.{module}.lora_{side}.weight"] = factor.clone()
+
+    hidden, width, targets = preset.hidden, preset.width, list(attention or ())
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 4 * rank, "target_modules": targets}
+    if fused:
+        add(["mlp.experts.base_layer"], hidden, 2 * width, preset.experts * rank)
+        add(["mlp.experts"], width, hidden, preset.experts * rank)
+        parameters = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+        config.update(target_parameters=parameters, peft_version="0.19.0")
+    else:
+        for name in ("gate_proj", "up_proj", "down_proj"):
+            modules = [f"mlp.experts.{expert}.{name}" for expert in range(preset.experts)]
+            inputs, outputs = (width, hidden) if name == "down_proj" else (hidden, width)
+            add(modules, inputs, outputs, rank)
+            targets.append(name)
+    for name, (inputs, outputs) in (attention or {}).items():
+        add([f"self_attn.{name}"], inputs, outputs, rank)
     weights = folder / "adapter_model.safetensors"
     save_file(tensors, weights)
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 4 * rank, "target_modules": list(sizes)}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return AdapterFile(folder, len(tensors), weights.stat().st_size)

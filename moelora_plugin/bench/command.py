@@ -4,12 +4,13 @@ import argparse
 import importlib.util
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from moelora_plugin import atomic, compat, settings
-from moelora_plugin.bench import report
-from moelora_plugin.bench.presets import PRESETS, SLOTS
+from moelora_plugin.bench import report, scenarios
+from moelora_plugin.bench.presets import BASE_FORMATS, PRESETS, SLOTS
 from moelora_plugin.bench.results import Results
 from moelora_plugin.errors import SetupError
 from moelora_plugin.tools.arguments import positive
@@ -20,6 +21,7 @@ _CHART_TYPES = (".png", ".svg", ".pdf")
 _EXAMPLES = """examples:
   moelora bench --output results.json --chart results.png
   moelora bench layer --preset gpt-oss-20b --rank 16 64 --routing zipf
+  moelora bench engine --scenario attention max-rank-64 fp8 --no-stock max-rank-64
   moelora bench --load results.json
 """
 
@@ -29,7 +31,7 @@ def add_parser(commands: Any) -> None:
         "bench",
         help="time base, stock LoRA and moelora side by side on a GPU",
         description="Time base, stock LoRA and moelora side by side, on random weights.\n"
-        "Exits with 1 if moelora's results differ from stock's.",
+        "Exits with 1 if moelora's results differ from stock's, or a scenario fails.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -59,7 +61,16 @@ def add_parser(commands: Any) -> None:
     counts = {"nargs": "+", "type": positive, "metavar": "N"}
     add("--adapters", **counts, default=[SLOTS], help=f"in a batch (default: {SLOTS})")
     add("--tokens", **counts, default=[2**n for n in range(14)], help="default: 1, 2, 4 ... 8192")
+    add("--slots", type=positive, metavar="N", help=f"default: {SLOTS}, or the most --adapters")
+    add("--max-rank", type=int, choices=_RANKS, metavar="N", help="the rank limit; default: --rank")
+    add("--base", choices=BASE_FORMATS, default="bf16", help="the experts' format (default: bf16)")
+
     add = parser.add_argument_group("engine level").add_argument
+    names: dict[str, Any] = {"choices": scenarios.DESCRIPTIONS, "metavar": "NAME"}
+    known = "; ".join(f"{name}: {text}" for name, text in scenarios.DESCRIPTIONS.items())
+    add("--scenario", nargs="+", **names, default=["experts"], help=f"default: experts. {known}")
+    add("--no-stock", nargs="*", **names, help="leave stock out of these scenarios, or of all")
+    add("--tuned-folder", type=Path, metavar="FOLDER", help="the tuned scenarios' vLLM configs")
     add("--layers", type=positive, metavar="N", help="default: as many as make 27 GiB of experts")
 
     add = parser.add_argument_group("results").add_argument
@@ -91,6 +102,25 @@ def _check_destinations(arguments: argparse.Namespace) -> None:
         raise SetupError('--chart needs matplotlib. In the checkout, run: pip install ".[tools]"')
 
 
+def _check_choices(arguments: argparse.Namespace) -> None:
+    if arguments.slots and arguments.slots < max(arguments.adapters):
+        raise SetupError("--slots is below --adapters. Give each adapter a slot.")
+    if arguments.max_rank and arguments.max_rank < max(arguments.rank):
+        raise SetupError("--max-rank is below --rank. Raise it, or leave it out.")
+    layer_only = arguments.slots or arguments.max_rank or arguments.base != "bf16"
+    if layer_only and arguments.level == "engine":
+        raise SetupError("--slots, --max-rank and --base are for the layer level. Use --scenario.")
+    if stray := set(arguments.no_stock or ()) - set(arguments.scenario):
+        raise SetupError(f"--no-stock names {min(stray)}, which is not run. Add it to --scenario.")
+    is_tuned = any(name.startswith("tuned") for name in arguments.scenario)
+    if is_tuned and not (arguments.tuned_folder and os.path.isdir(arguments.tuned_folder)):
+        raise SetupError(
+            "Give --tuned-folder the folder of vLLM configs that `moelora tune` names."
+        )
+    if arguments.tuned_folder and not is_tuned:
+        raise SetupError("No scenario reads --tuned-folder. Add tuned-base or tuned-all.")
+
+
 def _measure(arguments: argparse.Namespace) -> Results:
     compat.patch_module_for("vllm", compat.installed_version("vllm"))
     import torch
@@ -109,12 +139,30 @@ def _measure(arguments: argparse.Namespace) -> Results:
     if arguments.level != "layer":  # first, while this process holds no GPU memory
         bandwidth = timing.bytes_per_microsecond()
         torch.cuda.empty_cache()
-        results.engine = engine.run(presets[0], arguments.layers, ranks[0], repeats, bandwidth)
-        _save(results, arguments.output)
+        no_stock = arguments.scenario if arguments.no_stock == [] else arguments.no_stock or []
+        pairings = scenarios.pairings(
+            arguments.scenario,
+            no_stock,
+            presets[0],
+            arguments.layers,
+            ranks[0],
+            arguments.tuned_folder,
+        )
+        free_bytes, _ = torch.cuda.mem_get_info()
+        save = partial(_save, results, arguments.output)
+        engine.run(pairings, repeats, bandwidth, free_bytes, results, save)
     if arguments.level != "engine":
         grid = arguments.routing, arguments.adapters, arguments.tokens
         try:
-            results.layer = layer.run(presets, ranks, *grid, repeats)
+            results.layer = layer.run(
+                presets,
+                ranks,
+                *grid,
+                repeats,
+                slot_count=arguments.slots,
+                max_rank=arguments.max_rank,
+                base_format=arguments.base,
+            )
         except torch.OutOfMemoryError as error:
             raise SetupError("The GPU is out of memory. Lower --tokens or --rank.") from error
     return results
@@ -127,6 +175,7 @@ def _save(results: Results, path: Path | None) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     _check_destinations(arguments)
+    _check_choices(arguments)
     results = Results.load(arguments.load) if arguments.load else _measure(arguments)
     _save(results, arguments.output)
     print(results.to_json() if arguments.json else report.render(results))

@@ -1,173 +1,140 @@
-"""Time real engines. The base engine stays up, and each LoRA engine in turn alternates with it."""
+"""Time real engines. Those of a wave start side by side, and then take turns on a quiet GPU."""
 
 import contextlib
-import multiprocessing
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
-from moelora_plugin.bench import checkpoint, host_memory
-from moelora_plugin.bench.presets import PRESETS, SLOTS, Preset
-from moelora_plugin.bench.results import EngineFacts, EngineRow, EngineRun, LoadRow
-from moelora_plugin.bench.workload import DTYPE
-from moelora_plugin.errors import SetupError
+from moelora_plugin.bench import waves
+from moelora_plugin.bench.fleet import Fleet
+from moelora_plugin.bench.presets import SLOTS
+from moelora_plugin.bench.results import NO_ADAPTER, EngineRow, EngineRun, Results
+from moelora_plugin.bench.scenarios import DESCRIPTIONS, Case, EngineSpec, Pairing
 
-NO_ADAPTER = "moelora, no adapter"
-# Two generations that differ only in length; the difference is pure decoding.
-SHORT, LONG = 8, 72
+_Turn = tuple[EngineSpec, bool]  # and whether its requests have adapters
+_Times = dict[tuple[_Turn, Case], list[float]]  # milliseconds, by repeat
 
 
 @dataclass(frozen=True)
-class Case:
-    name: str
-    requests: int
-    prompt: int
-    is_decode: bool
+class _Measured:
+    pairing: Pairing
+    times: _Times
 
-    def adapter_bytes(self, preset: Preset, rank: int) -> float:
-        """For one layer and step: each (adapter, expert) that uniform routing should meet."""
-        adapters = min(SLOTS, self.requests)
-        tokens_each = self.requests * (1 if self.is_decode else self.prompt) / adapters
-        met = preset.experts * (1 - (1 - preset.top_k / preset.experts) ** tokens_each)
-        return adapters * met * preset.adapter_elements(rank) * DTYPE.itemsize
+    def base(self, case: Case) -> list[float]:
+        return self.times[(self.pairing.base or self.pairing.contender, False), case]
 
+    def pairs(self, case: Case, with_adapters: bool = True) -> Iterator[tuple[float, float]]:
+        own = self.times[(self.pairing.contender, with_adapters), case]
+        return zip(self.base(case), own, strict=True)
 
-CASES = [
-    *(Case(f"decode, batch {size}", size, 32, is_decode=True) for size in (1, 8, 32, 128)),
-    Case("prefill, 8192 tokens", 8, 1024, is_decode=False),
-]
+    def share(self, case: Case, with_adapters: bool = True) -> float:
+        return round(statistics.median(b / own for b, own in self.pairs(case, with_adapters)), 4)
+
+    def added(self, case: Case) -> float:
+        return round(statistics.median(own - base for base, own in self.pairs(case)), 3)
 
 
-class Engine:
-    """A process of its own, since the plugin is selected for a whole process."""
+def _turns(pairing: Pairing) -> list[_Turn]:
+    contender = pairing.contender
+    turns = [(pairing.base or contender, False), (contender, True)]
+    return [*turns, (contender, False)] if contender.kind == "moelora" else turns
 
-    def __init__(self, name: str, scratch: Path) -> None:
-        self.name, self._log = name, scratch / f"{name}.log"
-        self._pipe, theirs = multiprocessing.Pipe()
-        with self._log.open("wb") as log, theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "moelora_patches.vllm.bench.engine", str(theirs.fileno())],
-                env={**os.environ, "MOELORA": "1" if name == "moelora" else "0"},
-                pass_fds=[theirs.fileno()],
-                stdout=log,
-                stderr=subprocess.STDOUT,
-            )
 
-    def ask(self, method: str, *arguments: object) -> None:
-        with contextlib.suppress(BrokenPipeError):  # `answer` reports it, with the log
-            self._pipe.send((method, arguments))
-
-    def answer(self) -> Any:
-        try:
-            return self._pipe.recv()
-        except (EOFError, ConnectionError):
-            print(self._log.read_text(errors="replace")[-6000:], file=sys.stderr)
-            raise SetupError(
-                f"The {self.name} engine stopped; the end of its log is above. "
-                "If it ran out of memory, lower --layers."
-            ) from None
-
-    def load(self, adapter: checkpoint.AdapterFile) -> LoadRow:
-        """Into every slot, in place of what was there."""
-        seconds, peak, process = [], 0, self._process.pid
-        self.ask("unload")
-        self.answer()
-        for slot in range(SLOTS):
-            before = host_memory.own_bytes(process)
-            self.ask("load", str(adapter.folder), slot)
-            peak = max(peak, host_memory.peak_bytes(process, self._pipe.poll) - before)
-            seconds.append(self.answer())
-        median = round(statistics.median(seconds), 3)
-        return LoadRow(self.name, adapter.tensors, adapter.size, median, peak)
-
-    def facts(self) -> EngineFacts:
-        self.ask("facts")
-        return EngineFacts(**self.answer())
-
-    def milliseconds(self, case: Case, with_adapters: bool, seed: int) -> float:
-        def generate(new_tokens: int) -> float:
-            self.ask("generate", case.requests, case.prompt, new_tokens, with_adapters, seed)
-            return self.answer()
-
-        if case.is_decode:
-            return (generate(LONG) - generate(SHORT)) / (LONG - SHORT)
-        return statistics.median(generate(1) for _ in range(3))
-
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
+def _cases(wave: list[Pairing]) -> list[Case]:
+    return list(dict.fromkeys(case for one in wave for case in one.contender.cases))
 
 
 def _alternate(
-    turns: dict[str, tuple[Engine, bool]], repeats: int, progress: tqdm
-) -> dict[Case, dict[str, list[float]]]:
-    times: dict[Case, dict[str, list[float]]] = {c: {name: [] for name in turns} for c in CASES}
-    for case in CASES:
-        for repeat in range(repeats + 1):  # the first warms up
-            names = list(turns)
-            for name in names[repeat % len(names) :] + names[: repeat % len(names)]:
-                engine, with_adapters = turns[name]
-                milliseconds = engine.milliseconds(case, with_adapters, seed=repeat)
-                if repeat:
-                    times[case][name].append(milliseconds)
-        progress.update()
+    fleet: Fleet, wave: list[Pairing], repeats: int, tick: Callable[[], object]
+) -> _Times:
+    times: _Times = defaultdict(list)
+    for case in _cases(wave):
+        for repeat in range(repeats):
+            live = [one for one in wave if all(spec in fleet.running for spec in one.engines)]
+            wanted = [turn for one in live if case in one.contender.cases for turn in _turns(one)]
+            turns = list(dict.fromkeys(wanted))
+            first = repeat % max(1, len(turns))
+            for spec, with_adapters in turns[first:] + turns[:first]:
+                if spec in fleet.running:
+                    with fleet.watching(spec):
+                        taken = fleet.milliseconds(spec, case, with_adapters, seed=repeat + 1)
+                        times[(spec, with_adapters), case].append(taken)
+        tick()
     return times
 
 
+def _summary(measured: dict[str, _Measured], fleet: Fleet, bandwidth: float) -> EngineRun:
+    """`measured` is by the kind of engine, and has moelora's."""
+    ours = measured["moelora"]
+    spec, has_base = ours.pairing.contender, ours.pairing.base is not None
+    assert spec.adapter is not None
+    rows = []
+    for case in spec.cases:
+        base_ms = statistics.median(ours.base(case))
+        read_ms = spec.adapter.bytes_read(case) / bandwidth / 1e3
+        shares = {kind: one.share(case) for kind, one in measured.items()}
+        shares["limit"] = round(base_ms / (base_ms + read_ms), 4)
+        if has_base:
+            shares[NO_ADAPTER] = ours.share(case, with_adapters=False)
+        added = {kind: one.added(case) for kind, one in measured.items()}
+        added["limit"] = round(read_ms, 3)
+        rows.append(EngineRow(case.name, round(base_ms, 3), shares, added))
+    engines = waves.engines_of(one.pairing for one in measured.values())
+    against = "" if has_base else ", against base requests in the same engine"
+    return EngineRun(
+        *(spec.model.name, spec.model.layers, spec.adapter.rank, SLOTS),
+        repeats=len(ours.base(spec.cases[0])),
+        rows=rows,
+        facts={engine.kind: fleet.facts[engine] for engine in engines},
+        loads=[row for engine in engines for row in fleet.loads.get(engine, [])],
+        setting=DESCRIPTIONS[ours.pairing.scenario] + against,
+    )
+
+
+def _engines_with_timed_loads(pairings: list[Pairing]) -> list[EngineSpec]:
+    """Of one scenario, since all other engines wait meanwhile."""
+    scenario = "attention" if any(one.scenario == "attention" for one in pairings) else "experts"
+    return [one.contender for one in pairings if one.scenario == scenario]
+
+
 def run(
-    preset_name: str, layers: int | None, rank: int, repeats: int, bandwidth: float
-) -> EngineRun:
-    preset = PRESETS[preset_name]
-    layers = layers or preset.engine_layers
-    base_times: dict[Case, list[float]] = {case: [] for case in CASES}
-    shares: dict[Case, dict[str, float]] = {case: {} for case in CASES}
-    facts, loads = {}, []
+    pairings: list[Pairing],
+    repeats: int,
+    bandwidth: float,
+    free_bytes: float,
+    results: Results,
+    save: Callable[[], None],
+) -> None:
+    """Adds to `results`, and calls `save` after each wave."""
+    measured: dict[str, dict[str, _Measured]] = defaultdict(dict)
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="moelora-bench-")))
-        progress = stack.enter_context(tqdm(total=3 + 2 * len(CASES), desc="engine", disable=None))
-        base, *contenders = (Engine(name, scratch) for name in ("base", "moelora", "stock"))
-        for engine in (base, *contenders):
-            stack.callback(engine.stop)
-        model = scratch / "model"
-        checkpoint.write_model(model, preset, layers)
-        # The first has about a tenth of the tensors, to show how the time to load grows.
-        adapters = [
-            checkpoint.write_adapter(scratch / name, preset, depth, rank)
-            for name, depth in (("small", max(1, round(layers / 10))), ("whole", layers))
-        ]
-
-        starting = [base]
-        base.ask("start", str(model), None)
-        for engine in contenders:
-            engine.ask("start", str(model), rank)
-            for started in (*starting, engine):
-                started.answer()
-                progress.update()
-            loads += [engine.load(adapter) for adapter in adapters]
-            facts.update({started.name: started.facts() for started in (*starting, engine)})
-            starting = []
-            turns = {"base": (base, False), engine.name: (engine, True)}
-            if engine.name == "moelora":
-                turns[NO_ADAPTER] = (engine, False)
-            for case, times in _alternate(turns, repeats, progress).items():
-                reference = times.pop("base")
-                base_times[case] += reference
-                for name, values in times.items():
-                    ratios = [b / value for b, value in zip(reference, values, strict=True)]
-                    shares[case][name] = round(statistics.median(ratios), 4)
-            engine.stop()
-
-    rows = []
-    for case in CASES:
-        base_ms = statistics.median(base_times[case])
-        read_ms = layers * case.adapter_bytes(preset, rank) / bandwidth / 1e3
-        limit = round(base_ms / (base_ms + read_ms), 4)
-        rows.append(EngineRow(case.name, round(base_ms, 3), {**shares[case], "limit": limit}))
-    return EngineRun(preset_name, layers, rank, SLOTS, repeats, rows, facts, loads)
+        fleet = stack.enter_context(contextlib.closing(Fleet(scratch)))
+        for spec in waves.engines_of(pairings):
+            fleet.spawn(spec)
+        if bases := [one.base for one in pairings if one.base]:
+            fleet.share(bases[0].model)
+        planned = waves.plan(pairings, fleet.shared, free_bytes)
+        total = sum(1 + len(_cases(wave)) for wave in planned)
+        progress = stack.enter_context(tqdm(total=total, desc="engine", disable=None))
+        for wave in planned:
+            fleet.bring_up(waves.engines_of(wave), _engines_with_timed_loads(pairings))
+            progress.update()
+            times = _alternate(fleet, wave, repeats, progress.update)
+            for one in wave:
+                if stopped := [spec.kind for spec in one.engines if spec not in fleet.running]:
+                    results.failures.append(
+                        f"scenario {one.scenario} lacks {one.contender.kind}'s figures: its "
+                        f"{stopped[0]} engine stopped. If that ran out of memory, lower --layers"
+                    )
+                else:
+                    measured[one.scenario][one.contender.kind] = _Measured(one, times)
+            for scenario, by_kind in measured.items():
+                if "moelora" in by_kind:
+                    results.set_engine_run(scenario, _summary(by_kind, fleet, bandwidth))
+            save()

@@ -38,6 +38,10 @@ def run(
     adapter_counts: Sequence[int],
     token_counts: Sequence[int],
     repeats: int,
+    *,
+    slot_count: int | None = None,
+    max_rank: int | None = None,
+    base_format: str = "bf16",
 ) -> list[LayerRow]:
     host = importlib.import_module("moelora_patches.vllm.bench.layer")
     device, bandwidth = torch.device("cuda", 0), timing.bytes_per_microsecond()
@@ -47,11 +51,11 @@ def run(
     for name, rank in itertools.product(presets, ranks):
         torch.manual_seed(0)
         preset = PRESETS[name]
-        shape = workload.layer_shape(preset, workload.DTYPE)
+        shape = host.as_served(workload.layer_shape(preset, workload.DTYPE), base_format)
         base = workload.random_base(shape, device, bias=preset.gpt_oss_style)
         adapter = workload.random_adapter(shape, rank, device)
-        slot_count = max(SLOTS, *adapter_counts)
-        contenders = host.Contenders(shape, base, adapter, slot_count, max(token_counts))
+        sizes = slot_count or max(SLOTS, *adapter_counts), max(token_counts)
+        contenders = host.Contenders(shape, base, adapter, *sizes, max_rank=max_rank)
         slots = contenders.token_slots.slots
         for routing, adapters, tokens in cases:
             contenders.assign(workload.token_adapters(tokens, adapters))
@@ -70,6 +74,9 @@ def run(
                     times["moelora"],
                     adapter_read_us=round(read / len(batches) / bandwidth, 1),
                     error=round(error, 5),
+                    slots=slot_count,
+                    max_rank=max_rank,
+                    base=None if base_format == "bf16" else base_format,
                 )
             )
             progress.update()

@@ -1,8 +1,10 @@
 """The shapes that the benchmark knows."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 SLOTS = 8
+BASE_FORMATS = ("bf16", "fp8", "mxfp4")
 
 
 @dataclass(frozen=True)
@@ -29,3 +31,49 @@ PRESETS = {
     "mixtral-8x7b": Preset(8, 2, 4096, 14336),
     "deepseek-v3-shard": Preset(256, 8, 7168, 256),  # one of eight tensor-parallel ranks
 }
+
+
+@dataclass(frozen=True)
+class Trunk:
+    """The rest of a model, around its experts."""
+
+    family: Literal["qwen3_moe", "gpt_oss"]
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    depth: int
+
+
+QWEN3_TRUNK = Trunk("qwen3_moe", 32, 4, 128, 151936, 48)
+GPT_OSS_TRUNK = Trunk("gpt_oss", 64, 8, 64, 201088, 24)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str  # of the preset
+    preset: Preset
+    layers: int
+    trunk: Trunk = QWEN3_TRUNK
+    base: str = "bf16"  # one of BASE_FORMATS
+
+    @property
+    def vocabulary(self) -> int:
+        """Scaled with the depth, so that the head keeps its share of a step."""
+        return self.trunk.vocabulary * self.layers // self.trunk.depth // 64 * 64
+
+    @property
+    def attention_sizes(self) -> dict[str, tuple[int, int]]:
+        """Inputs and outputs, by projection."""
+        hidden, trunk = self.preset.hidden, self.trunk
+        queries, keys = trunk.heads * trunk.head_size, trunk.kv_heads * trunk.head_size
+        return {
+            "q_proj": (hidden, queries),
+            "k_proj": (hidden, keys),
+            "v_proj": (hidden, keys),
+            "o_proj": (queries, hidden),
+        }
+
+    def attention_elements(self, rank: int) -> int:
+        """Of an adapter, in one layer."""
+        return rank * sum(map(sum, self.attention_sizes.values()))

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from moelora_plugin.bench.results import ENGINE_COLUMNS, EngineRun, LayerRow, Results
+from moelora_plugin.bench.results import EngineRun, LayerRow, Results
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -18,11 +18,19 @@ def setting(results: Results) -> str:
     return ", ".join([results.card, *(f"{name} {v}" for name, v in results.versions.items())])
 
 
+def layer_setting(row: LayerRow) -> str:
+    """What differs from the defaults, to end a title."""
+    named = {"slots": row.slots, "max rank": row.max_rank, "base": row.base}
+    return "".join(f", {name}: {value}" for name, value in named.items() if value)
+
+
 def _layer_tables(rows: list[LayerRow]) -> list[str]:
     header = ["tokens", "base us", "stock adds", "moelora adds", "bytes need"]
     header += ["stock", "moelora", "limit"]
     tables = []
-    for key, group in itertools.groupby(rows, lambda r: (r.preset, r.rank, r.routing, r.adapters)):
+    for key, group in itertools.groupby(
+        rows, lambda r: (r.preset, r.rank, r.routing, r.adapters, layer_setting(r))
+    ):
         lines = [
             [
                 str(row.tokens),
@@ -34,19 +42,36 @@ def _layer_tables(rows: list[LayerRow]) -> list[str]:
             ]
             for row in group
         ]
-        title = "One layer of {}, rank {}, {} routing, adapters: {}".format(*key)
+        title = "One layer of {}, rank {}, {} routing, adapters: {}{}".format(*key)
         tables.append(f"{title}\n{_table(header, lines)}")
     wins = sum(row.moelora_us < row.stock_us for row in rows)
     return [*tables, f"moelora is faster than stock in {wins} of {len(rows)} layer cases."]
 
 
-def _engine_tables(run: EngineRun) -> list[str]:
-    speeds = [
-        [row.case, f"{row.base_ms:.2f}", *(f"{row.shares[name]:.1%}" for name in ENGINE_COLUMNS)]
+def _speed_table(run: EngineRun) -> str:
+    headings = {"stock": "stock adds ms", "moelora": "moelora adds", "limit": "bytes need"}
+    added = [name for name in headings if all(name in row.added_ms for row in run.rows)]
+    lines = [
+        [
+            row.case,
+            f"{row.base_ms:.2f}",
+            *(f"{row.shares[name]:.1%}" for name in run.columns),
+            *(f"{row.added_ms[name]:.2f}" for name in added),
+        ]
         for row in run.rows
     ]
+    header = ["share of base speed", "base ms", *run.columns, *(headings[name] for name in added)]
+    return _table(header, lines)
+
+
+def _engine_tables(scenario: str, run: EngineRun) -> list[str]:
     facts = [
-        [name, f"{f.gpu_bytes / 2**30:.2f}", f"{f.adapter_effect:.3f}"]
+        [
+            name,
+            f"{f.gpu_bytes / 2**30:.2f}",
+            f"{f.adapter_effect:.3f}",
+            "unknown" if f.experts_met is None else f"{f.experts_met:.0%}",
+        ]
         for name, f in run.facts.items()
     ]
     loads = [
@@ -59,11 +84,11 @@ def _engine_tables(run: EngineRun) -> list[str]:
         ]
         for row in run.loads
     ]
-    title = f"Engine: {run.preset}, {run.layers} layers, {run.adapters} adapters of rank {run.rank}"
+    load_header = ["adapter load", "tensors", "MiB", "seconds", "peak host memory / file"]
     return [
-        f"{title}\n{_table(['share of base speed', 'base ms', *ENGINE_COLUMNS], speeds)}",
-        _table(["engine", "GPU GiB", "adapter moves logprobs by"], facts),
-        _table(["adapter load", "tensors", "MiB", "seconds", "peak host memory / file"], loads),
+        f"Engine, scenario {scenario}: {run.title}\n{_speed_table(run)}",
+        _table(["engine", "GPU GiB", "adapter moves logprobs by", "experts met"], facts),
+        *([_table(load_header, loads)] if loads else []),
     ]
 
 
@@ -71,6 +96,6 @@ def render(results: Results) -> str:
     sections = [setting(results)]
     if results.layer:
         sections += _layer_tables(results.layer)
-    if results.engine:
-        sections += _engine_tables(results.engine)
+    for scenario, run in results.engine_runs.items():
+        sections += _engine_tables(scenario, run)
     return "\n\n".join(sections)

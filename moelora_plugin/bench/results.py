@@ -1,9 +1,10 @@
 """What `moelora bench` measures, and the JSON file that keeps it."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -12,7 +13,15 @@ from moelora_plugin.errors import SetupError
 FORMAT = 1
 # Each side is within 1e-2 of float32 in bfloat16, so they are within twice that of each other.
 _MAX_DISAGREEMENT = 2e-2
-ENGINE_COLUMNS = ("stock", "moelora", "limit", "moelora, no adapter")
+_MAX_FP8_DISAGREEMENT = 7e-2  # each side rounds its own activations to FP8
+_MIN_EXPERTS_MET = 0.5
+NO_ADAPTER = "moelora, no adapter"
+ENGINE_COLUMNS = ("stock", "moelora", "limit", NO_ADAPTER)
+_FIRST_SCENARIO = "experts"  # kept under "engine"
+# Fields that a file of this format may lack. They are written only when they hold something.
+_OPTIONAL = frozenset(
+    ("slots", "max_rank", "base", "added_ms", "experts_met", "setting", "scenarios", "failures")
+)
 
 # What a loaded file must hold. The bounds keep out infinity, NaN and division by zero.
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**62)]
@@ -39,6 +48,13 @@ class LayerRow:
     moelora_us: Time
     adapter_read_us: TimeOrZero  # the batch's adapter bytes at the card's bandwidth
     error: float  # of moelora's output, relative to stock's
+    slots: Count | None = None  # if not as many as the adapters need
+    max_rank: Count | None = None  # if not `rank`
+    base: str | None = None  # if not bf16
+
+    @property
+    def agrees_with_stock(self) -> bool:
+        return self.error < (_MAX_FP8_DISAGREEMENT if self.base == "fp8" else _MAX_DISAGREEMENT)
 
     @property
     def shares(self) -> dict[str, float]:
@@ -52,20 +68,22 @@ class LayerRow:
 
 @dataclass(frozen=True)
 class EngineRow:
-    """Each share is the median over repeats, against the base engine's turn in the same repeat."""
+    """Each share is the median over repeats, against the base's turn in the same repeat."""
 
     case: str
     base_ms: Finite
     shares: dict[str, Finite]
+    added_ms: dict[str, Finite] = field(default_factory=dict)  # "limit": by the adapter bytes
 
     def __post_init__(self) -> None:
-        _require(ENGINE_COLUMNS, self.shares)
+        _require(("moelora", "limit"), self.shares)
 
 
 @dataclass(frozen=True)
 class EngineFacts:
     gpu_bytes: Bytes  # all that torch holds once the adapters are loaded
     adapter_effect: float  # the mean change in a prompt's logprobs
+    experts_met: Finite | None = None  # by one prompt: the least share of any layer's
 
 
 @dataclass(frozen=True)
@@ -89,9 +107,37 @@ class EngineRun:
     rows: Annotated[list[EngineRow], msgspec.Meta(min_length=1)]
     facts: dict[str, EngineFacts]
     loads: list[LoadRow]
+    setting: str | None = None
 
     def __post_init__(self) -> None:
-        _require(("stock", "moelora"), self.facts)
+        _require(("stock", "moelora") if "stock" in self.columns else ("moelora",), self.facts)
+        for row in self.rows:
+            _require(self.columns, row.shares)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(name for name in ENGINE_COLUMNS if any(name in r.shares for r in self.rows))
+
+    @property
+    def title(self) -> str:
+        adapters = f"{self.adapters} adapters of rank {self.rank}"
+        return f"{self.preset}, {self.layers} layers, {adapters} {self.setting or 'on the experts'}"
+
+    def faults(self) -> Iterator[str]:
+        ours = self.facts["moelora"].adapter_effect
+        if "stock" in self.facts:
+            stock = self.facts["stock"].adapter_effect
+            if not (stock > 0 and 0.5 < ours / stock < 2):
+                yield f"an adapter moves logprobs by {ours}, but by {stock} under stock"
+        elif not ours > 0:
+            yield f"an adapter moves logprobs by {ours}"
+        for name, facts in self.facts.items():
+            if facts.experts_met is not None and facts.experts_met < _MIN_EXPERTS_MET:
+                yield f"a prompt meets only {facts.experts_met:.0%} of the {name} engine's experts"
+
+
+def _without_empty_options(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {key: v for key, v in items if key not in _OPTIONAL or v not in (None, {}, [])}
 
 
 @dataclass
@@ -100,23 +146,32 @@ class Results:
     versions: dict[str, str]
     layer: list[LayerRow] = field(default_factory=list)
     engine: EngineRun | None = None
+    scenarios: dict[str, EngineRun] = field(default_factory=dict)  # all but the first
+    failures: list[str] = field(default_factory=list)  # what could not be measured
+
+    @property
+    def engine_runs(self) -> dict[str, EngineRun]:
+        return ({_FIRST_SCENARIO: self.engine} if self.engine else {}) | self.scenarios
+
+    def set_engine_run(self, scenario: str, run: EngineRun) -> None:
+        if scenario == _FIRST_SCENARIO:
+            self.engine = run
+        else:
+            self.scenarios[scenario] = run
 
     def faults(self) -> list[str]:
-        """Signs that moelora was timed while it computed something else than stock did."""
-        found = [
-            f"the result differs from stock's in {row}"
-            for row in self.layer
-            if not row.error < _MAX_DISAGREEMENT
+        """Missing figures, and signs that something else was timed than was meant."""
+        wrong_rows = [row for row in self.layer if not row.agrees_with_stock]
+        runs = self.engine_runs.items()
+        return [
+            *self.failures,
+            *(f"the result differs from stock's in {row}" for row in wrong_rows),
+            *(f"in scenario {name}, {fault}" for name, run in runs for fault in run.faults()),
         ]
-        if self.engine:
-            ours, stock = (self.engine.facts[name].adapter_effect for name in ("moelora", "stock"))
-            if not (stock > 0 and 0.5 < ours / stock < 2):
-                found.append(f"an adapter moves logprobs by {ours}, but by {stock} under stock")
-        return found
 
     def to_json(self) -> str:
         """One line for each layer row, so that a file of hundreds stays readable."""
-        saved = asdict(self)
+        saved = asdict(self, dict_factory=_without_empty_options)
         rows = ",\n".join(f"  {json.dumps(row)}" for row in saved.pop("layer"))
         head = json.dumps({"format": FORMAT, **saved}, indent=1).removesuffix("\n}")
         return f'{head},\n "layer": [\n{rows}\n ]\n}}\n'
@@ -131,7 +186,7 @@ class Results:
                     f"{str(path)!r} has format {saved['format']!r}, and this moelora reads "
                     f"{FORMAT}. Upgrade moelora."
                 )
-            _require(tuple(one.name for one in fields(cls)), saved)
+            _require(tuple(one.name for one in fields(cls) if one.name not in _OPTIONAL), saved)
             return msgspec.convert(saved, cls)
         except (OSError, ValueError, TypeError, RecursionError, msgspec.ValidationError) as error:
             raise SetupError(

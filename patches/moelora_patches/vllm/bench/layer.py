@@ -1,14 +1,19 @@
 """One MoE layer three times over, on the same weights: base, stock LoRA and moelora."""
 
+from dataclasses import replace
+
 import torch
+from torch.nn.functional import pad
 from vllm.config.lora import LoRAConfig
 from vllm.lora.layers import LoRAMapping
 from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
 from vllm.model_executor.layers.fused_moe.experts.lora_context import MoELoRAContext
+from vllm.model_executor.layers.fused_moe.oracle import mxfp4
 
 from moelora_kernels.layer import BaseWeights, LayerShape, LoraLayer
 from moelora_kernels.paths import TRITON
 from moelora_patches.vllm.bare_layer import BareLayer
+from moelora_patches.vllm.host_weights import as_fp8, as_mxfp4
 from moelora_patches.vllm.stages import ExpertContext
 from moelora_plugin.adapters.canonical import Factors, stacked
 from moelora_plugin.adapters.packing import LayerShard, pack
@@ -18,12 +23,22 @@ from moelora_plugin.pool import Pool
 from moelora_plugin.token_slots import TokenSlots
 
 
+def as_served(shape: LayerShape, base_format: str) -> LayerShape:
+    """With the weights and the padding that an engine would give it."""
+    if base_format == "mxfp4":
+        hidden, width = mxfp4.mxfp4_round_up_hidden_size_and_intermediate_size(
+            mxfp4.Mxfp4MoeBackend.MARLIN, shape.hidden, shape.width
+        )
+        return replace(shape, hidden=hidden, width=width, weights="packed")
+    return replace(shape, weights="fp8") if base_format == "fp8" else shape
+
+
 def _stock_context(
-    shape: LayerShape, adapter: list[Factors], slots: int, punica: PunicaWrapperGPU
+    shape: LayerShape, adapter: list[Factors], slots: int, max_rank: int, punica: PunicaWrapperGPU
 ) -> MoELoRAContext:
     (*first_a, down_a), (*first_b, down_b) = (
-        [stacked(one.a) for one in adapter],
-        [stacked(one.b) for one in adapter],
+        [pad(stacked(one.a), (0, 0, 0, max_rank - one.rank)) for one in adapter],
+        [pad(stacked(one.b), (0, max_rank - one.rank)) for one in adapter],
     )
     if shape.activation.interleaved:
         # Stock's own best form for GPT-OSS: one slice, whose gate and up share an A.
@@ -51,7 +66,7 @@ def _stock_context(
 
 
 class Contenders:
-    """Every slot holds its own copy of `adapter`."""
+    """Every slot holds its own copy of `adapter`. `base` is quantised as `shape.weights` says."""
 
     def __init__(
         self,
@@ -60,18 +75,24 @@ class Contenders:
         adapter: list[Factors],
         slots: int,
         max_tokens: int,
+        *,
+        max_rank: int | None = None,
     ) -> None:
         apply_patches("vllm")
-        device, rank = base.down.device, adapter[0].rank
+        device, rank = base.down.device, max_rank or adapter[0].rank
         activation = "swigluoai" if shape.activation.interleaved else "silu"
+        quantised = None
+        if shape.weights != "plain":  # FP8 as --quantization fp8 makes it
+            quantised, _ = as_fp8(base, "tensor") if shape.weights == "fp8" else as_mxfp4(base)
         self.layers = {
-            name: BareLayer(base, shape.top_k, activation) for name in ("base", "stock", "moelora")
+            name: BareLayer(base, shape.top_k, activation, quantised=quantised)
+            for name in ("base", "stock", "moelora")
         }
         self._slot_adapters = list(range(1, slots + 1))
 
         config = LoRAConfig(max_loras=slots, max_lora_rank=rank)
         self._punica = PunicaWrapperGPU(max_tokens, max_tokens, device, lora_config=config)
-        stock = _stock_context(shape, adapter, slots, self._punica)
+        stock = _stock_context(shape, adapter, slots, rank, self._punica)
         self.layers["stock"].experts.set_lora_context(stock)
 
         shards = {"moe": LayerShard.whole(shape)}
