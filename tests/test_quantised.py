@@ -13,6 +13,7 @@ from test_stages import assign
 
 from moelora_kernels.layer import GPT_OSS_SWIGLU, Activation, LayerShape
 from moelora_kernels.paths import TORCH, TRITON
+from moelora_plugin.bench import workload
 from moelora_plugin.entry import apply_patches
 from moelora_plugin.errors import SetupError
 from moelora_plugin.plans import PlanTable
@@ -168,6 +169,24 @@ def test_the_delta_comes_from_unquantised_activations(device):
         assert error < tolerance(x.dtype)
 
 
+@pytest.mark.parametrize("base_format", ["bf16", "fp8"])
+def test_the_layer_benchmark_agrees_with_stock_under_a_higher_rank_limit(device, base_format):
+    from moelora_patches.vllm.bench.layer import Contenders, as_served
+
+    shape = as_served(LayerShape(3, 2, 128, 64, torch.float16), base_format)
+    torch.manual_seed(0)
+    base = workload.random_base(shape, device, bias=False)
+    contenders = Contenders(
+        shape, base, workload.random_adapter(shape, 8, device), 3, 4, max_rank=32
+    )
+    contenders.assign([1, 2])
+    batch = workload.random_batch(shape, 2, contenders.token_slots.slots, "uniform")
+    plain, stock, ours = (layer(*batch).float() for layer in contenders.layers.values())
+    assert contenders.context.layer.max_down_rank == 32
+    assert relative_error(ours, stock) < (FP8_TOLERANCE if base_format == "fp8" else 4e-3)
+    assert relative_error(plain, stock) > 0.5
+
+
 def backends_with_lora():
     from vllm.model_executor.layers.fused_moe import experts, modular_kernel
 
@@ -192,6 +211,22 @@ def test_each_backend_with_lora_is_served_or_refused_by_name():
             refused.add(backend.__name__)
     assert served == {"TritonExperts", "TritonWNA16Experts", "MarlinExperts"}  # tested above
     assert {"UnfusedOAITritonExperts", "Int4EmulationTritonExperts", "XPUExperts"} <= refused
+
+
+def test_the_remedy_for_trtllm_experts_works(device, mocker):
+    from vllm.model_executor.layers.fused_moe.experts.trtllm_lora_moe import TrtLlmBf16LoRAExperts
+    from vllm.model_executor.layers.fused_moe.oracle.unquantized import (
+        select_unquantized_moe_backend,
+    )
+
+    experts = Quantised("fp8_tensor", device).layer.experts
+    for backend in (TrtLlmBf16LoRAExperts, type(experts)):  # as on Blackwell
+        mocker.patch.object(backend, "is_supported_config", return_value=(True, None))
+    config = experts.moe_config
+    config.is_lora_enabled = True
+    assert select_unquantized_moe_backend(config)[1] is TrtLlmBf16LoRAExperts
+    config.moe_backend = "triton"
+    assert select_unquantized_moe_backend(config)[1] is type(experts)
 
 
 def test_other_number_formats_and_marlin_with_the_weight_on_the_input_are_refused(device):

@@ -13,9 +13,15 @@ from vllm.model_executor.layers.quantization.utils.marlin_utils import (
 )
 
 from moelora_kernels.layer import BaseWeights, Fp8Scales
+from moelora_patches.patching import HostMethod
 
 # Exactly these: a subclass may run its stages in another order, or on other rows.
 SERVED = (TritonExperts, TritonWNA16Experts, MarlinExperts)
+
+
+def decorate_prefers_trtllm(host_prefers: HostMethod) -> HostMethod:
+    """On Blackwell the host takes those experts for LoRA even under --moe-backend triton."""
+    return lambda moe_config: moe_config.moe_backend != "triton" and host_prefers(moe_config)
 
 
 def weight_kind(experts: Any) -> Literal["plain", "fp8", "packed"] | None:

@@ -18,8 +18,13 @@ _ACTIVATION = [
 ]
 _MOE_SUM = [Seam(f"{one}.moe_sum", ("input", "output")) for one in (_TRITON, _MARLIN)]
 _STOCK_LORA = [Seam(f"{_MIXIN}.apply_{gemm}_lora", ("lora_context",)) for gemm in ("w13", "w2")]
+_PREFERS_TRTLLM = Seam(
+    "vllm.model_executor.layers.fused_moe.oracle.unquantized:_trtllm_bf16_lora_supported",
+    ("moe_config",),
+)
 
 SEAMS = (
+    _PREFERS_TRTLLM,
     *_APPLY,
     *_ACTIVATION,
     *_MOE_SUM,
@@ -30,8 +35,9 @@ SEAMS = (
 
 
 def patch(patches: Patches) -> None:
-    from moelora_patches.vllm import stages
+    from moelora_patches.vllm import backends, stages
 
+    patches.replace(_PREFERS_TRTLLM, backends.decorate_prefers_trtllm)
     for seams, decorate in (
         (_APPLY, stages.decorate_apply),
         (_ACTIVATION, stages.decorate_activation),

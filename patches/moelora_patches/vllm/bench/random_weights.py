@@ -10,6 +10,7 @@ from moelora_patches.patching import HostMethod, Patches, Seam
 from moelora_plugin.bench.shared_weights import WEIGHT_SIZE
 
 _DRAW = Seam("vllm.model_executor.model_loader.dummy_loader:initialize_single_dummy_weight")
+_DRAWN_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.uint8)
 _MXFP4_EXPONENT = 127 - 8  # random FP4 values have a size of about 3, which this makes 0.01
 _EMBEDDING_SIZE = 4  # well above what the layers add, so that each token keeps its own routing
 
@@ -30,7 +31,7 @@ def drawn_while_loading(shared: list[torch.Tensor]) -> Iterator[None]:
 
     def decorate(host_draw: HostMethod) -> HostMethod:
         def draw(tensor: torch.Tensor, name: str) -> None:
-            if tensor.dim() < 2 or tensor.is_meta:
+            if tensor.dim() < 2 or tensor.is_meta or tensor.dtype not in _DRAWN_TYPES:
                 host_draw(tensor, name=name)
                 return
             if tensor.device not in generators:
@@ -39,7 +40,7 @@ def drawn_while_loading(shared: list[torch.Tensor]) -> Iterator[None]:
                 tensor.data.fill_(_MXFP4_EXPONENT)
             elif tensor.dtype == torch.uint8:
                 tensor.data.random_(generator=generators[tensor.device])
-            elif tensor.is_floating_point() and tensor.data_ptr() not in addresses:
+            elif tensor.data_ptr() not in addresses:
                 tensor.data.normal_(0, WEIGHT_SIZE, generator=generators[tensor.device])
 
         return draw
