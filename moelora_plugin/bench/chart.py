@@ -1,6 +1,7 @@
 """Benchmark results as a chart."""
 
 import statistics
+import textwrap
 from pathlib import Path
 
 from matplotlib.axes import Axes
@@ -34,7 +35,7 @@ def _draw_engine(figure: FigureBase, run: EngineRun) -> None:
     axes.hlines(limits, left, right, colors="black", linestyles="dotted", label=_LIMIT)
     axes.set_xticks(places, [row.case for row in run.rows])
     axes.set(ylim=(0, 1.14), ylabel="share of base speed")
-    axes.set_title(f"Whole engine: {run.title}", fontsize=10, wrap=True, parse_math=False)
+    axes.set_title(textwrap.fill(f"Whole engine: {run.title}", 110), fontsize=10, parse_math=False)
     axes.legend(ncols=3, loc="upper center", frameon=False)
     _style(axes)
 

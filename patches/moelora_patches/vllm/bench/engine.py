@@ -99,7 +99,7 @@ class BenchEngine:
         while adapter and len(self._adapters) < SLOTS:
             self.load(adapter)
         facts = EngineFacts(
-            torch.cuda.memory_allocated() + sum(weight.nbytes for weight in self._shared),
+            torch.cuda.memory_allocated() + self._llm.apply_model(self._shared_bytes)[0],
             round(self._adapter_effect(), 4) if adapter else 0,
             round(self._experts_met(), 4),
         )
@@ -107,6 +107,11 @@ class BenchEngine:
             for with_adapters in {False, bool(adapter)}:
                 self.generate(case, case.lengths[0] if case.lengths else 1, with_adapters, seed=0)
         return facts
+
+    def _shared_bytes(self, model: torch.nn.Module) -> int:
+        """torch's own count leaves out what another process allocated."""
+        in_use = {parameter.data_ptr() for parameter in model.parameters()}
+        return sum(weight.nbytes for weight in self._shared if weight.data_ptr() in in_use)
 
     def _adapter_effect(self) -> float:
         """An engine that skipped its adapters would be fast too."""
