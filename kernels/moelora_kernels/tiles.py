@@ -47,6 +47,7 @@ class GemmTile:
     units: int = 4  # of 16 ranks, added in one step
     group: int = 1  # row tiles that run together and share weights through L2
     tma: bool = False
+    registers: int = 0
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,33 @@ class FusedPlan:
     down: GemmTile
 
 
-Plan = StagedPlan | FusedPlan
+@dataclass(frozen=True)
+class RowTile:
+    columns: int
+    units: int  # of 16 ranks, added in one step
+    warps: int = 4
+    stages: int = 3
+    steps: int = 8  # of `columns`, in one program
+
+
+@dataclass(frozen=True)
+class SortedPlan:
+    """The staged path, for batches so large that pairs share their factors."""
+
+    rows: int
+    sort_block: int
+    shrink_gate_up: ShrinkTile
+    activate: RowTile
+    shrink_down: ShrinkTile
+    add_down: RowTile
+
+
+Plan = StagedPlan | SortedPlan | FusedPlan
+PATHS = {"staged": StagedPlan, "sorted": SortedPlan, "fused": FusedPlan}
+
+
+def path_name(plan: Plan) -> str:
+    return next(name for name, kind in PATHS.items() if isinstance(plan, kind))
 
 
 @dataclass(frozen=True)
