@@ -31,6 +31,10 @@ class DenseShard:
     parts: tuple[str, ...]  # the modules that the host has merged into this layer, if any
     dtype: torch.dtype
 
+    @classmethod
+    def whole(cls, inputs: int, outputs: int, dtype: torch.dtype) -> "DenseShard":
+        return cls(range(inputs), (Slice(outputs, range(outputs)),), (), dtype)
+
     @cached_property
     def shape(self) -> DenseShape:
         """With no parts, one factor spans every slice, and the kernels see them as one."""
@@ -49,7 +53,7 @@ class DenseShard:
         self, name: str, dense: Mapping[str, DenseFactors]
     ) -> dict[int, tuple[DenseFactors, torch.Tensor]]:
         """For each adapted slice of `shape`: its factors, and this rank's rows of their B."""
-        found = {}
+        found: dict[int, tuple[DenseFactors, torch.Tensor]] = {}
         for factors, covered in self._runs(name, dense):
             slices = [self.slices[index] for index in covered]
             wholes = factors.b.split([one.size for one in slices])

@@ -8,6 +8,7 @@ import torch
 
 from moelora_plugin.adapters.base_model import unknown_layer
 from moelora_plugin.adapters.canonical import ExpertGeometry
+from moelora_plugin.adapters.dense_shard import DenseShard
 from moelora_plugin.adapters.loading import Adapter
 from moelora_plugin.adapters.packing import LayerShard, pack
 from moelora_plugin.adapters.peft_config import HEADS
@@ -106,7 +107,14 @@ def gpu_bytes(
     adapter: Adapter, geometries: Mapping[str, ExpertGeometry], dtype: torch.dtype
 ) -> dict[str, int]:
     """Converts the values as the engine does, and so refuses NaN and overflow as it does."""
-    dense = sum(side.nbytes for one in adapter.dense.values() for side in scaled_pair(one, dtype))
+    pooled = {
+        name: DenseShard.whole(one.a.shape[1], len(one.b), dtype)
+        for name, one in adapter.dense.items()
+        if standard_name(name) and not _is_embedding_module(name)
+    }
+    stock = [one for name, one in adapter.dense.items() if name not in pooled]
+    dense = pack({}, pooled, dtype, dense=adapter.dense).nbytes
+    dense += sum(side.nbytes for one in stock for side in scaled_pair(one, dtype))
     dense += sum(
         converted(name, head, torch.float32).nbytes for name, head in adapter.heads.items()
     )

@@ -3,11 +3,13 @@
 import re
 
 import pytest
+import worker_probes
 from launching import announcements
 from linear_cases import KINDS, check_every_kind
 from offline import EngineError
 from parity import assert_matches_peft
 from server import serve
+from toy_models import LAYERS
 
 FAMILIES = ("qwen3_moe", "mixtral", "granitemoe")
 MIXED = ("per_expert", "fused_with_attention", "all_linear")
@@ -85,6 +87,22 @@ def test_interleaved_experts_with_biases(toys, start, mode):
         engine.assert_moelora_serves("FusedMoE3DWithLoRA")
         cases = [toy.case(name) for name in (None, "fused_with_attention", "gate_up_only")]
         assert_matches_peft(engine, [*cases, toy.case("fused", LONG_PROMPT)])
+
+
+@pytest.mark.parametrize("mode", ["torch", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_model_with_no_experts(toys, start, mode):
+    toy = toys("qwen3")
+    with start(toy, mode) as engine:
+        assert re.search(
+            rf" {4 * LAYERS} linear .* 0 LoRA layers stay", announcements(engine.log)[0]
+        )
+        ((arena, _),) = engine.call("on_workers", worker_probes.pool_bytes)
+        assert [arena] == engine.call("on_workers", worker_probes.stock_linear_bytes)
+        engine.call("on_workers", worker_probes.host_metadata_updates)
+        cases = [toy.case("linear_only", LONG_PROMPT), toy.case(None), toy.case("linear_sparse")]
+        assert_matches_peft(engine, cases)
+        assert_matches_peft(engine, [toy.case(None)])
+        assert engine.call("on_workers", worker_probes.host_metadata_updates) == [0]
 
 
 @pytest.mark.parametrize("is_fully_sharded", [False, True])

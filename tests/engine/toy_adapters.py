@@ -46,6 +46,8 @@ def _fused_settings(name, family):
             "target_modules": "all-linear",
             "target_parameters": None if family in _CONVERTED else _BOTH,
         },
+        "linear_only": {"r": 16, "lora_alpha": 8, "target_modules": "all-linear"},
+        "linear_sparse": {"r": 1, "target_modules": ["k_proj", "up_proj", "down_proj"]},
         "fused": experts_only | {"r": 8, "lora_alpha": 16},
         "shared_and_routed": {
             "r": 4,

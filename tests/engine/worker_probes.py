@@ -21,6 +21,24 @@ def pool_bytes(worker):
     return _storage_bytes([pool.arena]), _storage_bytes(pool.tables.values())
 
 
+def host_metadata_updates(worker):
+    """Since the first call."""
+    (punica,) = worker.model_runner.lora_manager._adapter_manager.punica_wrapper_mapping.values()
+    if not isinstance(punica.update_metadata, mock.Mock):
+        punica.update_metadata = mock.Mock(wraps=punica.update_metadata)
+    return punica.update_metadata.call_count
+
+
+def stock_linear_bytes(worker):
+    """What the host's own classes reserve for the linear layers that ours have taken."""
+    manager, held = worker.model_runner.lora_manager._adapter_manager, []
+    for layer in manager.linear_layers.values():
+        stock = layer.replaces[0](layer.base_layer)
+        stock.create_lora_weights(manager.lora_slots, manager.lora_config)
+        held += [*stock.lora_a_stacked, *stock.lora_b_stacked]
+    return _storage_bytes(held)
+
+
 def layer_buffer_bytes(worker):
     """Of the tensors that the MoE LoRA layers hold themselves, apart from the base model's."""
     import torch
