@@ -66,6 +66,18 @@ class Commands:
             answers.append((list(output.token_ids), logprobs))
         return answers
 
+    def next_logprobs(self, text, image, adapter):
+        from vllm import SamplingParams
+        from vllm.lora.request import LoRARequest
+
+        (result,) = self.llm.generate(
+            {"prompt": text, "multi_modal_data": {"image": image}},
+            SamplingParams(max_tokens=1, logprobs=20),
+            lora_request=LoRARequest(*adapter),
+            use_tqdm=False,
+        )
+        return {token: entry.logprob for token, entry in result.outputs[0].logprobs[0].items()}
+
     def outcomes(self, prompts, adapters, **request_options):
         """Each request's tokens, or the reason for which it failed."""
         from vllm.lora.request import LoRARequest

@@ -1,13 +1,18 @@
 """Models with more around the language model: a classifier head, or a vision tower."""
 
 import copy
+import re
 from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
+import worker_probes
+from launching import announcements
 from offline import EngineError
 from parity import TOLERANCE
 from peft import LoraConfig, get_peft_model
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, Qwen3MoeForSequenceClassification
 
@@ -53,9 +58,7 @@ def test_a_classifier_head_is_served_whole(toys, start, tmp_path):
         engine.add("head", tmp_path / "adapter")
 
 
-def test_a_multimodal_model_takes_adapters_under_each_spelling(toys, start, tmp_path):
-    torch.manual_seed(0)
-    language = toys("qwen3_moe").model(None)
+def with_a_tower(language, family, **special_tokens):
     rope = {
         "rope_type": "default",
         "rope_theta": 1e4,
@@ -72,10 +75,62 @@ def test_a_multimodal_model_takes_adapters_under_each_spelling(toys, start, tmp_
         "out_hidden_size": 128,
         "deepstack_visual_indexes": [],
     }
-    config = AutoConfig.for_model("qwen3_vl_moe", text_config=text, vision_config=vision)
+    config = AutoConfig.for_model(family, text_config=text, vision_config=vision, **special_tokens)
     model = AutoModelForImageTextToText.from_config(config, experts_implementation="eager").eval()
     model.model.language_model.load_state_dict(language.model.state_dict())
     model.lm_head.load_state_dict(language.lm_head.state_dict())
+    return model
+
+
+def test_a_tower_and_its_connector_stay_stock_beside_our_layers(toys, start, tmp_path):
+    torch.manual_seed(0)
+    tokenizer = make_tokenizer()
+    marks = {"vision_start": "<|vision_start|>", "image": "<|image_pad|>"}
+    marks |= {"vision_end": "<|vision_end|>", "video": "<|video_pad|>"}
+    tokenizer.add_special_tokens({"additional_special_tokens": list(marks.values())})
+    numbers = {f"{k}_token_id": tokenizer.convert_tokens_to_ids(v) for k, v in marks.items()}
+    language = copy.deepcopy(toys("qwen3").model(None))
+    language.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model = with_a_tower(language, "qwen3_vl", **numbers)
+    toy = save(model, tmp_path / "base")
+    sizes = {"patch_size": 16, "size": {"shortest_edge": 64 * 64, "longest_edge": 64 * 64}}
+    processor = transformers.Qwen3VLProcessor(
+        transformers.Qwen2VLImageProcessor(**sizes),
+        tokenizer,
+        transformers.Qwen3VLVideoProcessor(**sizes),
+    )
+    processor.save_pretrained(toy.path)
+
+    # PEFT starts every B at zero, so the parts can be switched on one by one.
+    parts = (r".*language_model.*(v|down)_proj", r".*merger.linear_fc2", r".*attn\.(qkv|proj)")
+    config = LoraConfig(r=4, target_modules="|".join(parts))
+    adapted = get_peft_model(copy.deepcopy(model), config).eval()
+    image = Image.fromarray(torch.randint(256, (64, 64, 3), dtype=torch.uint8).numpy())
+    text = "ab<|vision_start|><|image_pad|><|vision_end|>cd"
+    inputs = processor(text=[text], images=[image], return_tensors="pt")
+    steps = [adapted(**inputs).logits[0, -1].log_softmax(0)]
+    for part in parts:
+        for name, weight in adapted.named_parameters():
+            if re.match(rf"{part}\.lora_B", name):
+                torch.nn.init.normal_(weight, std=0.2)
+        steps.append(adapted(**inputs).logits[0, -1].log_softmax(0))
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+
+    options = {"enable_tower_connector_lora": True, "mm_processor_cache_gb": 0}
+    with start(toy, "interpret", limit_mm_per_prompt={"image": 1, "video": 0}, **options) as engine:
+        assert re.search(" 8 linear .* 6 LoRA layers stay", announcements(engine.log)[0])
+        engine.call("on_workers", worker_probes.run_the_tower_in_torch)
+        served = engine.call("next_logprobs", text, image, ("all", 1, str(tmp_path / "adapter")))
+    *without_a_part, whole = (
+        (step[list(served)] - torch.tensor(list(served.values()))).abs().max() for step in steps
+    )
+    assert whole < TOLERANCE
+    assert min(without_a_part) > 10 * TOLERANCE
+
+
+def test_a_multimodal_model_takes_adapters_under_each_spelling(toys, start, tmp_path):
+    torch.manual_seed(0)
+    model = with_a_tower(toys("qwen3_moe").model(None), "qwen3_vl_moe")
     toy, weights = save(model, tmp_path / "base"), tmp_path / "base" / "model.safetensors"
     # As the published checkpoints store the experts, which is the only way that vLLM reads.
     stored = load_file(weights).items()

@@ -39,6 +39,15 @@ def stock_linear_bytes(worker):
     return _storage_bytes(held)
 
 
+def run_the_tower_in_torch(worker):
+    """Towers insist on their CUDA ops, whatever the engine's options say."""
+    from vllm.model_executor.custom_op import CustomOp
+
+    for module in worker.get_model().visual.modules():
+        if isinstance(module, CustomOp):
+            module._forward_method = module.forward_native
+
+
 def layer_buffer_bytes(worker):
     """Of the tensors that the MoE LoRA layers hold themselves, apart from the base model's."""
     import torch
