@@ -106,6 +106,9 @@ def compiled(case, x):
     """The layer's one graph, between other ops as in a model, and the code that Inductor wrote."""
     from torch._inductor.utils import run_and_get_code
 
+    if not x.is_cuda and not shutil.which("g++"):
+        pytest.skip("Inductor needs a C++ compiler")
+
     def forward(layer, x):
         return layer(x.neg())[0].neg()
 
@@ -116,10 +119,20 @@ def compiled(case, x):
     return lambda x, layer=case.layer: -function(layer, -x), code
 
 
+def test_a_compiled_layer_whose_gemm_returns_a_window(device, monkeypatch):
+    """As quantised GEMMs do that pad their outputs, and which need a GPU."""
+
+    def padded_gemm(layer, x, bias):
+        return (x @ layer.weight.repeat(2, 1).T)[:, : len(bias)].add_(bias)
+
+    case = LinearCase("qkv", TRITON, device)
+    monkeypatch.setattr(case.base.quant_method, "apply", padded_gemm)
+    x = case.batch(8)
+    case.check(compiled(case, x)[0](x), x)
+
+
 @pytest.mark.parametrize("dimensions", [2, 3])
 def test_one_compiled_graph_serves_every_batch_and_every_like_layer(device, dimensions):
-    if device.type == "cpu" and not shutil.which("g++"):
-        pytest.skip("Inductor needs a C++ compiler")
     kernels, tokens = TRITON if device.type == "cuda" else TORCH, BATCH_SIZES[1] + 1
     first, second = (LinearCase("qkv", kernels, device, max_tokens=tokens) for _ in range(2))
 

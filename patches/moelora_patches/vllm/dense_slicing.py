@@ -37,6 +37,7 @@ def output_slices(linear: Any) -> list[Slice]:
     copies = dict.fromkeys(getattr(linear, "replicated_shard_ids", ()), linear.tp_size)
     if isinstance(linear, QKVParallelLinear):
         copies = dict.fromkeys((1, 2), linear.num_kv_head_replicas)
+        del sizes[3:]  # what a subclass adds, only the host's wrapper for it can size
     slices = []
     for index, size in enumerate(sizes):
         count = copies.get(index, 1)

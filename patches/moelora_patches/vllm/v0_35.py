@@ -59,6 +59,10 @@ SEAMS = (
             "ReplicatedLinearWithLoRA",
         )
     ),
+    *(
+        Seam(f"vllm.model_executor.layers.linear:{kind}ParallelLinear")
+        for kind in ("Column", "QKV", "Row")
+    ),
     Seam("vllm.distributed:tensor_model_parallel_all_reduce"),
     Seam("vllm.distributed:get_tensor_model_parallel_world_size"),
     Seam("vllm.envs:VLLM_BATCH_INVARIANT"),
