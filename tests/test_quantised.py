@@ -61,7 +61,7 @@ class Quantised:
             torch.bfloat16 if "fp4" in name or (on_gpu and name in FP8) else torch.float16,
             GPT_OSS_SWIGLU if is_gpt_oss else Activation(),
             weight_on_input,
-            "fp8" if name in FP8 else "packed",
+            name if name == "fp8_block" else "fp8" if name in FP8 else "packed",
         )
         case = Case.make(shape, MIXED, device, bias=is_gpt_oss)
         # Or a scale read from the wrong expert or block would be nearly right.

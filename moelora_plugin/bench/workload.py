@@ -26,9 +26,11 @@ def random_base(shape: LayerShape, device: torch.device, *, bias: bool) -> BaseW
         (shape.experts, shape.activation.inputs * shape.width, shape.hidden),
         (shape.experts, shape.hidden, shape.width),
     ]
-    if bias:
-        sizes += [size[:2] for size in sizes]
-    return BaseWeights(*(_draw(*size, dtype=shape.dtype, device=device) for size in sizes))
+    gate_up, down = (_draw(*size, dtype=shape.dtype, device=device) for size in sizes)
+    gate_up_bias, down_bias = (
+        _draw(*size[:2], dtype=shape.dtype, device=device) if bias else None for size in sizes
+    )
+    return BaseWeights(gate_up, down, gate_up_bias, down_bias)
 
 
 def random_adapter(shape: LayerShape, rank: int, device: torch.device) -> list[Factors]:

@@ -1,6 +1,6 @@
 """The experts backends that moelora serves, and how each holds its weights."""
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
@@ -12,7 +12,7 @@ from vllm.model_executor.layers.quantization.utils.marlin_utils import (
     marlin_moe_intermediate_size,
 )
 
-from moelora_kernels.layer import BaseWeights, Fp8Scales
+from moelora_kernels.layer import BaseWeights, Fp8Scales, WeightKind
 from moelora_patches.patching import HostMethod
 
 # Exactly these: a subclass may run its stages in another order, or on other rows.
@@ -24,13 +24,13 @@ def decorate_prefers_trtllm(host_prefers: HostMethod) -> HostMethod:
     return lambda moe_config: moe_config.moe_backend != "triton" and host_prefers(moe_config)
 
 
-def weight_kind(experts: Any) -> Literal["plain", "fp8", "packed"] | None:
+def weight_kind(experts: Any) -> WeightKind | None:
     """For a served backend. None if moelora does not serve its number formats."""
     config = experts.quant_config
     if type(experts) is not TritonExperts:
         return "packed" if config.quant_dtype is None else None
     if config.quant_dtype == torch.float8_e4m3fn:
-        return "fp8"
+        return "fp8_block" if config.block_shape else "fp8"
     return "plain" if config.quant_dtype is None and config.w1_scale is None else None
 
 
@@ -46,7 +46,7 @@ def padded_sizes(experts: Any, gate_up: torch.Tensor, down: torch.Tensor) -> tup
 
 
 def readable_weights(experts: Any, gate_up: torch.Tensor, down: torch.Tensor) -> BaseWeights:
-    """Views for the fused path, of "plain" or "fp8" weights."""
+    """Views for the fused path, of any but "packed" weights."""
     scales = None
     if experts.w1_scale is not None:
         both = experts.w1_scale, experts.w2_scale

@@ -40,7 +40,7 @@ def _routing(context: ExpertContext, call: dict[str, Any]) -> Routing:
 
 def _unquantised_input(context: ExpertContext, call: dict[str, Any]) -> torch.Tensor:
     shape = context.layer.shape
-    if shape.weights != "fp8":
+    if not shape.is_fp8:
         return call["hidden_states"].contiguous()
     if (x := context.original_hidden_states) is None:
         raise RuntimeError("vLLM did not keep the unquantised input that the adapters need.")
@@ -57,7 +57,7 @@ def _apply_fused(
 ) -> None:
     routing, shape = _routing(context, call), context.layer.shape
     quantised_x = None
-    if shape.weights == "fp8":
+    if shape.is_fp8:
         quantised_x = Fp8Rows(call["hidden_states"], torch.atleast_2d(call["a1q_scale"]))
     run_fused(
         context.kernels,
@@ -79,7 +79,7 @@ def decorate_apply(host_apply: HostMethod) -> HostMethod:
         context, experts._moelora_stages = experts._lora_context, stages
         # With no context the host runs its fastest path, but on block FP8 that has no
         # activation stage.
-        if stages is None or context.layer.shape.weights != "fp8":
+        if stages is None or not context.layer.shape.is_fp8:
             experts._lora_context = None
         try:
             host_apply(experts, **call)
@@ -104,7 +104,7 @@ def decorate_apply(host_apply: HostMethod) -> HostMethod:
         if isinstance(plan, FusedPlan):
             return _apply_fused(experts, context, plan, call)
         x, routing = _unquantised_input(context, call), _routing(context, call)
-        if shape.weights == "fp8" and call["expert_map"] is not None:
+        if shape.is_fp8 and call["expert_map"] is not None:
             # We skip the rows of other ranks' experts, yet a tensor-wide scale spans them.
             _scratch(call["workspace13"], routing.pairs, shape.width).zero_()
         stages = begin_stages(context.kernels, plan, context.layer, routing, x)
