@@ -41,7 +41,8 @@ def rig_for(device):
         {"activation": GPT_OSS_SWIGLU},
         {"activation": Activation("relu2", False)},
         {"weights": "fp8", "hidden": 256, "width": 256},
-        {"weights": "fp8_block", "hidden": 256, "width": 256},
+        # With no adapter, it takes an op that only CUDA has.
+        pytest.param({"weights": "fp8_block", "hidden": 256, "width": 256}, marks=pytest.mark.gpu),
     ],
     ids=["silu", "gpt_oss", "ungated", "fp8", "fp8_block"],
 )
