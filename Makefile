@@ -20,8 +20,8 @@ test-gpu: $(READY)
 # Torch's caching allocator would hide a read or write past a tensor's end.
 sanitize: $(READY)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
-		--kernel-name 'regex=^_(shrink|activate|total|sort|gemm|sum)' \
-		$(BIN)/python -m pytest -m gpu tests/test_kernels.py
+		--kernel-name 'regex=^_(shrink|activate|total|sort|gemm|sum|expand|quantise)' \
+		$(BIN)/python -m pytest -m gpu tests/test_kernels.py tests/test_dense_kernels.py
 
 lint: $(READY)
 	$(BIN)/ruff check

@@ -83,7 +83,7 @@ def _fit_shared_memory(tile: _Tile, bytes_per_depth: int, query: PlanQuery) -> _
 
 
 def _sort_block(query: PlanQuery) -> int:
-    return 1024 if query.pairs <= 2048 else 4096
+    return 256 if query.pairs <= 64 else 1024 if query.pairs <= 2048 else 4096
 
 
 def _shrink_tiles(query: PlanQuery, rows: int) -> tuple[ShrinkTile, ShrinkTile]:

@@ -1,15 +1,31 @@
 """Compile the kernels for a GPU that is not there, through a driver that launches nothing."""
 
+import re
+import subprocess
 import sys
+import tempfile
+from dataclasses import replace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from moelora_kernels.layer import GPT_OSS_SWIGLU, BaseWeights, LayerShape, LoraLayer, Routing
+from moelora_kernels import dense_path
+from moelora_kernels.dense_layer import DenseLora, DenseShape, TokenGroups
+from moelora_kernels.layer import (
+    GPT_OSS_SWIGLU,
+    BaseWeights,
+    Fp8Rows,
+    Fp8Scales,
+    LayerShape,
+    LoraLayer,
+    Routing,
+)
 from moelora_kernels.paths import TRITON, begin_stages, compile_plan, run_fused
+from moelora_kernels.precompile import precompile
 from moelora_kernels.tiles import FusedPlan
+from moelora_plugin.dense_rule import dense_plan
 from moelora_plugin.plan_rule import moelora_kernel_plan
 from moelora_plugin.plans import H100, Card, PlanQuery
 
@@ -29,7 +45,8 @@ def record_compilations(architecture=90):
 
     def compile_only(function, *args, grid, warmup, **kwargs):
         kernel = run(function, *args, grid=grid, warmup=True, **kwargs)
-        compiled[kernel.hash] = kernel
+        if not isinstance(kernel, triton.FutureKernel):
+            compiled[kernel.hash] = kernel
 
     triton.runtime.driver.set_active(_Driver(architecture))
     JITFunction.run = compile_only
@@ -37,17 +54,40 @@ def record_compilations(architecture=90):
 
 
 def launch(plan, layer, base, slots, tokens):
-    shape, new = layer.shape, base.down.new_empty
+    shape, new = layer.shape, layer.arena.new_empty
     experts = torch.empty((tokens, shape.top_k), dtype=torch.int32)
     routing = Routing(experts, experts.float(), slots)
     x, hidden = new((tokens, shape.hidden)), new((routing.pairs, shape.width))
     rows = new((routing.pairs, shape.hidden))
     if isinstance(plan, FusedPlan):
-        run_fused(TRITON, plan, layer, base, routing, x, hidden=hidden, rows=rows, out=x)
+        quantised = None
+        if base.scales:  # the host may store the scales with the tokens side by side
+            quantised = Fp8Rows(x.to(base.down.dtype), torch.empty(23, tokens).T)
+        scratch = {"hidden": hidden, "rows": rows, "out": x}
+        run_fused(TRITON, plan, layer, base, routing, x, **scratch, quantised_x=quantised)
     else:
         stages = begin_stages(TRITON, plan, layer, routing, x)
         stages.activate(new((routing.pairs, 2 * shape.width)), hidden)
         stages.total(rows, x)
+
+
+def launch_dense(layer, bucket, tokens):
+    plan, groups = dense_plan(layer.shape, bucket), TokenGroups(*torch.empty(2, 256).int())
+    x, out = layer.arena.new_empty((tokens, 2880)), layer.arena.new_empty((tokens, 5120))
+    shrunk = dense_path.new_shrunk(layer, plan, x)
+    dense_path.shrink(TRITON, plan, layer, groups, x, shrunk)
+    dense_path.expand(TRITON, plan, layer, groups, shrunk, out)
+
+
+def overlaps_its_dots(kernel):
+    """Short of registers, ptxas waits for each tensor-core step, and loses a fifth."""
+    with tempfile.NamedTemporaryFile() as binary:
+        binary.write(kernel.asm["cubin"])
+        binary.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", binary.name]
+        code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    steps = len(re.findall(r"[HQ]GMMA\.", code))
+    return steps == 0 or code.count("WARPGROUP.DEPBAR") < steps
 
 
 def main(architecture):
@@ -55,21 +95,38 @@ def main(architecture):
     shape = LayerShape(32, 4, 2880, 1408, torch.bfloat16, GPT_OSS_SWIGLU)
     sizes = [(32, 2816, 2880), (32, 2880, 1408), (32, 2816), (32, 2880)]
     base = BaseWeights(*(torch.empty(size, dtype=shape.dtype) for size in sizes))
-    table = torch.zeros((8, 32, 3, 4), dtype=torch.int64)
-    layer = LoraLayer(shape, torch.empty(64, dtype=shape.dtype), table, 32, 16)
+    scales = Fp8Scales(torch.empty(32, 22, 23), torch.empty(32, 23, 11), (128, 128))
+    fp8 = [torch.empty(size, dtype=torch.float8_e4m3fn) for size in sizes[:2]]
+    arena, table = torch.empty(64, dtype=shape.dtype), torch.zeros((8, 32, 3, 4), dtype=torch.int64)
     slots = torch.empty(256, dtype=torch.int32)
-    for bucket in (1, 64, 8192):
-        plan = moelora_kernel_plan(PlanQuery(shape, bucket, 16, card))
-        compile_plan(plan, layer, base, slots)
-        warm = set(compiled)
-        for tokens in (1, 2, 16, 33, 256):
-            launch(plan, layer, base, slots, tokens)
-        assert set(compiled) == warm, f"{plan} compiles again after its warm-up"
-    assert len({kernel.name for kernel in compiled.values()}) == 7
+    cases = [("plain", bucket, base) for bucket in (1, 64, 8192)] + [("packed", 8192, None)]
+    if architecture >= 89:
+        cases.append(("fp8_block", 64, BaseWeights(*fp8, scales=scales)))
+    jobs = []
+    for kind, bucket, weights in cases:
+        layer = LoraLayer(replace(shape, weights=kind), arena, table, 32, 16)
+        jobs.append((moelora_kernel_plan(PlanQuery(layer.shape, bucket, 16, card)), layer, weights))
+    precompile(lambda job=job: compile_plan(*job, slots) for job in jobs)
+    for job in jobs:
+        compile_plan(*job, slots)
+    dense = DenseLora(DenseShape(2880, (4096, 512, 512), shape.dtype), arena, table, 32)
+    for bucket in (1, 8192):
+        launch_dense(dense, bucket, 1)
+
+    warm = set(compiled)
+    for tokens in (1, 2, 16, 33, 256):
+        for job in jobs:
+            launch(*job, slots, tokens)
+        for bucket in (1, 8192):
+            launch_dense(dense, bucket, tokens)
+    assert not [compiled[key].name for key in compiled.keys() - warm], "compiled after the warm-up"
+    assert len({kernel.name for kernel in compiled.values()}) == 10 + (architecture >= 89)
     for kernel in compiled.values():
         assert kernel.metadata.shared <= card.shared_bytes, f"{kernel.name} needs too much memory"
         ptx = kernel.asm["ptx"]
-        assert "ld.global.v4" in ptx or "cp.async.cg" in ptx, f"{kernel.name} lost its wide loads"
+        is_wide = "ld.global.v4" in ptx or "cp.async.cg" in ptx
+        assert is_wide, f"{kernel.name} lost its wide loads"
+        assert kernel.name != "_gemm" or overlaps_its_dots(kernel)
 
 
 if __name__ == "__main__":

@@ -210,7 +210,7 @@ class Case:
         for expert in experts[experts >= 0].unique().tolist():
             mine = experts == expert
             out[mine] = F.linear(
-                rows[mine], weights[expert], None if bias is None else bias[expert]
+                rows[mine], weights[expert].to(rows.dtype), None if bias is None else bias[expert]
             )
         return out
 

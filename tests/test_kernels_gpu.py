@@ -1,20 +1,26 @@
 """Real sizes with the plans that serve them, CUDA graphs, syncs and compilation."""
 
+from functools import partial
+
 import pytest
 import torch
 import triton
+from dense_cases import DenseCase
 from layer_cases import Case
 from test_kernels import poisoned_scratch  # noqa: F401
 from test_stages import hosted_case
 
+from moelora_kernels.dense_layer import DenseShape
 from moelora_kernels.layer import GPT_OSS_SWIGLU, LayerShape
 from moelora_kernels.paths import TRITON, compile_plan
+from moelora_plugin.dense_rule import dense_plan
 from moelora_plugin.plans import PlanTable
 
 pytestmark = pytest.mark.gpu
 
 CUDA = torch.device("cuda", 0)
 BF16 = torch.bfloat16
+FP8_BLOCKS = {"fp8": (1, 2**30), "fp8_block": (128, 128)}
 # The real hidden sizes and widths, with fewer experts where the reference would take minutes.
 SHAPES = {
     "qwen3": LayerShape(128, 8, 2048, 768, BF16),
@@ -23,6 +29,9 @@ SHAPES = {
     "mixtral": LayerShape(4, 2, 4096, 14336, BF16),
     "deepseek_shard": LayerShape(24, 8, 7168, 256, BF16),
     "float16": LayerShape(32, 8, 1024, 512, torch.float16),
+    "packed": LayerShape(8, 4, 2880, 2880, BF16, GPT_OSS_SWIGLU, weights="packed"),
+    "fp8": LayerShape(16, 8, 2048, 768, BF16, weights="fp8"),
+    "fp8_block": LayerShape(16, 8, 2048, 768, BF16, weights="fp8_block"),
 }
 
 
@@ -38,7 +47,12 @@ def test_every_plan_at_real_sizes(name):
         (40, "uneven"),
     ]
     case = Case.make(shape, adapters, CUDA, bias=name == "gpt_oss")
-    plans = PlanTable(shape, largest, 8192, CUDA)
+    if shape.is_fp8:
+        case = case.in_fp8(FP8_BLOCKS[name])
+    plans, slots = PlanTable(shape, largest, 8192, CUDA), case.batch(1)[1].slots
+    plans.compile(
+        partial(compile_plan, layer=case.layer, base=case.fp8_base or case.base, slots=slots)
+    )
     counts = {plans[tokens]: tokens for tokens in (1, 3, 7, 13, 29, 61, 125, 250, 500, 1000, 8191)}
     worst = 0
     for plan, tokens in counts.items():
@@ -47,6 +61,22 @@ def test_every_plan_at_real_sizes(name):
         worst = max(worst, case.check(out, x, routing))
         assert torch.equal(out, case.run(TRITON, plan, x, routing))
     print(f"{name}: relative error at most {worst:.1e} over {len(counts)} plans")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs"), [(2048, (4096, 512, 512)), (4096, (2880,)), (2880, (60,))]
+)
+def test_every_dense_plan_at_real_sizes(inputs, outputs):
+    shape, ranks = (
+        DenseShape(inputs, outputs, BF16),
+        [(16, 16, 16), (256, 0, 1), (0, 0, 0), (7, 40, 8)],
+    )
+    case = DenseCase.make(shape, [own[: len(outputs)] for own in ranks], CUDA, max_tokens=8191)
+    for tokens in (1, 5, 128, 1000, 8191):
+        (x, base), plan = case.batch(tokens), dense_plan(shape, tokens)
+        out = case.add_to(base.clone(), TRITON, plan, x)
+        print(f"{tokens} tokens: relative error {case.check(out, x, base):.1e}")
+        assert torch.equal(out, case.add_to(base.clone(), TRITON, plan, x))
 
 
 def small_hosted_layer():

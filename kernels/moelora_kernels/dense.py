@@ -42,21 +42,6 @@ def _find_tile(
     return slot.to(tl.int32), first_place.to(tl.int32), end_place.to(tl.int32)
 
 
-@triton.jit
-def _prefetch(first: tl.tensor, elements: tl.tensor) -> None:
-    """Into the L2 cache, on Hopper or later. `first` and the size are multiples of 16 bytes."""
-    size = elements * (first.dtype.element_ty.primitive_bitwidth // 8)
-    tl.inline_asm_elementwise(
-        """{ .reg .pred one; elect.sync _|one, 0xffffffff;
-        @one cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }""",
-        "=r,l,r",
-        [first.to(tl.int64), size],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
-
-
 @triton.jit(do_not_specialize=["count"])
 def _shrink_tokens(
     x: tl.tensor,
@@ -72,8 +57,6 @@ def _shrink_tokens(
     KEYS: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
     K: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    PREFETCH: tl.constexpr,
     SLICES: tl.constexpr,
     MAX_RANK: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -96,13 +79,7 @@ def _shrink_tokens(
     SPAN: tl.constexpr = (K + SPLITS * DEPTH - 1) // (SPLITS * DEPTH) * DEPTH
     lanes = 0  # every slice's ranks, one after the other
     for part in tl.static_range(SLICES):
-        own_entry = find_entry(table, slot, 0, part, SLOT_STRIDE)
-        own_rank = load_rank(own_entry, True)
-        lanes += own_rank
-        if PREFETCH and CHAINED:  # the expand waits on latency, and then finds B in the cache
-            b_at = load_offset(own_entry, True, B, ALIGN)
-            if (own_rank > 0) & (tl.program_id(0) % (PROGRAMS * SPLITS) == 0):
-                _prefetch(arena + b_at, own_rank * OUTPUTS[part])
+        lanes += load_rank(find_entry(table, slot, 0, part, SLOT_STRIDE), True)
     for first_lane in range(program * UNITS * UNIT, lanes, PROGRAMS * UNITS * UNIT):
         r = first_lane + lane
         owner = tl.zeros(r.shape, tl.int32)
@@ -151,8 +128,6 @@ def shrink_tokens(
         shrunk,
         **_batch_arguments(layer, groups, x),
         K=layer.shape.inputs,
-        OUTPUTS=layer.shape.outputs,
-        PREFETCH=plan.prefetch and layer.shape.alignment == 8,
         SLICES=len(layer.shape.outputs),
         MAX_RANK=shrunk.shape[3],
         SPLITS=plan.splits,

@@ -224,6 +224,7 @@ def sort_pairs(layer: LoraLayer, routing: Routing, tile_rows: int, scan: int) ->
     max_units = triton.next_power_of_2(triton.cdiv(max_rank, UNIT_RANKS))
     keys = max(32, triton.next_power_of_2(layer.slots + 1))  # a histogram needs a warp's width
     tile_count = min(routing.pairs, routing.pairs // tile_rows + shape.experts)
+    warps = min(16, max(1, scan // (256 if scan <= 1024 else 512)))
     order = SortedPairs(
         pairs=new(routing.pairs),
         slots=new(routing.pairs),
@@ -249,8 +250,8 @@ def sort_pairs(layer: LoraLayer, routing: Routing, tile_rows: int, scan: int) ->
         MAX_UNITS=max_units,
         TILE_ROWS=tile_rows,
         SCAN=scan,
-        BLOCK=min(2048, scan // 4),
+        BLOCK=64 * warps,
         **chain_arguments(),
-        num_warps=min(16, max(1, scan // 256)),
+        num_warps=warps,
     )
     return order

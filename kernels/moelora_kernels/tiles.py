@@ -96,4 +96,3 @@ class DensePlan:
     splits: int  # of the input's columns, each summed by its own program
     expand: ExpandTile
     overlap: bool  # whether the shrink runs beside the layer's own GEMM
-    prefetch: bool = False

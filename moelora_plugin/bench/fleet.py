@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import triton
+
 from moelora_plugin.bench import checkpoint, host_memory, shared_weights
 from moelora_plugin.bench.presets import Model
 from moelora_plugin.bench.results import EngineFacts, LoadRow
@@ -38,6 +40,8 @@ class Fleet:
             "MOELORA": str(int(spec.kind == "moelora")),
             # Engines that start together would write the same files of vLLM's compile cache.
             "VLLM_CACHE_ROOT": str(next(self._paths)),
+            # Or Inductor would move Triton's cache in there too, and every engine would start cold.
+            "TRITON_CACHE_DIR": triton.knobs.cache.dir,
         }
         if spec.tuned_folder:
             variables["VLLM_TUNED_CONFIG_FOLDER"] = str(spec.tuned_folder)

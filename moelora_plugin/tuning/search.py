@@ -44,8 +44,14 @@ class Progress:
     tried: set[str] = field(default_factory=set)
 
 
-def _mark(setting: object) -> str:
-    return hashlib.sha256(repr(setting).encode()).hexdigest()[:10]
+def _mark(setting: Any, best: Any) -> str:
+    """A plan's kernels hardly affect each other, so a tile is tried once for each row count."""
+    if isinstance(setting, HostTile):
+        named: object = setting
+    else:
+        changed = {name: part for name, part in vars(setting).items() if part != vars(best)[name]}
+        named = type(setting).__name__, getattr(setting, "rows", 0), changed
+    return hashlib.sha256(repr(named).encode()).hexdigest()[:10]
 
 
 class Search:
@@ -69,9 +75,7 @@ class Search:
             tokens, (host, other), (host, rule), _WORTH_TUNING
         ):
             paths[type(other)] = other
-        state = Progress(host, paths.get(StagedPlan), paths.get(FusedPlan))  # type: ignore[arg-type]
-        state.tried = {_mark(setting) for setting in (host, *paths.values())}
-        self._progress[tokens] = state
+        self._progress[tokens] = Progress(host, paths.get(StagedPlan), paths.get(FusedPlan))  # type: ignore[arg-type]
 
     def _beats(self, tokens: int, new: Trial, old: Trial, ratio: float) -> bool:
         try:
@@ -93,7 +97,7 @@ class Search:
             setting
             for setting in (neighbours(best) if best else ())
             if (kind == "host" or is_allowed(setting, self._query))
-            and _mark(setting) not in state.tried
+            and _mark(setting, best) not in state.tried
         ]
 
     def _trial(self, tokens: int, setting: Any) -> Trial:
@@ -118,9 +122,10 @@ class Search:
         self._prepare(tokens, [setting for some in untried.values() for setting in some])
         for kind, settings in untried.items():
             for setting in settings[:1]:
-                state.tried.add(_mark(setting))
+                best = getattr(state, kind)
+                state.tried |= {_mark(setting, best), _mark(best, setting)}  # and the way back
                 self._save()  # first, so that a setting which kills the process is not met again
-                new, old = (self._trial(tokens, one) for one in (setting, getattr(state, kind)))
+                new, old = (self._trial(tokens, one) for one in (setting, best))
                 if self._beats(tokens, new, old, 1 - _MIN_GAIN):
                     setattr(state, kind, setting)
                     self._save()

@@ -17,6 +17,7 @@ from moelora_plugin.pool import Pool
 
 _TOLERANCE = 2e-2  # for the worst token; the whole batch's error in bfloat16 is about 4e-3
 _FP8_TOLERANCE = 0.1  # both GEMMs round their inputs, which costs about 5%
+_ENOUGH_WEIGHTS = 2**29  # read in one timing, so that none is found in the L2 cache
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,11 @@ class TrialLayer:
 
     def timed_batches(self, tokens: int, slots: torch.Tensor) -> list[tuple[torch.Tensor, Routing]]:
         torch.manual_seed(tokens)
-        return workload.random_batches(self._shape, tokens, slots, "uniform")
+        shape = self._shape
+        met = min(shape.experts, tokens * shape.top_k) * 3 * shape.hidden * shape.width
+        return workload.random_batches(shape, tokens, slots, "uniform")[
+            : -(-_ENOUGH_WEIGHTS // met)
+        ]
 
     def _project(
         self, x: torch.Tensor, slots: torch.Tensor, expert: int, down: bool
