@@ -4,7 +4,7 @@ import functools
 
 from triton import cdiv, next_power_of_2
 
-from moelora_kernels.dense_layer import DenseShape
+from moelora_kernels.dense_layer import DenseLora, DenseShape
 from moelora_kernels.tiles import DensePlan, ExpandTile, ShrinkTile, block_size
 
 # A plan serves the batches above the previous size, up to its own. The last serves all larger.
@@ -12,20 +12,21 @@ BATCH_SIZES = (128, 1024, 8192)
 
 
 @functools.cache
-def _plan(shape: DenseShape, size: int) -> DensePlan:
+def _plan(shape: DenseShape, max_rank: int, size: int) -> DensePlan:
     units = block_size(64, 16 * len(shape.outputs)) // 16
     depth = block_size(256 // shape.dtype.itemsize, shape.inputs)
     # Few tokens make few tiles, so the input is split to give the GPU enough programs.
     splits = 1 if size == BATCH_SIZES[-1] else min(4, next_power_of_2(cdiv(shape.inputs, 512)))
     is_small = size == BATCH_SIZES[0]
+    programs = min(4, cdiv(max_rank, 16)) if is_small else 1
     return DensePlan(
-        ShrinkTile(units, 1, depth, stages=3, rows=16 if is_small else 32),
+        ShrinkTile(units, programs, depth, stages=3, rows=16 if is_small else 32),
         splits,
         ExpandTile(16, block_size(128 if is_small else 256, max(shape.outputs))),
         overlap=is_small,
     )
 
 
-def dense_plan(shape: DenseShape, tokens: int) -> DensePlan:
-    """The rank limit plays no part: the kernels loop over each adapter's own rank."""
-    return _plan(shape, next((size for size in BATCH_SIZES if tokens <= size), BATCH_SIZES[-1]))
+def dense_plan(layer: DenseLora, tokens: int) -> DensePlan:
+    size = next((size for size in BATCH_SIZES if tokens <= size), BATCH_SIZES[-1])
+    return _plan(layer.shape, layer.max_rank, size)

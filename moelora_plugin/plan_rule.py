@@ -19,9 +19,6 @@ from moelora_plugin.plans import H100, PlanQuery
 
 _Tile = TypeVar("_Tile", ShrinkTile, GemmTile)
 
-# Below this many pairs, the sort's latency costs more than the fused GEMMs gain. On FP8 with no
-# blocks they always win: the host rounds its activations in two more launches.
-_FUSED_FROM = {"plain": 32, "fp8": 0, "fp8_block": 32}
 # From this many pairs for each expert, reading factors once for each pair costs more than a sort.
 _SORTED_FROM = 32
 
@@ -152,11 +149,18 @@ def fused_plan(query: PlanQuery) -> FusedPlan:
     )
 
 
+def _fusing_wins(query: PlanQuery) -> bool:
+    shape = query.shape
+    if query.pairs >= 32 or shape.weights == "fp8":  # there the host rounds in launches of its own
+        return True
+    # Fewer pairs must fill the GPU with tiles of gate_up, and not wait on one long shrink.
+    return shape.weights == "plain" and query.pairs * shape.width >= 6144 and shape.width <= 4096
+
+
 @hookimpl(trylast=True)
 def moelora_kernel_plan(query: PlanQuery) -> Plan:
     if query.may_fuse:
-        if query.pairs >= _FUSED_FROM[query.shape.weights]:
-            return fused_plan(query)
-    elif query.may_sort and query.pairs >= _SORTED_FROM * query.shape.experts:
+        return fused_plan(query) if _fusing_wins(query) else staged_plan(query)
+    if query.may_sort and query.pairs >= _SORTED_FROM * query.shape.experts:
         return sorted_plan(query)
     return staged_plan(query)

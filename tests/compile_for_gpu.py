@@ -72,7 +72,7 @@ def launch(plan, layer, base, slots, tokens):
 
 
 def launch_dense(layer, bucket, tokens):
-    plan, groups = dense_plan(layer.shape, bucket), TokenGroups(*torch.empty(2, 256).int())
+    plan, groups = dense_plan(layer, bucket), TokenGroups(*torch.empty(2, 256).int())
     x, out = layer.arena.new_empty((tokens, 2880)), layer.arena.new_empty((tokens, 5120))
     shrunk = dense_path.new_shrunk(layer, plan, x)
     dense_path.shrink(TRITON, plan, layer, groups, x, shrunk)

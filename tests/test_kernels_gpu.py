@@ -73,7 +73,7 @@ def test_every_dense_plan_at_real_sizes(inputs, outputs):
     )
     case = DenseCase.make(shape, [own[: len(outputs)] for own in ranks], CUDA, max_tokens=8191)
     for tokens in (1, 5, 128, 1000, 8191):
-        (x, base), plan = case.batch(tokens), dense_plan(shape, tokens)
+        (x, base), plan = case.batch(tokens), dense_plan(case.layer, tokens)
         out = case.add_to(base.clone(), TRITON, plan, x)
         print(f"{tokens} tokens: relative error {case.check(out, x, base):.1e}")
         assert torch.equal(out, case.add_to(base.clone(), TRITON, plan, x))

@@ -178,6 +178,7 @@ def _expand_tokens(
     COLUMNS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    RANKS: tl.constexpr = UNIT if MAX_RANK == UNIT else 2 * UNIT  # in one step
     slot, first, end = _find_tile(bounds, tl.program_id(0) // BLOCKS, SLOTS, KEYS, ROWS)
     block, part, start, size = tl.program_id(0) % BLOCKS, 0, 0, OUTPUTS[0]
     for earlier in tl.static_range(SLICES - 1):
@@ -197,19 +198,19 @@ def _expand_tokens(
         if tl.program_id(0) == 0:  # or the next kernel could start before the GEMM has ended
             await_previous(CHAINED)
         return
-    n, r = block * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, UNIT)
+    n, r = block * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, RANKS)
     live, inside = token < count, (n < size)[None, :]
     outputs = out + token[:, None] * ROW_STRIDE + start + n[None, :]
     b_rows = arena + b_at + r[:, None] * size + n[None, :]
     own = shrunk + (token * (SPLITS * SLICES) + part) * MAX_RANK
     await_previous(CHAINED)
-    # The first unit stands outside the loop, so that all its loads are in flight at once.
+    # The first step stands outside the loop, so that all its loads are in flight at once.
     s = _load_splits(own, live, r, rank, SPLITS, SLICES * MAX_RANK)
     base = tl.load(outputs, live[:, None] & inside, 0.0)
     b = tl.load(b_rows, (r < rank)[:, None] & inside, 0.0).to(out.dtype.element_ty)
     total = tl.dot(tl.sum(s, 0).to(b.dtype), b, input_precision="ieee")
-    if MAX_RANK > UNIT:
-        for later in tl.range(UNIT, rank, UNIT, num_stages=1):
+    if MAX_RANK > RANKS:
+        for later in tl.range(RANKS, rank, RANKS, num_stages=1):
             s = _load_splits(own, live, later + r, rank, SPLITS, SLICES * MAX_RANK)
             present = (later + r < rank)[:, None] & inside
             b = tl.load(b_rows + later * size, present, 0.0).to(b.dtype)

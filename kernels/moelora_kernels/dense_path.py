@@ -5,7 +5,7 @@ import triton
 
 from moelora_kernels.dense_layer import DenseLora, TokenGroups
 from moelora_kernels.paths import Kernels
-from moelora_kernels.side_stream import beside, join
+from moelora_kernels.side_stream import DENSE_SIDE
 from moelora_kernels.sort import UNIT_RANKS
 from moelora_kernels.tiles import DensePlan
 
@@ -24,10 +24,13 @@ def shrink(
     x: torch.Tensor,
     shrunk: torch.Tensor,
 ) -> None:
-    """With `plan.overlap`, `x` and `shrunk` must live, untouched, until `expand` or `join`."""
-    if len(x):
-        with beside(x.device, plan.overlap):
+    """With `plan.overlap`, `x` and `shrunk` must live, untouched, until `expand` or a join."""
+    if len(x) and plan.overlap:
+        DENSE_SIDE.fork(x.device)
+        with DENSE_SIDE.beside(x.device):
             kernels.dense.shrink_tokens(layer, groups, x, shrunk, plan)
+    elif len(x):
+        kernels.dense.shrink_tokens(layer, groups, x, shrunk, plan)
 
 
 def expand(
@@ -40,5 +43,5 @@ def expand(
 ) -> None:
     if len(out):
         if plan.overlap:
-            join(out.device)
+            DENSE_SIDE.join(out.device)
         kernels.dense.expand_tokens(layer, groups, shrunk, out, plan)

@@ -21,7 +21,7 @@ from moelora_kernels import (
     total,
 )
 from moelora_kernels.layer import BaseWeights, Fp8Rows, LoraLayer, Routing
-from moelora_kernels.side_stream import beside, join
+from moelora_kernels.side_stream import EXPERTS_SIDE
 from moelora_kernels.tiles import FusedPlan, Plan, SortedPlan, StagedPlan
 
 
@@ -42,6 +42,7 @@ TRITON = Kernels("Triton", staged, dense, total, sort, shrink, staged_sorted, fu
 TORCH = Kernels("torch", staged_torch, dense_torch, staged_torch, *[sorted_torch] * 5)
 
 
+@dataclass
 class StagedPass(ABC):
     """One batch on the staged path.
 
@@ -49,21 +50,34 @@ class StagedPass(ABC):
     host's activation and sum.
     """
 
-    def __init__(self, kernels: Kernels, layer: LoraLayer, routing: Routing) -> None:
-        self._kernels, self._layer, self._routing = kernels, layer, routing
+    kernels: Kernels
+    layer: LoraLayer
+    routing: Routing
+    x: torch.Tensor
+
+    def __post_init__(self) -> None:
         self._shrunk_hidden: torch.Tensor | None = None
         self.finished = False
+        EXPERTS_SIDE.fork(self.x.device)
 
     @abstractmethod
-    def _activate(self, gate_up: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+    def _shrink(self) -> torch.Tensor: ...
+
+    @abstractmethod
+    def _activate(
+        self, gate_up: torch.Tensor, shrunk: torch.Tensor, hidden: torch.Tensor
+    ) -> torch.Tensor:
         """Returns the shrink of `hidden`."""
 
     @abstractmethod
     def _total(self, rows: torch.Tensor, shrunk: torch.Tensor, out: torch.Tensor) -> None: ...
 
     def activate(self, gate_up: torch.Tensor, hidden: torch.Tensor) -> None:
-        join(gate_up.device)
-        self._shrunk_hidden = self._activate(gate_up, hidden)
+        # Launched after the host's first kernels, but it runs beside them from the fork on.
+        with EXPERTS_SIDE.beside(self.x.device):
+            shrunk = self._shrink()
+        EXPERTS_SIDE.join(self.x.device)
+        self._shrunk_hidden = self._activate(gate_up, shrunk, hidden)
 
     def total(self, rows: torch.Tensor, out: torch.Tensor) -> None:
         """`out` may share memory with `hidden`, which is no longer read. `rows` may change."""
@@ -73,61 +87,52 @@ class StagedPass(ABC):
         self.finished = True
 
 
+@dataclass
 class _ByPair(StagedPass):
-    def __init__(
-        self,
-        kernels: Kernels,
-        plan: StagedPlan,
-        layer: LoraLayer,
-        routing: Routing,
-        x: torch.Tensor,
-    ) -> None:
-        super().__init__(kernels, layer, routing)
-        self._plan, self._x = plan, x  # kept until the side stream has read it
-        self._shrunk = x.new_empty((routing.pairs, 2, layer.max_gate_up_rank), dtype=torch.float32)
-        with beside(x.device):
-            kernels.staged.shrink_pairs(layer, routing, x, self._shrunk, plan.shrink)
+    plan: StagedPlan
 
-    def _activate(self, gate_up: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
-        return self._kernels.staged.activate_pairs(
-            self._layer, self._routing, gate_up, self._shrunk, hidden, self._plan.activate
+    def _shrink(self) -> torch.Tensor:
+        layer, routing, x = self.layer, self.routing, self.x
+        shrunk = x.new_empty((routing.pairs, 2, layer.max_gate_up_rank), dtype=torch.float32)
+        self.kernels.staged.shrink_pairs(layer, routing, x, shrunk, self.plan.shrink)
+        return shrunk
+
+    def _activate(
+        self, gate_up: torch.Tensor, shrunk: torch.Tensor, hidden: torch.Tensor
+    ) -> torch.Tensor:
+        return self.kernels.staged.activate_pairs(
+            self.layer, self.routing, gate_up, shrunk, hidden, self.plan.activate
         )
 
     def _total(self, rows: torch.Tensor, shrunk: torch.Tensor, out: torch.Tensor) -> None:
-        self._kernels.staged.total_pairs(
-            self._layer, self._routing, rows, shrunk, out, self._plan.total
+        self.kernels.staged.total_pairs(
+            self.layer, self.routing, rows, shrunk, out, self.plan.total
         )
 
 
+@dataclass
 class _Sorted(StagedPass):
-    def __init__(
-        self,
-        kernels: Kernels,
-        plan: SortedPlan,
-        layer: LoraLayer,
-        routing: Routing,
-        x: torch.Tensor,
-    ) -> None:
-        super().__init__(kernels, layer, routing)
-        self._plan, self._x = plan, x  # kept until the side stream has read it
-        with beside(x.device):
-            self._order = kernels.sort.sort_pairs(layer, routing, plan.rows, plan.sort_block)
-            self._shrunk = kernels.shrink.shrink_rows(
-                layer, self._order, x, plan.shrink_gate_up, down=False
-            )
+    plan: SortedPlan
 
-    def _activate(self, gate_up: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
-        kernels, layer, order, plan = self._kernels, self._layer, self._order, self._plan
-        kernels.staged_sorted.activate_rows(
-            layer, order, gate_up, self._shrunk, hidden, plan.activate
+    def _shrink(self) -> torch.Tensor:
+        kernels, layer, plan = self.kernels, self.layer, self.plan
+        self._order = kernels.sort.sort_pairs(layer, self.routing, plan.rows, plan.sort_block)
+        return kernels.shrink.shrink_rows(
+            layer, self._order, self.x, plan.shrink_gate_up, down=False
         )
+
+    def _activate(
+        self, gate_up: torch.Tensor, shrunk: torch.Tensor, hidden: torch.Tensor
+    ) -> torch.Tensor:
+        kernels, layer, order, plan = self.kernels, self.layer, self._order, self.plan
+        kernels.staged_sorted.activate_rows(layer, order, gate_up, shrunk, hidden, plan.activate)
         return kernels.shrink.shrink_rows(layer, order, hidden, plan.shrink_down, down=True)
 
     def _total(self, rows: torch.Tensor, shrunk: torch.Tensor, out: torch.Tensor) -> None:
-        self._kernels.staged_sorted.add_down_rows(
-            self._layer, self._order, self._routing, shrunk, rows, self._plan.add_down
+        self.kernels.staged_sorted.add_down_rows(
+            self.layer, self._order, self.routing, shrunk, rows, self.plan.add_down
         )
-        self._kernels.total.sum_rows(self._routing, rows, out)
+        self.kernels.total.sum_rows(self.routing, rows, out)
 
 
 def begin_stages(
@@ -138,8 +143,8 @@ def begin_stages(
     x: torch.Tensor,
 ) -> StagedPass:
     if isinstance(plan, SortedPlan):
-        return _Sorted(kernels, plan, layer, routing, x)
-    return _ByPair(kernels, plan, layer, routing, x)
+        return _Sorted(kernels, layer, routing, x, plan)
+    return _ByPair(kernels, layer, routing, x, plan)
 
 
 def run_fused(

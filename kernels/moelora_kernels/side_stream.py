@@ -1,4 +1,4 @@
-"""A second stream for each device, on which a shrink runs beside the host's GEMM.
+"""Second streams, on which a shrink runs beside the host's kernels.
 
 Each fork waits for the main stream, so memory that is freed after a join is safe to reuse on
 either stream.
@@ -6,30 +6,41 @@ either stream.
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 
 
 @functools.cache
-def _side_stream(device: torch.device, main: torch.cuda.Stream) -> torch.cuda.Stream:
+def _stream(main: torch.cuda.Stream, priority: int) -> torch.cuda.Stream:
     """One for each stream that forks, so that shared experts never wait for routed ones."""
-    return torch.cuda.Stream(device, priority=-1)
+    return torch.cuda.Stream(main.device, priority)
 
 
-@contextlib.contextmanager
-def beside(device: torch.device, is_wanted: bool = True) -> Iterator[None]:
-    if device.type != "cuda" or not is_wanted:
-        yield
-        return
-    main = torch.cuda.current_stream(device)
-    side = _side_stream(device, main)
-    side.wait_stream(main)
-    with torch.cuda.stream(side):
-        yield
+@dataclass(frozen=True)
+class SideStream:
+    """Does nothing off a GPU."""
+
+    priority: int
+
+    def fork(self, device: torch.device) -> None:
+        """What is launched `beside` from now on waits only for what has been launched so far."""
+        if device.type == "cuda":
+            main = torch.cuda.current_stream(device)
+            _stream(main, self.priority).wait_stream(main)
+
+    def beside(self, device: torch.device) -> contextlib.AbstractContextManager:
+        if device.type != "cuda":
+            return contextlib.nullcontext()
+        return torch.cuda.stream(_stream(torch.cuda.current_stream(device), self.priority))
+
+    def join(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            main = torch.cuda.current_stream(device)
+            main.wait_stream(_stream(main, self.priority))
 
 
-def join(device: torch.device) -> None:
-    if device.type == "cuda":
-        main = torch.cuda.current_stream(device)
-        main.wait_stream(_side_stream(device, main))
+# A linear layer's GEMM is as short as its shrink, which must therefore start at once.
+DENSE_SIDE = SideStream(priority=-1)
+# The host's own sort needs whole SMs, and would wait for a shrink that took them first.
+EXPERTS_SIDE = SideStream(priority=0)

@@ -97,7 +97,7 @@ def doubts(adapter: Adapter, model: ConfigModel) -> list[str]:
     if model.family not in LORA_FAMILIES:
         found.append(f"Whether vLLM serves LoRA on {model.family} models is not known here.")
     if getattr(model.config, "quantization_config", None):
-        found.append("The model is quantised, and the engine may refuse LoRA on its experts.")
+        found.append("The model is quantised. The engine serves most such formats, but not all.")
     if is_classifier(adapter):
         found.append("A classifier head loads only if the engine's own has as many labels.")
     return found

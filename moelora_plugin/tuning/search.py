@@ -13,6 +13,7 @@ from moelora_plugin.tuning.store import Entry
 
 _MIN_GAIN = 0.01  # a smaller one is noise, and each further plan is more to compile at start
 _WORTH_TUNING = 1.25  # a path that starts slower than this, against the other, is left alone
+_AHEAD = 8  # settings of each kind that are compiled at once; more would eat a short budget
 
 Trial = tuple[HostTile, Plan | None]  # with no plan, the base model alone
 
@@ -119,7 +120,8 @@ class Search:
             return True
         state = self._progress[tokens]
         untried = {kind: self._untried(state, kind) for kind in ("host", "staged", "fused")}
-        self._prepare(tokens, [setting for some in untried.values() for setting in some])
+        if any((tokens, some[0]) not in self._prepared for some in untried.values() if some):
+            self._prepare(tokens, [one for some in untried.values() for one in some[:_AHEAD]])
         for kind, settings in untried.items():
             for setting in settings[:1]:
                 best = getattr(state, kind)

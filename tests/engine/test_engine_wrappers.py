@@ -90,6 +90,7 @@ def test_a_tower_and_its_connector_stay_stock_beside_our_layers(toys, start, tmp
     tokenizer.add_special_tokens({"additional_special_tokens": list(marks.values())})
     numbers = {f"{k}_token_id": tokenizer.convert_tokens_to_ids(v) for k, v in marks.items()}
     language = copy.deepcopy(toys("qwen3").model(None))
+    torch.manual_seed(0)
     language.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     model = with_a_tower(language, "qwen3_vl", **numbers)
     toy = save(model, tmp_path / "base")
@@ -112,7 +113,7 @@ def test_a_tower_and_its_connector_stay_stock_beside_our_layers(toys, start, tmp
     for part in parts:
         for name, weight in adapted.named_parameters():
             if re.match(rf"{part}\.lora_B", name):
-                torch.nn.init.normal_(weight, std=0.2)
+                torch.nn.init.normal_(weight, std=0.3)
         steps.append(adapted(**inputs).logits[0, -1].log_softmax(0))
     adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
 

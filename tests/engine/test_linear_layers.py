@@ -70,7 +70,7 @@ def test_the_first_call_launches_every_plan_and_changes_nothing(device):
     with mock.patch.object(dense, "expand_tokens", wraps=dense.expand_tokens) as launch:
         for _ in range(2):
             case.check(case.layer(x)[0], x)
-    plans = [dense_plan(case.slicing.shard.shape, size) for size in (*BATCH_SIZES, 8, 8)]
+    plans = [dense_plan(launch.call_args.args[0], size) for size in (*BATCH_SIZES, 8, 8)]
     assert [call.args[-1] for call in launch.call_args_list] == plans
 
 
@@ -129,6 +129,27 @@ def test_a_compiled_layer_whose_gemm_returns_a_window(device, monkeypatch):
     monkeypatch.setattr(case.base.quant_method, "apply", padded_gemm)
     x = case.batch(8)
     case.check(compiled(case, x)[0](x), x)
+
+
+@torch.library.custom_op("moelora_test::gemm_into", mutates_args=["out"])
+def gemm_into(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> None:
+    torch.addmm(bias, x, weight.T, out=out)
+
+
+def test_the_shrink_starts_before_a_gemm_that_writes_its_argument(device, monkeypatch):
+    """As the host's FP8 GEMM does, which needs a GPU."""
+
+    def gemm(layer, x, bias):
+        gemm_into(out := x.new_empty((x.shape[0], len(bias))), x, layer.weight, bias)
+        return out
+
+    case = LinearCase("qkv", TRITON, device)
+    monkeypatch.setattr(case.base.quant_method, "apply", gemm)
+    x = case.batch(8)
+    function, code = compiled(case, x)
+    case.check(function(x), x)
+    calls = re.findall(r"^[^#\n]*torch\.ops\.moelora\w*\.(\w+)\.default\(", code, re.M)
+    assert calls == ["shrink", "gemm_into", "expand"]
 
 
 @pytest.mark.parametrize("dimensions", [2, 3])

@@ -7,6 +7,8 @@ import torch
 
 from moelora_kernels.layer import LayerShape
 from moelora_plugin import plans, settings
+from moelora_plugin.bench import workload
+from moelora_plugin.bench.presets import PRESETS
 from moelora_plugin.plan_rule import fused_plan, staged_plan
 from moelora_plugin.plan_rule import moelora_kernel_plan as rule
 from moelora_plugin.plans import Card, PlanQuery, PlanTable
@@ -111,3 +113,15 @@ def test_the_default_folder_is_in_the_users_cache(monkeypatch, tmp_path):
     monkeypatch.delenv("MOELORA_CONFIG_DIR", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert settings.config_folder() == tmp_path / "moelora"
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_each_preset_has_a_shipped_config_that_the_rule_is_close_to(monkeypatch, tmp_path, preset):
+    monkeypatch.setenv("MOELORA_CONFIG_DIR", str(tmp_path))
+    card = replace(plans.H100, name="NVIDIA H100 80GB HBM3")
+    query = PlanQuery(workload.layer_shape(PRESETS[preset], torch.bfloat16), 1, 16, card)
+    entries = store.read(lookup.SHIPPED / store.relative_path(query), query)
+    assert list(entries) == [2**n for n in range(14)]
+    for tokens, entry in entries.items():
+        assert lookup.moelora_kernel_plan(replace(query, tokens=tokens)) == entry.plan
+        assert entry.rule_microseconds < 1.15 * entry.microseconds

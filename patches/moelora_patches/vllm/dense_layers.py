@@ -61,7 +61,7 @@ class PooledLinear(BaseLinearLayerWithLoRA):
 
     def apply(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         if torch.compiler.is_compiling():
-            tip = torch.ops.moelora.shrink(self._handle, x)
+            (tip,) = torch.ops.moelora.shrink(self._handle, x)
             # Inductor can miscompile a write to a window of columns, as padded GEMMs return.
             out = super().apply(x, bias).contiguous()
             torch.ops.moelora.expand(self._handle, tip, x, out)

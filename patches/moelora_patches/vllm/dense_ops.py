@@ -12,7 +12,7 @@ from vllm.distributed import tensor_model_parallel_all_reduce
 from moelora_kernels import dense_path
 from moelora_kernels.dense_layer import DenseLora, TokenGroups
 from moelora_kernels.paths import Kernels
-from moelora_kernels.side_stream import join
+from moelora_kernels.side_stream import DENSE_SIDE
 from moelora_patches.vllm.dense_slicing import Slicing
 from moelora_plugin.dense_rule import BATCH_SIZES, dense_plan
 from moelora_plugin.token_slots import TokenSlots
@@ -39,7 +39,7 @@ class DenseContext:
         self._layer, self._slicing, self._kernels = layer, slicing, kernels
         self._token_slots, self._outputs = token_slots, sum(layer.shape.outputs)
         self._shrunk_from = 0  # the address of the last input
-        plans = [dense_plan(layer.shape, size) for size in BATCH_SIZES]
+        plans = [dense_plan(layer, size) for size in BATCH_SIZES]
         one_token = torch.empty(1, device="meta")
         self._shrunk_rows = {p.splits: dense_path.new_shrunk(layer, p, one_token) for p in plans}
         self.needs_compiling = layer.arena.is_cuda
@@ -54,11 +54,11 @@ class DenseContext:
         if not (tokens := self._tokens(x)):
             return None
         layer, rows, self._shrunk_from = self._layer, _rows(x), x.data_ptr()
-        plan, groups = dense_plan(layer.shape, tokens), self._token_slots.groups
+        plan, groups = dense_plan(layer, tokens), self._token_slots.groups
         shrunk = dense_path.new_shrunk(layer, plan, rows) if into is None else into
         dense_path.shrink(self._kernels, plan, layer, groups, self._own_inputs(rows), shrunk)
         if plan.overlap and rows.data_ptr() != self._shrunk_from:
-            join(x.device)  # before the copy is freed
+            DENSE_SIDE.join(x.device)  # before the copy is freed
         return shrunk
 
     def expand(self, shrunk: torch.Tensor | None, x: torch.Tensor, out: torch.Tensor) -> None:
@@ -70,10 +70,10 @@ class DenseContext:
             # The compiler gave each op its own copy of x, and may have reused the first too early.
             self.shrink(x, into=shrunk)
         layer, rows = self._layer, _rows(out)
-        plan, groups = dense_plan(layer.shape, len(shrunk)), self._token_slots.groups
+        plan, groups = dense_plan(layer, len(shrunk)), self._token_slots.groups
         if self._slicing.is_reduced:
             if plan.overlap:
-                join(x.device)
+                DENSE_SIDE.join(x.device)
             shrunk = tensor_model_parallel_all_reduce(shrunk)
         dense_path.expand(self._kernels, plan, layer, groups, shrunk, self._own_outputs(rows))
         if rows.data_ptr() != out.data_ptr():
@@ -94,7 +94,7 @@ class DenseContext:
         nobody = TokenGroups(groups.tokens, torch.zeros_like(groups.bounds))
         x, out = self._own_inputs(x)[:1], self._own_outputs(out)[:1]
         for size in BATCH_SIZES:
-            plan = dense_plan(layer.shape, size)
+            plan = dense_plan(layer, size)
             shrunk = dense_path.new_shrunk(layer, plan, x)
             dense_path.shrink(self._kernels, plan, layer, nobody, x, shrunk)
             dense_path.expand(self._kernels, plan, layer, nobody, shrunk, out)
@@ -104,18 +104,18 @@ class DenseContext:
         """What `shrink` returned, from a view of its first element."""
         if not (tokens := self._tokens(x)):
             return None
-        row = self._shrunk_rows[dense_plan(self._layer.shape, tokens).splits]
+        row = self._shrunk_rows[dense_plan(self._layer, tokens).splits]
         return tip.as_strided((tokens, *row.shape[1:]), row.stride())
 
 
-def _new_tip(handle: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    return x.new_empty(1, dtype=torch.float32)
+def _new_tip(handle: torch.Tensor, x: torch.Tensor) -> list[torch.Tensor]:
+    return [x.new_empty(1, dtype=torch.float32)]
 
 
-def _shrink(handle: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+def _shrink(handle: torch.Tensor, x: torch.Tensor) -> list[torch.Tensor]:
     """The result's size follows the plan. So a graph sees only a view of its first element."""
     shrunk = _by_handle[handle.data_ptr()].shrink(x)
-    return _new_tip(handle, x) if shrunk is None else shrunk.as_strided((1,), (1,))
+    return _new_tip(handle, x) if shrunk is None else [shrunk.as_strided((1,), (1,))]
 
 
 def _expand(handle: torch.Tensor, tip: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> None:
@@ -125,8 +125,8 @@ def _expand(handle: torch.Tensor, tip: torch.Tensor, x: torch.Tensor, out: torch
 
 _library = torch.library.Library("moelora", "FRAGMENT")
 for _schema, _real, _fake in (
-    ("shrink(Tensor handle, Tensor x) -> Tensor", _shrink, _new_tip),
-    # Inductor runs the producers in the order of the arguments: the shrink, then the GEMM.
+    # A list, since Inductor moves a plain result's op down to its use, and so past the GEMM.
+    ("shrink(Tensor handle, Tensor x) -> Tensor[]", _shrink, _new_tip),
     # `x` is here to stay alive and unchanged until the side stream has read it.
     ("expand(Tensor handle, Tensor tip, Tensor x, Tensor(a!) out) -> ()", _expand, lambda *_: None),
 ):
