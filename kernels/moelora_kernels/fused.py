@@ -77,8 +77,8 @@ def _base_product(
             right = weights.load([expert, 0, first_channel, start]).reshape(CHANNELS, DEPTH)
         else:
             right = _load_depth(weights + offsets, start, K)
-        product = tl.dot(right, left.T) if SWAP else tl.dot(left, right.T)
         if IN_BLOCKS:
+            product = tl.dot(right, left.T) if SWAP else tl.dot(left, right.T)
             by_row = tl.load(x_scales + start // SCALING.depth * x_depth_stride)
             block = start // SCALING.depth * SCALING.depth_stride
             if IN_HALVES:

@@ -156,6 +156,7 @@ def _sort_pairs(
     TILE_ROWS: tl.constexpr,
     SCAN: tl.constexpr,
     BLOCK: tl.constexpr,
+    TILES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """One program for each expert. No atomics, so the order is stable."""
@@ -199,10 +200,14 @@ def _sort_pairs(
     # Numbering tiles from the row count needs no other expert's tile count. It leaves at most
     # one empty tile for each expert, and the last expert marks the unused ones empty.
     first_tile = tl.minimum(start, start // TILE_ROWS + expert)
+    end_tile = first_tile + tl.cdiv(end - start, TILE_ROWS)
     is_last = expert == tl.num_programs(0) - 1
-    end_tile = tl.where(is_last, tile_count, tl.minimum(end, end // TILE_ROWS + expert + 1))
-    for first in range(first_tile, end_tile, 16):
-        tile = first + tl.arange(0, 16)
+    next_tile = tl.where(is_last, tile_count, tl.minimum(end, end // TILE_ROWS + expert + 1))
+    for first in range(end_tile, next_tile, BLOCK):
+        for word in tl.static_range(3):
+            tl.store(tiles + (first + lane) * TILE_WORDS + word, 0, first + lane < next_tile)
+    for first in range(first_tile, end_tile, TILES):
+        tile = first + tl.arange(0, TILES)
         live = tile < end_tile
         first_row = start + (tile - first_tile) * TILE_ROWS
         end_row = tl.minimum(first_row + TILE_ROWS, end)
@@ -251,6 +256,7 @@ def sort_pairs(layer: LoraLayer, routing: Routing, tile_rows: int, scan: int) ->
         TILE_ROWS=tile_rows,
         SCAN=scan,
         BLOCK=64 * warps,
+        TILES=warps,
         **chain_arguments(),
         num_warps=warps,
     )

@@ -78,7 +78,7 @@ def test_the_expand_does_not_trust_a_shrink_of_another_copy(device):
     case = LinearCase("qkv", TRITON, device)
     x, handle = case.batch(8), case.context.handle
     overwritten = torch.zeros_like(x)
-    tip, (out, _) = torch.ops.moelora.shrink(handle, overwritten), case.base(x)
+    (tip,), (out, _) = torch.ops.moelora.shrink(handle, overwritten), case.base(x)
     torch.ops.moelora.expand(handle, tip, x, out)
     case.check(out, x)
 

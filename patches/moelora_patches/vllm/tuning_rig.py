@@ -110,6 +110,9 @@ class Rig:
             precompile(partial(call, trial) for trial in trials)
 
     def microseconds(self, tokens: int, trials: Sequence[Trial]) -> list[float]:
+        # The memory of earlier graphs stays reserved, and a capture cannot free it.
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > 2**30:
+            torch.cuda.empty_cache()
         adapters = self._trial.timed
         slots = self._assign(adapters, workload.token_adapters(tokens, len(adapters.ids)))
         batches = self._trial.timed_batches(tokens, slots)
