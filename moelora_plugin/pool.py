@@ -5,10 +5,13 @@ from dataclasses import dataclass
 import torch
 
 from moelora_kernels.table import A_WORD, B_WORD, ENTRY_SHAPE
+from moelora_plugin.adapters import host_memory
 from moelora_plugin.adapters.dense_shard import DenseShard
 from moelora_plugin.adapters.matrix_store import aligned
 from moelora_plugin.adapters.packing import PackedAdapter, Shards, common_alignment
 from moelora_plugin.errors import SetupError
+
+_MOVE_BYTES = 16 * 2**20  # the temporary for a move that overlaps itself
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,8 @@ class _Resident:
 class Pool:
     """Arena and table never move, so captured CUDA graphs survive every swap.
 
-    All writes go to the current stream. They therefore follow the steps that read the old
-    contents and precede those that read the new, with no event or sync.
+    Writes go to the current stream, so they follow the steps that read the old contents and
+    precede those that read the new. A background copy waits for the first, and its caller for it.
     """
 
     def __init__(
@@ -76,49 +79,85 @@ class Pool:
         )
         self.tables = dict(zip(shards, self._table.split(counts, 1), strict=True))
         self._residents: dict[int, _Resident] = {}
+        self._copy_stream = torch.cuda.Stream(device) if self.arena.is_cuda else None
+        self._arriving: dict[int, torch.cuda.Event] = {}  # by slot
 
     @property
     def free_elements(self) -> int:
         return len(self.arena) - sum(len(r.adapter.data) for r in self._residents.values())
 
-    def place(self, slot: int, adapter: PackedAdapter) -> None:
-        """Put `adapter` in an empty slot. Gaps between the others never keep it out."""
+    def place(self, slot: int, adapter: PackedAdapter, background: bool = False) -> None:
+        """Put `adapter` in an empty slot. Gaps between the others never keep it out.
+
+        In the `background`, steps do not wait for the copy. None may use it until `is_ready`.
+        """
         size = len(adapter.data)
         if slot in self._residents:
             raise ValueError(f"Slot {slot} is taken.")
         if size > self.free_elements:
             raise ValueError(f"{size} elements do not fit in the {self.free_elements} left.")
-        start = self._find_gap(size)
-        self._write(slot, _Resident(adapter, self._compact() if start is None else start))
+        resident = _Resident(adapter, self._open_gap(size))
+        if background and (stream := self._copy_stream) is not None:
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                self._copy_in(resident)
+            self._arriving[slot] = stream.record_event()
+        else:
+            self._copy_in(resident)
+        self._enter(slot, resident)
+
+    def is_ready(self, slot: int) -> bool:
+        if slot in self._arriving and self._arriving[slot].query():
+            del self._arriving[slot]
+        return slot not in self._arriving
 
     def release(self, slot: int) -> None:
         if self._residents.pop(slot, None) is not None:
+            self._follow_copy(slot)
+            self._arriving.pop(slot, None)
             self._table[slot].zero_()
 
-    def _by_address(self) -> list[tuple[int, _Resident]]:
-        return sorted(self._residents.items(), key=lambda item: (item[1].start, item[1].end))
+    def _follow_copy(self, slot: int) -> None:
+        if slot in self._arriving:
+            torch.cuda.current_stream().wait_event(self._arriving[slot])
 
-    def _find_gap(self, size: int) -> int | None:
-        start = 0
-        for _, resident in self._by_address():
-            if resident.start - start >= size:
-                return start
-            start = max(start, resident.end)
-        return start if len(self.arena) - start >= size else None
-
-    def _compact(self) -> int:
-        """Close the gaps, and return where the free space starts."""
-        start = 0
-        for slot, resident in self._by_address():
+    def _open_gap(self, size: int) -> int:
+        """Where `size` elements are free, after moving the fewest that make room for them."""
+        order = sorted(self._residents.items(), key=lambda item: (item[1].start, item[1].end))
+        gap_starts = [0, *(resident.end for _, resident in order)]
+        gap_ends = [*(resident.start for _, resident in order), len(self.arena)]
+        choices = []  # each joins the gaps from `first` to `last`
+        for first in range(len(gap_starts)):
+            free = 0
+            for last in range(first, len(gap_starts)):
+                free += gap_ends[last] - gap_starts[last]
+                if free >= size:
+                    choices.append((gap_ends[last] - gap_starts[first] - free, first, last))
+                    break
+        _, first, last = min(choices)
+        start = gap_starts[first]
+        for slot, resident in order[first:last]:
             if resident.start != start:
-                # From the host's copy: a move within the arena could overlap itself.
-                self._write(slot, _Resident(resident.adapter, start))
+                self._move_down(slot, resident, start)
             start += len(resident.adapter.data)
         return start
 
-    def _write(self, slot: int, resident: _Resident) -> None:
+    def _move_down(self, slot: int, resident: _Resident, start: int) -> None:
+        self._follow_copy(slot)
+        moved, distance = _Resident(resident.adapter, start), resident.start - start
+        step = max(distance, _MOVE_BYTES // self.arena.itemsize)
+        sources = self.arena[resident.start : resident.end].split(step)
+        for source, target in zip(sources, self.arena[start : moved.end].split(step), strict=True):
+            target.copy_(source if len(source) <= distance else source.clone())
+        self._enter(slot, moved)
+
+    def _copy_in(self, resident: _Resident) -> None:
+        targets = host_memory.pieces(self.arena[resident.start : resident.end])
+        for target, source in zip(targets, host_memory.pieces(resident.adapter.data), strict=True):
+            target.copy_(source, non_blocking=True)
+
+    def _enter(self, slot: int, resident: _Resident) -> None:
         adapter = resident.adapter
-        self.arena[resident.start : resident.end].copy_(adapter.data, non_blocking=True)
         table = torch.empty_like(adapter.table, pin_memory=self.arena.is_cuda).copy_(adapter.table)
         table[..., [A_WORD, B_WORD]] += resident.start
         self._table[slot].copy_(table, non_blocking=True)

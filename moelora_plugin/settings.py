@@ -42,9 +42,8 @@ def cpu_mode() -> CpuMode:
     raise SetupError(f"MOELORA_CPU={value!r} is not understood: set it to 1, interpret or 0.")
 
 
-def pool_bytes() -> int | None:
-    """The adapter budget that MOELORA_POOL_GB sets, or None for the default."""
-    value = _read("MOELORA_POOL_GB")
+def _size(name: str) -> int | None:
+    value = _read(name)
     if not value:
         return None
     try:
@@ -53,9 +52,19 @@ def pool_bytes() -> int | None:
         size = math.nan
     if not 1 <= size < 2**63:
         raise SetupError(
-            f"MOELORA_POOL_GB={value!r} is not a size: give a positive number of GiB, such as 7.5."
+            f"{name}={value!r} is not a size: give a positive number of GiB, such as 7.5."
         )
     return int(size)
+
+
+def pool_bytes() -> int | None:
+    """The adapter budget that MOELORA_POOL_GB sets, or None for the default."""
+    return _size("MOELORA_POOL_GB")
+
+
+def host_bytes() -> int | None:
+    """Each worker's host memory for adapters, from MOELORA_HOST_GB, or None for the default."""
+    return _size("MOELORA_HOST_GB")
 
 
 def config_folder() -> Path:

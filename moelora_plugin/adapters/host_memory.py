@@ -10,6 +10,9 @@ import weakref
 
 import torch
 
+# Pinning and copying go piece by piece, since each call holds up the steps that run beside it.
+_PIECE_BYTES = 32 * 2**20
+
 
 def reserve(elements: int, dtype: torch.dtype) -> torch.Tensor:
     """Zeros. Only the pages that are written take memory."""
@@ -21,18 +24,25 @@ def reserve(elements: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.frombuffer(pages, dtype=dtype)
 
 
-def _unpin(data: torch.Tensor, device: int) -> None:
-    torch.cuda.synchronize(device)  # a copy to the pool may still be reading it
-    torch.cuda.cudart().cudaHostUnregister(data.data_ptr())
+def pieces(data: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """As they are pinned. One copy must not span two."""
+    return data.split(_PIECE_BYTES // data.itemsize) if data.numel() else ()
+
+
+def _unpin(pinned: list[torch.Tensor], device: int) -> None:
+    with torch.cuda.device(device):
+        torch.cuda.synchronize()  # a copy to the pool may still be reading it
+        for piece in pinned:
+            torch.cuda.cudart().cudaHostUnregister(piece.data_ptr())
 
 
 def pin(data: torch.Tensor, owner: object) -> None:
     """For as long as `owner` lives. If the system refuses, copies to the GPU are only slower."""
-    if not data.numel():
-        return
-    runtime = torch.cuda.cudart()
-    if runtime.cudaHostRegister(data.data_ptr(), data.nbytes, 0) == runtime.cudaError.success:
-        weakref.finalize(owner, _unpin, data, torch.cuda.current_device()).atexit = False
-    else:
-        with contextlib.suppress(RuntimeError):  # the next launch reports the error, and clears it
-            torch.ones(1, device="cuda")
+    runtime, pinned = torch.cuda.cudart(), list[torch.Tensor]()
+    weakref.finalize(owner, _unpin, pinned, torch.cuda.current_device()).atexit = False
+    for piece in pieces(data):
+        if runtime.cudaHostRegister(piece.data_ptr(), piece.nbytes, 0) != runtime.cudaError.success:
+            with contextlib.suppress(RuntimeError):  # the next launch reports and clears the error
+                torch.ones(1, device="cuda")
+            return
+        pinned.append(piece)

@@ -3,6 +3,7 @@
 import hashlib
 import threading
 
+import numpy as np
 import torch
 
 from moelora_plugin.adapters.values import is_finite
@@ -23,11 +24,24 @@ class Buffer:
     def __init__(self, data: torch.Tensor, alignment: int) -> None:
         self.data, self.alignment, self.used = data, alignment, 0
         self._lock = threading.Lock()
+        self._digests: dict[int, bytes] = {}  # by the offset of each claim
 
     def claim(self, elements: int) -> int:
         with self._lock:
             self.used += elements
             return self.used - elements
+
+    def seal(self, offset: int, elements: int) -> None:
+        """Once a claim is written, while it is still in the processor's cache."""
+        written = self.data[offset : offset + elements].view(torch.uint8)
+        self._digests[offset] = hashlib.sha256(written.numpy().data).digest()
+
+    def identify(self, offsets: np.ndarray) -> bytes:
+        """Stands for the matrices at `offsets`, in whatever order threads claimed their space."""
+        starts = np.array(sorted(self._digests), np.int64)
+        digests = np.array([self._digests[start] for start in starts.tolist()], "S32")
+        claims = np.searchsorted(starts, offsets, side="right") - 1
+        return digests[claims].tobytes() + (offsets - starts[claims]).tobytes()
 
 
 class MatrixStore:
@@ -73,4 +87,5 @@ class MatrixStore:
         written = self._view(offset, count, rank, used).copy_(matrices)
         if not is_finite(written):
             raise NotFiniteError(first_index + [*map(is_finite, written)].index(False))
+        self._buffer.seal(offset, count * step)
         return list(range(offset, offset + count * step, step))

@@ -1,5 +1,6 @@
 """Cut this rank's shard out of a canonical adapter, and lay it out as the pool holds it."""
 
+import hashlib
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -75,6 +76,7 @@ def common_alignment(shards: Shards) -> int:
 class PackedAdapter:
     data: torch.Tensor  # flat
     table: torch.Tensor  # [every layer's rows, targets, words]; offsets are into `data`
+    digest: bytes  # equal for equal factors
 
     @property
     def nbytes(self) -> int:
@@ -199,6 +201,12 @@ def _run_side_by_side(jobs: list[_Job], run: Callable[[_Job], None]) -> None:
         torch.set_num_threads(torch_threads)  # the default for threads to come
 
 
+def _digest(table: np.ndarray, buffer: Buffer) -> bytes:
+    offsets = table[table[..., RANK_WORD] > 0][:, [A_WORD, B_WORD]]
+    ranks_and_scales = table[..., [RANK_WORD, SCALE_WORD]].tobytes()
+    return hashlib.sha256(ranks_and_scales + buffer.identify(offsets)).digest()
+
+
 def pack(
     experts: CanonicalAdapter,
     shards: Shards,
@@ -228,7 +236,9 @@ def pack(
     elements = sum(job.most_elements(alignment) for job in jobs)
     buffer = Buffer(host_memory.reserve(elements, dtype), alignment)
     _run_side_by_side(jobs, lambda job: job.run(buffer))
-    packed = PackedAdapter(buffer.data[: buffer.used], torch.from_numpy(table))
+    packed = PackedAdapter(
+        buffer.data[: buffer.used], torch.from_numpy(table), _digest(table, buffer)
+    )
     if pin_memory:
         host_memory.pin(packed.data, packed)
     return packed
