@@ -21,4 +21,5 @@ def register_vllm() -> None:
     settings.cpu_mode()  # vLLM swallows the errors of a platform plugin, so a typo is caught here
     if settings.is_selected():
         settings.pool_bytes()  # likewise, before the model takes minutes to load
+        settings.host_bytes()
         apply_patches("vllm")

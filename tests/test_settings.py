@@ -10,7 +10,7 @@ from moelora_plugin.settings import CpuMode
 
 @pytest.fixture(autouse=True)
 def nothing_set(monkeypatch):
-    for name in ("MOELORA", "MOELORA_CPU", "MOELORA_POOL_GB", "VLLM_PLUGINS"):
+    for name in ("MOELORA", "MOELORA_CPU", "MOELORA_POOL_GB", "MOELORA_HOST_GB", "VLLM_PLUGINS"):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -18,6 +18,7 @@ def test_defaults():
     assert not settings.is_selected()
     assert settings.cpu_mode() is CpuMode.OFF
     assert settings.pool_bytes() is None
+    assert settings.host_bytes() is None
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,8 @@ def test_the_pool_is_sized_in_gibibytes(monkeypatch, value, size):
         ("MOELORA", "2", "set it to 1 or 0"),
         ("MOELORA_CPU", "interpreter", "set it to 1, interpret or 0"),
         *(
-            ("MOELORA_POOL_GB", value, "a positive number of GiB")
+            (name, value, "a positive number of GiB")
+            for name in ("MOELORA_POOL_GB", "MOELORA_HOST_GB")
             for value in ("0", "-1", "8gb", "7,5", "nan", "inf", "1e300")
         ),
     ],

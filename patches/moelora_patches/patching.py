@@ -9,6 +9,7 @@ from typing import Any
 from moelora_plugin.errors import SetupError
 
 HostMethod = Callable[..., Any]
+_ABSENT = object()
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,20 @@ class Patches:
 
     def replace(self, seam: Seam, decorate: Callable[[Any], Any]) -> None:
         owner, name = seam.locate()
-        original = getattr(owner, name)
-        setattr(owner, name, decorate(original))
+        original = vars(owner).get(name, _ABSENT)  # what it only inherits must not stay behind
+        setattr(owner, name, decorate(getattr(owner, name)))
         self._originals.append((owner, name, original))
+
+    def add(self, owner: Seam, name: str, value: Any) -> None:
+        """Gives a host class an attribute of our own."""
+        host_class = getattr(*owner.locate())
+        setattr(host_class, name, value)
+        self._originals.append((host_class, name, _ABSENT))
 
     def undo(self) -> None:
         while self._originals:
-            setattr(*self._originals.pop())
+            owner, name, original = self._originals.pop()
+            if original is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)

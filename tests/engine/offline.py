@@ -102,6 +102,11 @@ class Engine:
             prompt_logprobs=prompt_logprobs,
         )
 
+    def outcomes(self, cases, **options):
+        """Each case's tokens, or the reason for which it failed."""
+        adapters = [c.adapter and (c.adapter, self.number(c.adapter), c.path) for c in cases]
+        return self.call("outcomes", [case.prompt for case in cases], adapters, **options)
+
     def moe_layer_classes(self):
         return {name for worker in self.call("on_workers", "moe_layer_classes") for name in worker}
 

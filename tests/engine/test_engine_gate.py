@@ -52,11 +52,6 @@ def poison_the_last_rank(folder):
     save_file(tensors, folder / "adapter_model.safetensors")
 
 
-def outcomes(engine, cases, **options):
-    adapters = [c.adapter and (c.adapter, engine.number(c.adapter), c.path) for c in cases]
-    return engine.call("outcomes", [case.prompt for case in cases], adapters, **options)
-
-
 @pytest.mark.parametrize(
     ("damage", "words"), [(poison_the_last_rank, "NaN"), (shutil.rmtree, "No adapter found")]
 )
@@ -64,11 +59,11 @@ def test_first_loaded_by_a_request(toy, engine, tmp_path, damage, words):
     bad = own_copy(toy, "fused", tmp_path / "bad")
     damage(tmp_path / "bad")
     good = [toy.case(None), toy.case("all_linear")]
-    first, *others, last = outcomes(engine, [bad, *good, bad])
+    first, *others, last = engine.outcomes([bad, *good, bad])
     assert others == [case.continuation for case in good]
     assert first == last and "moelora refuses the adapter" in first and words in first
     assert bad.adapter not in engine.loaded()
-    assert outcomes(engine, [bad]) == [first]
+    assert engine.outcomes([bad]) == [first]
     with pytest.raises(EngineError, match=words):
         engine.add(bad.adapter, bad.path)
 
@@ -82,7 +77,7 @@ def test_damaged_after_it_was_evicted(toy, engine, tmp_path):
     poison_the_last_rank(tmp_path / "evicted")
     assert_matches_peft(engine, [case])
     assert_matches_peft(engine, [toy.case("per_expert"), toy.case("down_only")])
-    assert "NaN" in outcomes(engine, [case])[0]
+    assert "NaN" in engine.outcomes([case])[0]
 
 
 def test_a_failed_reload_keeps_the_old_adapter(toy, engine, tmp_path):
@@ -91,25 +86,25 @@ def test_a_failed_reload_keeps_the_old_adapter(toy, engine, tmp_path):
     poison_the_last_rank(tmp_path / "reloaded")
     with pytest.raises(EngineError, match="NaN"):
         engine.add(case.adapter, case.path, load_inplace=True)
-    assert "NaN" in outcomes(engine, [case], load_inplace=True)[0]
+    assert "NaN" in engine.outcomes([case], load_inplace=True)[0]
     assert_matches_peft(engine, [case])
 
     new = dataclasses.replace(toy.case("down_only"), adapter=case.adapter, path=case.path)
     shutil.copytree(toy.adapter_path("down_only"), case.path, dirs_exist_ok=True)
-    assert outcomes(engine, [new], load_inplace=True) == [new.continuation]
+    assert engine.outcomes([new], load_inplace=True) == [new.continuation]
     assert_matches_peft(engine, [new])
 
 
-@pytest.mark.parametrize("loss", ["evicted", "removed"])
+@pytest.mark.parametrize("loss", ["crowded", "removed"])
 def test_a_running_request_outlives_its_adapters_file(toy, engine, tmp_path, loss):
     case = own_copy(toy, "fused", tmp_path / "running")
     engine.call("begin", case.prompt, (case.adapter, engine.number(case.adapter), case.path))
     shutil.rmtree(case.path)
     if loss == "removed":
         engine.remove(case.adapter)
-    for name in ("per_expert", "down_only") if loss == "evicted" else ():
+    for name in ("per_expert", "down_only") if loss == "crowded" else ():
         engine.add(name, toy.adapter_path(name))
-    assert case.adapter not in engine.loaded()
+    assert (case.adapter in engine.loaded()) == (loss == "crowded")
     assert engine.call("finish") == case.continuation
 
 
@@ -135,6 +130,6 @@ def last_state_distance(model, prompt, vector):
 
 def test_a_name_stays_on_its_line_of_the_log(toy, engine, tmp_path):
     case = dataclasses.replace(toy.case("fused"), adapter="a\nERROR forged", path=str(tmp_path))
-    assert "No adapter found" in outcomes(engine, [case])[0]
+    assert "No adapter found" in engine.outcomes([case])[0]
     (line,) = (line for line in engine.log.read_text().splitlines() if "forged" in line)
     assert "moelora refuses" in line

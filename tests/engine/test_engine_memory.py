@@ -1,5 +1,7 @@
 """The device memory that expert adapters take: against stock's, and under MOELORA_POOL_GB."""
 
+import dataclasses
+import re
 from pathlib import Path
 
 import pytest
@@ -71,10 +73,15 @@ def test_a_set_budget_admits_what_fits_and_the_engine_outlives_a_refusal(toys, s
         filling = [toy.case("gate_up_only"), toy.case("down_only"), toy.case(None)]
         assert_matches_peft(engine, filling)
 
-        # It fits alone, but the scheduler may batch it with its twin.
-        with pytest.raises(EngineError, match=f"{medium:,} bytes.*{medium:,}.*{budget:,}"):
-            engine.add("twin", toy.adapter_path("gate_up_only"))
-        assert engine.loaded() == {"gate_up_only", "down_only"}
+        # It fits alone, so it waits until its twin's requests have ended.
+        twin = dataclasses.replace(toy.case("gate_up_only"), adapter="twin")
+        assert_matches_peft(engine, [*filling, twin, *filling])
+
+        engine.pin("gate_up_only")
+        sizes = f"{medium:,} bytes.*pinned adapters leave {small:,}"
+        with pytest.raises(EngineError, match=sizes):
+            engine.pin("twin")
+        assert re.search(sizes, engine.outcomes([twin])[0])
         assert_matches_peft(engine, filling)
         engine.remove("gate_up_only")
-        assert engine.add("twin", toy.adapter_path("gate_up_only"))
+        assert_matches_peft(engine, [twin])

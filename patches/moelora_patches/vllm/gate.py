@@ -1,164 +1,138 @@
-"""No request is scheduled before every worker has loaded its adapter.
+"""No request is scheduled before every worker has its adapter in the pool.
 
-vLLM loads inside the model step, where a bad file ends the engine. Even outside a step, an
-exception in one of several workers leaves the answers of the others unread. So workers load in
-two rounds, and return their failures as values.
+vLLM loads inside the model step, where decoding waits for it and a bad file ends the engine.
 """
 
-import functools
+import dataclasses
 import weakref
-from dataclasses import dataclass
+from concurrent.futures import Future
 from typing import Any
 
-import msgspec
-from vllm.exceptions import LoRAAdapterNotFoundError
 from vllm.lora.request import LoRARequest
 from vllm.outputs import RequestError
-from vllm.v1.executor.uniproc_executor import UniProcExecutor
+from vllm.v1.request import RequestStatus
 
-from moelora_patches.patching import HostMethod
+from moelora_patches.vllm.frontend import refusal_message
 from moelora_patches.vllm.manager import logger
-from moelora_patches.vllm.refusals import refusal_message
+from moelora_patches.vllm.requests import VersionRequest, source_of
+from moelora_patches.vllm.workers import Workers
 from moelora_plugin.errors import AdapterError
+from moelora_plugin.residency.orders import Deliver, Delivered, Failure, Source
+from moelora_plugin.residency.versions import Ticket, Version
 from moelora_plugin.tools.terminal import printable
 
 
-@dataclass(frozen=True)
-class _Failure:
-    message: str
-    is_adapters_fault: bool
-
-
-def _on_worker(worker: Any, method: str, *arguments: object) -> object:
-    try:
-        return getattr(worker.model_runner.lora_manager, method)(*arguments)
-    except (AdapterError, LoRAAdapterNotFoundError) as error:
-        return _Failure(str(error), is_adapters_fault=True)
-    except Exception as error:
-        logger.exception("Loading an adapter failed.")
-        return _Failure(repr(error), is_adapters_fault=False)
-
-
-def _first_failure(answers: list[object]) -> _Failure | None:
-    return next((answer for answer in answers if isinstance(answer, _Failure)), None)
+def _message(name: str, failure: Failure) -> str:
+    return refusal_message(name, failure.message) if failure.is_adapters_fault else failure.message
 
 
 class Gate:
-    def __init__(self, executor: Any, scheduler: Any) -> None:
-        self._executor, self._scheduler = executor, weakref.proxy(scheduler)
-        # Asking other processes waits for the step in flight, so their last answer is kept.
-        # A worker in this process is free to ask, and its owner may change it behind our back.
-        self._may_remember = not isinstance(executor, UniProcExecutor)
-        self._promised: set[int] = set()
-        self._step, self._counted = -1, -1
-        self._in_use: set[int] = set()
-        self._tried: dict[tuple[int, str, bool], _Failure | None] = {}  # in this step
-        self._reloaded: weakref.WeakSet[Any] = weakref.WeakSet()
+    def __init__(self, executor: Any, scheduler: Any, waits: bool) -> None:
+        """If it `waits`, each call ends its own loading."""
+        self.workers = Workers(executor, waits)
+        self._ledger, self._scheduler = self.workers.ledger, weakref.proxy(scheduler)
+        self._tickets: dict[str, Ticket] = {}  # by request id
+        self._logged: Failure | None = None
 
-    def forget(self) -> None:
-        """The workers' adapters may have changed."""
-        self._promised = set()
+    def _load(self, key: int, source: Source, replace: bool, keep: bool = False) -> Any:
+        """True, or else a future of it, which the engine's loop awaits beside its steps."""
+        self.workers.catch_up()
+        answer: Future[bool] = Future()
 
-    def _ask(self, method: str, *arguments: object) -> list[Any]:
-        return self._executor.collective_rpc(_on_worker, args=(method, *arguments))
+        def pass_on(outcome: "Future[Failure | None]") -> None:
+            if failure := outcome.result():
+                kind = AdapterError if failure.is_adapters_fault else RuntimeError
+                answer.set_exception(kind(_message(source.name, failure)))
+            else:
+                answer.set_result(True)
 
-    def _running_adapters(self) -> set[int]:
-        running = self._scheduler.running
-        return {request.lora_request.lora_int_id for request in running if request.lora_request}
+        self._ledger.load(key, source, replace=replace, keep=keep).add_done_callback(pass_on)
+        self.workers.exchange()
+        return answer.result() if answer.done() else answer
 
-    def _load(self, adapter: LoRARequest, is_explicit: bool) -> _Failure | None:
-        in_use, number = self._running_adapters(), adapter.lora_int_id
-        if failure := _first_failure(self._ask("prepare", adapter, in_use, is_explicit)):
-            self._ask("discard", number, False)
-        elif failure := _first_failure(self._ask("commit", adapter, is_explicit)):
-            self._ask("discard", number, True)
-        self._promised = set.intersection(*map(set, self._ask("promise", in_use)))
-        if failure and failure.is_adapters_fault:
-            return _Failure(refusal_message(adapter.lora_name, failure.message), True)
-        return failure
+    def add_lora(self, request: LoRARequest) -> Any:
+        return self._load(request.lora_int_id, source_of(request), request.load_inplace)
 
-    def add(self, adapter: LoRARequest) -> bool:
-        if failure := self._load(adapter, is_explicit=True):
-            raise (AdapterError if failure.is_adapters_fault else RuntimeError)(failure.message)
+    def deliver(self, parcel: str, size: int, piece: bytes | None) -> None:
+        self._ledger.orders.append(Deliver(parcel, size, piece))
+        self.workers.exchange()
+
+    def load_delivered(self, key: int, name: str, path: str, parcel: str) -> Any:
+        return self._load(key, Source(name, path, Delivered(parcel)), replace=True, keep=True)
+
+    def remove_lora(self, lora_id: int) -> bool:
+        self.workers.catch_up()
+        was_loaded = self._ledger.remove(lora_id)
+        self.workers.exchange()
+        return was_loaded
+
+    def pin_lora(self, lora_id: int) -> bool:
+        self.workers.catch_up()
+        self._ledger.pin(lora_id)
+        self.workers.exchange()
         return True
+
+    def list_loras(self) -> set[int]:
+        self.workers.catch_up()
+        return set(self._ledger.shelf.current)
+
+    def statistics(self) -> dict[str, Any]:
+        return self._ledger.statistics()
+
+    def enter(self, request: Any) -> None:
+        self.workers.catch_up()
+        adapter = request.lora_request
+        self._tickets[request.request_id] = self._ledger.enter(
+            adapter.lora_int_id, source_of(adapter), adapter.load_inplace
+        )
 
     def admits(self, request: Any) -> bool:
         """Asked of each waiting request as the scheduler reaches it."""
-        adapter, scheduler = request.lora_request, self._scheduler
-        number = adapter.lora_int_id
-        must_reload = adapter.load_inplace and request not in self._reloaded
-        if self._may_remember and number in self._promised and not must_reload:
-            return True
-        if self._step != scheduler.current_step:
-            self._step, self._counted, self._tried = scheduler.current_step, -1, {}
-        if self._counted != len(scheduler.running):
-            self._counted, self._in_use = len(scheduler.running), self._running_adapters()
-        if number not in self._in_use and len(self._in_use) >= scheduler.lora_config.max_loras:
-            return False  # it could not run yet, and loading it would evict an adapter that can
-
-        attempt = number, adapter.lora_path, must_reload
-        if attempt not in self._tried or not (self._tried[attempt] or number in self._promised):
-            wanted = msgspec.structs.replace(adapter, load_inplace=must_reload)
-            self._tried[attempt] = failure = self._load(wanted, is_explicit=False)
-            if failure:
-                logger.error("%s", printable(failure.message))
-        if failure := self._tried[attempt]:
-            # The host's way to fail a waiting request alone, made for grammars.
-            code = "validation_error" if failure.is_adapters_fault else "adapter_error"
-            scheduler.grammar_compile_error_reqs[request.request_id] = RequestError(
-                code, failure.message
-            )
-            return False
-        if must_reload:
-            self._reloaded.add(request)
+        if request.request_id not in self._tickets:  # it was handed straight to the scheduler
+            self.enter(request)
+        ticket, workers = self._tickets[request.request_id], self.workers
+        while not self._ledger.admit(ticket, self._scheduler.current_step):
+            if ticket.failure:
+                self._fail(request, ticket.source.name, ticket.failure)
+                return False
+            if not (workers.waits and workers.are_busy):
+                return False
+            workers.exchange()
+        assert ticket.version is not None
+        self._bind(request, ticket, ticket.version)
         return True
 
+    def _fail(self, request: Any, name: str, failure: Failure) -> None:
+        message = _message(name, failure)
+        if failure is not self._logged:  # once for all the requests that waited for one read
+            self._logged = failure
+            logger.error("%s", printable(message))
+        # The host's way to fail a waiting request alone, made for grammars.
+        code = "validation_error" if failure.is_adapters_fault else "adapter_error"
+        self._scheduler.grammar_compile_error_reqs[request.request_id] = RequestError(code, message)
 
-def _gate_of(core: Any) -> Gate | None:
-    """Made on first use: the plugin may load only once the engine's constructor has started."""
-    if core.vllm_config.lora_config is None:
-        return None
-    if not hasattr(core.scheduler, "_moelora_gate"):
-        core.scheduler._moelora_gate = Gate(core.model_executor, core.scheduler)
-    return core.scheduler._moelora_gate
+    def _bind(self, request: Any, ticket: Ticket, version: Version) -> None:
+        """From here on, the host's caches know the request by its weights."""
+        is_changed = not isinstance(request.lora_request, VersionRequest)
+        if is_changed:
+            name, number = ticket.source.name, version.number
+            request.lora_request = VersionRequest(name, number, version.digest, key=ticket.key)
+        if self._scheduler.lora_config.enable_tower_connector_lora:
+            for index, feature in enumerate(request.mm_features):  # streamed input adds more
+                if not feature.identifier.startswith(version.digest):
+                    salted = f"{version.digest}:{feature.identifier}"
+                    request.mm_features[index] = dataclasses.replace(feature, identifier=salted)
+                    is_changed = True
+        if is_changed:
+            request.block_hashes.clear()
+            request.update_block_hashes()
 
+    def pass_over(self, request: Any) -> None:
+        """A request that waits for its client's input must not keep others out of the pool."""
+        is_idle = request.status == RequestStatus.WAITING_FOR_STREAMING_REQ
+        if is_idle and (ticket := self._tickets.get(request.request_id)):
+            self._ledger.stand(ticket)
 
-def decorate_add_lora(host_add_lora: HostMethod) -> HostMethod:
-    @functools.wraps(host_add_lora)
-    def add_lora(core: Any, lora_request: LoRARequest) -> bool:
-        gate = _gate_of(core)
-        return gate.add(lora_request) if gate else host_add_lora(core, lora_request)
-
-    return add_lora
-
-
-def decorate_add_request(host_add_request: HostMethod) -> HostMethod:
-    @functools.wraps(host_add_request)
-    def add_request(core: Any, *arguments: Any, **options: Any) -> Any:
-        _gate_of(core)
-        return host_add_request(core, *arguments, **options)
-
-    return add_request
-
-
-def decorate_worker_call(host_method: HostMethod) -> HostMethod:
-    """For the engine's other calls that can change what workers hold."""
-
-    @functools.wraps(host_method)
-    def call(core: Any, *arguments: Any, **options: Any) -> Any:
-        if gate := _gate_of(core):
-            gate.forget()
-        return host_method(core, *arguments, **options)
-
-    return call
-
-
-def decorate_is_ready(host_is_ready: HostMethod) -> HostMethod:
-    @functools.wraps(host_is_ready)
-    def is_ready(scheduler: Any, request: Any) -> bool:
-        if not host_is_ready(scheduler, request):
-            return False
-        gate = request.lora_request and getattr(scheduler, "_moelora_gate", None)
-        return not gate or gate.admits(request)
-
-    return is_ready
+    def leave(self, request: Any) -> None:
+        if ticket := self._tickets.pop(request.request_id, None):
+            self._ledger.leave(ticket)

@@ -22,6 +22,7 @@ from moelora_plugin.adapters.packing import PackedAdapter, Shards
 from moelora_plugin.adapters.ranks import expert_rank_limits
 from moelora_plugin.plans import PlanTable
 from moelora_plugin.pool import Pool, largest_adapter
+from moelora_plugin.residency.orders import Shard
 from moelora_plugin.token_slots import TokenSlots
 
 logger = init_logger("vllm.moelora")  # under "vllm", to get its handlers and level
@@ -31,6 +32,7 @@ class PooledAdapter(LoRAModel):
     """`loras` holds only the modules that stay stock."""
 
     packed: PackedAdapter | None = None
+    shard: Shard
 
 
 class Manager(LRUCacheLoRAModelManager):
@@ -158,13 +160,17 @@ class Manager(LRUCacheLoRAModelManager):
         if lora_model.loras:  # the host assumes at least one
             super()._create_merged_loras_inplace(lora_model)
 
-    def activate_adapter(self, lora_id: int) -> bool:
-        is_new = super().activate_adapter(lora_id)
-        if is_new and self.pool is not None:
-            packed = getattr(self._registered_adapters[lora_id], "packed", None)
-            if packed is not None:
-                self.pool.place(self.lora_index_to_id.index(lora_id), packed)
-        return is_new
+    def place(self, adapter: PooledAdapter, background: bool) -> None:
+        """The caller has made room. The host's cache holds only the adapters that have a slot."""
+        self._registered_adapters[adapter.id] = adapter
+        self.activate_adapter(adapter.id)
+        if self.pool is not None and adapter.packed is not None:
+            self.pool.place(self.lora_index_to_id.index(adapter.id), adapter.packed, background)
+
+    def has_arrived(self, number: int) -> bool:
+        if self.pool is None or number not in self.lora_index_to_id:
+            return True
+        return self.pool.is_ready(self.lora_index_to_id.index(number))
 
     def _deactivate_adapter(self, lora_id: int) -> None:
         if self.pool is not None and lora_id in self.lora_index_to_id:

@@ -4,7 +4,7 @@ import sys
 from importlib.metadata import version
 
 from moelora_patches.patching import Patches, Seam, require
-from moelora_patches.vllm import expert_seams
+from moelora_patches.vllm import expert_seams, serving_seams
 from moelora_plugin import compat
 from moelora_plugin.errors import SetupError
 from moelora_plugin.hookspecs import hookimpl
@@ -18,31 +18,15 @@ _WORKER_MANAGER = "vllm.lora.worker_manager:LRUCacheWorkerLoRAManager"
 _LAYER_CLASSES = Seam("vllm.lora.utils:_all_lora_classes")
 _RUNNER_MANAGER = Seam("vllm.v1.worker.lora_model_runner_mixin:LRUCacheWorkerLoRAManager")
 _CACHE_FACTORS = Seam("vllm.envs:environment_variables")
-_CORE = "vllm.v1.engine.core:EngineCore"
-_ADD_LORA = Seam(f"{_CORE}.add_lora", ("lora_request",))
-_ADD_REQUEST = Seam(f"{_CORE}.add_request")
-_WORKER_CALLS = (Seam(f"{_CORE}.remove_lora"), Seam(f"{_CORE}.collective_rpc"))
-_IS_READY = Seam(
-    "vllm.v1.core.sched.scheduler:Scheduler._handle_blocked_waiting_request", ("request",)
-)
-_PROCESS_OUTPUTS = Seam(
-    "vllm.v1.engine.output_processor:OutputProcessor.process_outputs", ("engine_core_outputs",)
-)
-_LOAD_ROUTE = Seam("vllm.entrypoints.openai.models.serving:OpenAIServingModels.load_lora_adapter")
 
 # What we replace, then what our subclasses override or call. An override whose original has
 # been renamed would never run, and would raise no error.
 SEAMS = (
     *expert_seams.SEAMS,
+    *serving_seams.SEAMS,
     _LAYER_CLASSES,
     _RUNNER_MANAGER,
     _CACHE_FACTORS,
-    _ADD_LORA,
-    _ADD_REQUEST,
-    *_WORKER_CALLS,
-    _IS_READY,
-    _PROCESS_OUTPUTS,
-    _LOAD_ROUTE,
     Seam("vllm.lora.layers:FusedMoEWithLoRA.create_lora_weights", ("max_loras", "lora_config")),
     Seam("vllm.lora.layers:FusedMoEWithLoRA.set_mapping"),
     Seam("vllm.lora.layers:FusedMoE3DWithLoRA.can_replace_layer", ("source_layer",)),
@@ -67,7 +51,6 @@ SEAMS = (
     Seam("vllm.distributed:get_tensor_model_parallel_world_size"),
     Seam("vllm.envs:VLLM_BATCH_INVARIANT"),
     Seam("vllm.lora.lora_model:LoRAModel._should_skip_module"),
-    Seam("vllm.outputs:RequestError", ("code", "message")),
     Seam("vllm.lora.request:_TensorLoRARequest"),
     Seam(f"{_MANAGER}._create_lora_modules"),
     Seam(f"{_MANAGER}.register_module", ("module_name", "module")),
@@ -79,7 +62,11 @@ SEAMS = (
     Seam(f"{_MANAGER}._get_punica_wrapper", ("module_name",)),
     Seam(f"{_MANAGER}._validate_classification_head_lora"),
     Seam(f"{_WORKER_MANAGER}.create_lora_manager", ("model", "vllm_config")),
-    Seam(f"{_WORKER_MANAGER}._load_adapter", ("lora_request",)),
+    Seam(f"{_WORKER_MANAGER}.add_dummy_lora", ("lora_request", "rank")),
+    Seam(f"{_WORKER_MANAGER}.add_adapter", ("lora_request",)),
+    Seam(f"{_WORKER_MANAGER}.remove_adapter", ("adapter_id",)),
+    Seam(f"{_WORKER_MANAGER}.pin_adapter", ("adapter_id",)),
+    Seam(f"{_WORKER_MANAGER}.list_adapters"),
     Seam(f"{_WORKER_MANAGER}._apply_adapters", ("lora_requests",)),
     Seam(f"{_WORKER_MANAGER}._manager_cls"),
 )
@@ -99,7 +86,6 @@ def apply() -> None:
     if _patches:
         return
     require(SEAMS, compat.remedy("vllm"))
-    from moelora_patches.vllm import gate, refusals
     from moelora_patches.vllm.worker_manager import WorkerManager
 
     hooks, this_module = plugin_manager(), sys.modules[__name__]
@@ -119,13 +105,7 @@ def apply() -> None:
     _patches.replace(_LAYER_CLASSES, lambda stock: (*classes, *stock))
     _patches.replace(_RUNNER_MANAGER, lambda _: WorkerManager)
     expert_seams.patch(_patches)
-    _patches.replace(_ADD_LORA, gate.decorate_add_lora)
-    _patches.replace(_ADD_REQUEST, gate.decorate_add_request)
-    for seam in _WORKER_CALLS:
-        _patches.replace(seam, gate.decorate_worker_call)
-    _patches.replace(_IS_READY, gate.decorate_is_ready)
-    _patches.replace(_PROCESS_OUTPUTS, refusals.decorate_process_outputs)
-    _patches.replace(_LOAD_ROUTE, refusals.decorate_load_route)
+    serving_seams.patch(_patches)
 
 
 def undo() -> None:

@@ -1,68 +1,74 @@
-"""Load adapters for the manager, and keep those that the gate has let requests through for."""
+"""A worker's side: hold versions in host memory, and carry out the ledger's orders.
 
-import os
-from collections.abc import Collection
-from functools import cached_property
-from pathlib import Path
+An exception in one of several workers leaves the answers of the others unread, and so ends the
+engine. Failures therefore go back as values.
+"""
+
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
-import msgspec
-from vllm import envs
+import psutil
+import torch
 from vllm.exceptions import LoRAAdapterNotFoundError
-from vllm.lora.request import LoRARequest, _TensorLoRARequest
-from vllm.lora.utils import get_adapter_absolute_path
+from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
+from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
-from moelora_patches.vllm.dense import host_heads, host_weights, undeclared_embeddings
+from moelora_patches.vllm.dense import undeclared_embeddings
 from moelora_patches.vllm.manager import Manager, PooledAdapter, logger
-from moelora_patches.vllm.running_model import RunningModel
-from moelora_plugin.adapters.files import SavedAdapter, locate, read_saved
-from moelora_plugin.adapters.loading import Adapter, read_adapter
-from moelora_plugin.adapters.packing import pack
-from moelora_plugin.adapters.ranks import check_ranks
-from moelora_plugin.errors import AdapterError, AdapterNotFoundError
+from moelora_patches.vllm.reading import Reader
+from moelora_patches.vllm.requests import VersionRequest, source_of
+from moelora_plugin import settings
+from moelora_plugin.errors import AdapterError
+from moelora_plugin.residency import refusals
+from moelora_plugin.residency.loader import Loader
+from moelora_plugin.residency.orders import (
+    Deliver,
+    Delivered,
+    Drop,
+    Evict,
+    Failure,
+    Offered,
+    Order,
+    Place,
+    Read,
+    Report,
+    Source,
+)
+from moelora_plugin.residency.parcel import Inbox
 
 
-def _read(request: LoRARequest) -> SavedAdapter:
-    if isinstance(request, _TensorLoRARequest):
-        return SavedAdapter(request._peft_config, request._lora_tensors)
-    path = request.lora_path
-    try:
-        is_on_modelscope = envs.VLLM_USE_MODELSCOPE and not os.path.lexists(path)
-        return read_saved(
-            Path(get_adapter_absolute_path(path)) if is_on_modelscope else locate(path)
-        )
-    except AdapterNotFoundError as error:
-        # The host's server answers 404 when it finds its own sentence in the message.
-        missing = LoRAAdapterNotFoundError(request.lora_name, path)
-        missing.message += f". {error}"
-        raise missing from error
+@dataclass
+class _Changes:
+    """What code inside the worker has asked for, by the user's id."""
+
+    removed: set[int] = field(default_factory=set)
+    offered: dict[int, tuple[str, str]] = field(default_factory=dict)  # name and path
+    pinned: set[int] = field(default_factory=set)
 
 
-def _warn(name: str, adapter: Adapter) -> None:
-    for sentence in adapter.findings.warnings:
-        logger.warning("Adapter %r: %s", name, sentence)
-    if adapter.excluded:
-        logger.warning(
-            "Adapter %r: the weights of %d modules are not applied, because this engine's "
-            "LoRA flags (--lora-target-modules, --enable-lora-embedding-modules, "
-            "--enable-tower-connector-lora) or the model leave them out: %r",
-            name,
-            len(adapter.excluded),
-            sorted(adapter.excluded),
-        )
+def _as_failure(error: Exception) -> Failure:
+    if isinstance(error, AdapterError | LoRAAdapterNotFoundError):
+        return Failure(str(error))
+    logger.exception("Loading an adapter failed.")
+    return Failure(repr(error), is_adapters_fault=False)
 
 
 class WorkerManager(LRUCacheWorkerLoRAManager):
     _manager_cls = Manager
     _adapter_manager: Manager
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        # What the gate may schedule. The host's cache can evict these, but no step reads a file.
-        self._promised: dict[int, PooledAdapter] = {}
-        self._next: PooledAdapter | None = None  # what `_load_adapter` returns in place of reading
-        self._replaced: PooledAdapter | None = None  # until a load has succeeded on every rank
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(vllm_config, *args, **kwargs)
+        self._neighbours = vllm_config.parallel_config.local_world_size
+        self._held: dict[int, PooledAdapter] = {}  # by the version's number
+        self._arriving: set[int] = set()
+        self._inbox = Inbox()
+        self._listed: set[int] = set()
+        self._offers: dict[int, PooledAdapter] = {}
+        self._changes = _Changes()
 
     def create_lora_manager(self, model: Any, vllm_config: Any) -> Any:
         if embeddings := undeclared_embeddings(model):
@@ -70,102 +76,134 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
         return super().create_lora_manager(model, vllm_config)
 
     @cached_property
-    def _model(self) -> RunningModel:
-        return RunningModel(self._adapter_manager)
+    def _reader(self) -> Reader:
+        return Reader(self._adapter_manager)
 
-    def _cached(self) -> dict[int, PooledAdapter]:
-        return self._adapter_manager.list_adapters()
+    @cached_property
+    def _loader(self) -> Loader[PooledAdapter | Failure]:
+        if self.device.type != "cuda":
+            return Loader(None)
+        return Loader(partial(torch.cuda.set_device, torch.cuda.current_device()))
 
-    def prepare(self, request: LoRARequest, in_use: Collection[int], is_explicit: bool) -> None:
-        """Read and check an adapter unless it is here. Changes nothing that serves."""
-        self._next, number = None, request.lora_int_id
-        self.promise(in_use)
-        self._replaced = self._promised.get(number)
-        here = self._cached() if is_explicit else self._promised
-        if request.load_inplace or number not in here:
-            self._next = self._read_adapter(request)
+    # What the ledger asks
 
-    def commit(self, request: LoRARequest, is_explicit: bool) -> None:
-        """Serve what `prepare` read. A request's adapter that was already here needs nothing."""
-        if self._next is not None or is_explicit:
-            self.add_adapter(request)
+    def capacity(self) -> tuple[int, int]:
+        """The bytes for adapters in the pool, and in host memory."""
+        pool, machine = self._adapter_manager.pool, psutil.virtual_memory().total
+        share = min(machine, get_cgroup_memory_limit() or machine) // (2 * self._neighbours)
+        return pool.arena.nbytes if pool else 0, settings.host_bytes() or share
 
-    def discard(self, number: int, was_committed: bool) -> None:
-        """After `prepare` or `commit` has failed on any rank."""
-        self._next = None
-        if was_committed:
-            self.remove_adapter(number)
-            if self._replaced:
-                self._promised[number] = self._replaced
+    def take_changes(self) -> _Changes:
+        changes, self._changes = self._changes, _Changes()
+        return changes
 
-    def promise(self, in_use: Collection[int]) -> list[int]:
-        """The adapters that steps may use until the next `prepare`."""
-        self._replaced = None
-        self._promised = {n: one for n, one in self._promised.items() if n in in_use}
-        self._promised.update(self._cached())
-        return list(self._promised)
+    def obey(self, orders: list[Order], waits: bool, is_asleep: bool, listed: set[int]) -> Report:
+        report, results = Report(), dict[int, PooledAdapter | Failure]()
+        self._listed = listed - self._changes.removed
+        for order in orders:
+            match order:
+                case Deliver():
+                    self._inbox.receive(order.parcel, order.size, order.piece)
+                case Read(number, Source(tensors=Offered(key))):
+                    lost = Failure("It was added on only some of the workers. Add it on all.")
+                    results[number] = self._offers.pop(key, lost)
+                case Read(number, source) if waits:
+                    results[number] = self._read(source, is_asleep)
+                case Read(number, source):
+                    self._loader.start(number, partial(self._read, source, is_asleep))
+                case Place(number):
+                    if failure := self._place(number, background=not waits):
+                        report.placed[number] = failure
+                case Evict(number):
+                    self._adapter_manager.remove_adapter(number)
+                case Drop(number) if waits:
+                    self._held.pop(number, None)
+                case Drop(number):
+                    self._loader.dispose_of([self._held.pop(number, None)])
 
-    def add_adapter(self, lora_request: LoRARequest) -> bool:
-        added, number = super().add_adapter(lora_request), lora_request.lora_int_id
-        if number in self._promised:
-            self._promised[number] = self._adapter_manager.get_adapter(number)
-        return added
+        for number, result in (results | self._loader.take_finished()).items():
+            if isinstance(result, Failure):
+                report.read[number] = result
+            else:
+                result.id, self._held[number], report.read[number] = number, result, result.shard
+        for number in list(filter(self._adapter_manager.has_arrived, self._arriving)):
+            self._arriving.remove(number)
+            report.placed[number] = None
+        return report
+
+    def _read(self, source: Source, is_asleep: bool) -> PooledAdapter | Failure:
+        try:
+            tensors = source.tensors
+            parcel = self._inbox.take(tensors.parcel) if isinstance(tensors, Delivered) else None
+            with gpu_sync_allowed():
+                return self._reader.read(source, parcel, is_asleep)
+        except Exception as error:
+            return _as_failure(error)
+
+    def _place(self, number: int, background: bool) -> Failure | None:
+        try:
+            with gpu_sync_allowed():
+                self._adapter_manager.place(self._held[number], background)
+        except Exception as error:
+            return _as_failure(error)
+        self._arriving.add(number)
+        return None
 
     def _apply_adapters(self, lora_requests: set[LoRARequest]) -> None:
-        """Within the model step, where an exception ends the engine."""
-        requests = {request.lora_int_id: request for request in lora_requests if request}
-        if len(requests) > self._adapter_manager.lora_slots or not self._promised:
-            return super()._apply_adapters(lora_requests)
-        try:
-            for number, request in requests.items():
-                self._next = self._promised.get(number)
-                if request.load_inplace and self._next:  # the gate has reloaded it, once
-                    request = msgspec.structs.replace(request, load_inplace=False)
-                self.add_adapter(request)
-        finally:
-            self._next = None
-
-    def _load_adapter(self, lora_request: LoRARequest) -> PooledAdapter:
-        ready, self._next = self._next, None
-        return ready or self._read_adapter(lora_request)
-
-    def _read_adapter(self, request: LoRARequest) -> PooledAdapter:
-        manager, dtype = self._adapter_manager, self.lora_config.lora_dtype
-        saved = _read(request)
-        adapter = read_adapter(saved.fields, saved.tensors, self._model)
-        check_ranks(adapter, self.lora_config.max_lora_rank, self.lora_config.max_expert_lora_rank)
-
-        rank = max((factors.rank for factors in adapter.dense.values()), default=1)
-        pooled = {name: one for name, one in adapter.dense.items() if name in manager.pooled_names}
-        others = {name: one for name, one in adapter.dense.items() if name not in pooled}
-        weights, heads = host_weights(others, manager, dtype), host_heads(adapter.heads)
-        loaded = PooledAdapter(request.lora_int_id, rank, weights, modules_to_save=heads)
-        try:
-            manager._validate_classification_head_lora(loaded)
-        except ValueError as error:
-            raise AdapterError(f"{error} Serve the model that it was trained on.") from error
-        if adapter.experts or pooled:
-            is_on_gpu = self.device.type == "cuda"
-            loaded.packed = pack(
-                adapter.experts, manager.shards, dtype, dense=pooled, pin_memory=is_on_gpu
-            )
-            self._admit(loaded.id, loaded.packed.nbytes)
-        _warn(request.lora_name, adapter)
-        return loaded
-
-    def _admit(self, number: int, size: int) -> None:
-        """The scheduler counts adapters, not bytes, so any `max_loras` of them must fit."""
+        """Within the model step."""
         manager = self._adapter_manager
-        assert manager.pool is not None
-        others = [
-            packed.nbytes
-            for other, adapter in (self._promised | self._cached()).items()
-            if other != number and (packed := getattr(adapter, "packed", None))
-        ]
-        company = sum(sorted(others, reverse=True)[: manager.lora_slots - 1])
-        if size + company > manager.pool.arena.nbytes:
-            raise AdapterError(
-                f"The adapter needs {size:,} bytes, and those that can share a "
-                f"batch with it {company:,}, but the pool has {manager.pool.arena.nbytes:,}. "
-                "Raise MOELORA_POOL_GB, lower --max-loras or unload another adapter."
-            )
+        for request in filter(None, lora_requests):
+            number = request.lora_int_id
+            if isinstance(request, VersionRequest):
+                if number not in manager.lora_index_to_id:  # a warm-up run has emptied the slots
+                    manager.place(self._held[number], background=False)
+            elif number <= manager.lora_slots and manager.get_adapter(number):
+                manager.activate_adapter(number)  # a warm-up adapter
+            else:
+                raise RuntimeError(
+                    f"The adapter {request.lora_name!r} was scheduled without moelora's consent. "
+                    "Use vLLM's own scheduler, or a subclass that keeps its schedule method."
+                )
+
+    # What the host and RL frameworks ask of a worker. The ledger adopts it before its next answer.
+
+    def list_adapters(self) -> set[int]:
+        return self._listed | self._offers.keys() | self._warm_up_adapters()
+
+    def _warm_up_adapters(self) -> set[int]:
+        manager = self._adapter_manager
+        return {number for number in manager.list_adapters() if number <= manager.lora_slots}
+
+    def add_dummy_lora(self, lora_request: LoRARequest, rank: int) -> bool:
+        users = self._listed, self._offers
+        self._listed, self._offers = set(), {}  # the host would skip an id that a user has taken
+        try:
+            return super().add_dummy_lora(lora_request, rank)
+        finally:
+            self._listed, self._offers = users
+
+    def add_adapter(self, lora_request: LoRARequest) -> bool:
+        key, source = lora_request.lora_int_id, source_of(lora_request)
+        if lora_request.load_inplace or key not in self.list_adapters():
+            with gpu_sync_allowed():
+                loaded = self._reader.read(source)
+            size, capacity = (1, loaded.shard.pool_bytes), (1, self.capacity()[0])
+            if size > capacity:
+                raise AdapterError(refusals.larger_than_pool(size, capacity).message)
+            self._offers[key], self._changes.offered[key] = loaded, (source.name, source.path)
+        return True
+
+    def remove_adapter(self, adapter_id: int) -> bool:
+        was_loaded = adapter_id in self.list_adapters()
+        self._listed.discard(adapter_id)
+        self._offers.pop(adapter_id, None)
+        self._changes.offered.pop(adapter_id, None)
+        self._changes.pinned.discard(adapter_id)
+        self._changes.removed.add(adapter_id)
+        return was_loaded
+
+    def pin_adapter(self, adapter_id: int) -> bool:
+        if adapter_id not in self.list_adapters():
+            raise refusals.not_loaded(adapter_id)
+        self._changes.pinned.add(adapter_id)
+        return True

@@ -50,6 +50,12 @@ class NoGpuWorker(Worker):
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def sleep(self, level: int = 1) -> None:
+        """There is no device memory to give back."""
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """Nor any to take again."""
+
     def determine_available_memory(self) -> int:
         """The KV cache's size: what a full batch needs, within a modest share of free memory."""
         if self.cache_config.kv_cache_memory_bytes:

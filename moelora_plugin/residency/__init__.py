@@ -1,0 +1,1 @@
+"""Which adapters are in host memory and in the pool, and when a request may run."""

@@ -1,0 +1,90 @@
+"""What the scheduler's process tells workers, and what they answer. Numbers name versions."""
+
+from dataclasses import dataclass, field
+
+from moelora_plugin.adapters.files import SavedAdapter
+
+
+@dataclass(frozen=True)
+class Delivered:
+    """Tensors that came in a parcel."""
+
+    parcel: str
+
+
+@dataclass(frozen=True)
+class Offered:
+    """An adapter that code inside the workers has loaded there under this id."""
+
+    key: int
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    path: str
+    tensors: SavedAdapter | Delivered | Offered | None = None  # in place of the file
+
+
+@dataclass(frozen=True)
+class Read:
+    """Into host memory."""
+
+    number: int
+    source: Source
+
+
+@dataclass(frozen=True)
+class Place:
+    """From host memory into the pool."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Evict:
+    """From the pool."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Drop:
+    """From host memory."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Deliver:
+    """The next piece of a parcel. None throws away what has come."""
+
+    parcel: str
+    size: int
+    piece: bytes | None
+
+
+Order = Read | Place | Evict | Drop | Deliver
+
+
+@dataclass(frozen=True)
+class Shard:
+    """What one worker has read."""
+
+    pool_bytes: int
+    host_bytes: int
+    digest: bytes
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    is_adapters_fault: bool = True
+
+
+@dataclass
+class Report:
+    """What one worker has finished since its last report."""
+
+    read: dict[int, Shard | Failure] = field(default_factory=dict)
+    placed: dict[int, Failure | None] = field(default_factory=dict)

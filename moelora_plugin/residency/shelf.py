@@ -1,0 +1,46 @@
+"""The versions in host memory, within a count and a size."""
+
+from collections.abc import Callable, Iterator
+
+from moelora_plugin.residency.room import Room, fits, left
+from moelora_plugin.residency.versions import Version
+
+
+class Shelf:
+    def __init__(self, capacity: Room) -> None:
+        self.capacity = capacity
+        self.current: dict[int, Version] = {}  # by the user's id, the least recently used first
+        self.retired: list[Version] = []  # replaced or removed, but still wanted
+
+    def __iter__(self) -> Iterator[Version]:
+        yield from self.current.values()
+        yield from self.retired
+
+    def touch(self, key: int) -> None:
+        self.current[key] = self.current.pop(key)
+
+    def retire(self, key: int) -> None:
+        self.retired.append(self.current.pop(key))
+
+    def take_surplus(self, is_needed: Callable[[Version], bool]) -> tuple[list[Version], int]:
+        """The versions to drop, and how many of them, the first, were current."""
+        evicted = []
+        room = left(self.capacity, (one.host_size for one in self.current.values()))
+        # Never the newest, which would else be read again for each request on a full shelf.
+        spare = list(self.current.items())[:-1] if min(room) < 0 else []
+        for key, version in sorted(spare, key=lambda item: bool(item[1].tickets)):
+            if min(room) < 0 and not (version.is_kept or is_needed(version)):
+                evicted.append(self.current.pop(key))
+                room = tuple(map(sum, zip(room, version.host_size, strict=True)))
+
+        # Retired versions whose requests still wait get as much room again, the newest first.
+        room, spent = self.capacity, []
+        for version in reversed(self.retired):
+            if is_needed(version):
+                continue
+            if version.tickets and fits(version.host_size, room):
+                room = left(room, [version.host_size])
+            else:
+                spent.append(version)
+        self.retired = [version for version in self.retired if version not in spent]
+        return evicted + spent, len(evicted)

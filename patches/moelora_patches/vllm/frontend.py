@@ -1,0 +1,101 @@
+"""Between the engine and whoever asks for an adapter: refusals, unloading and warnings."""
+
+import functools
+import logging
+from http import HTTPStatus
+from typing import Any
+
+import torch
+
+from moelora_patches.patching import HostMethod
+
+# Only text crosses from the engine's process, so the text marks a refusal.
+_MARK = "moelora refuses the adapter "
+
+
+def refusal_message(name: str, reason: str) -> str:
+    return f"{_MARK}{name!r}: {reason}"
+
+
+def refusal_in(message: str) -> str | None:
+    return message[message.index(_MARK) :] if _MARK in message else None
+
+
+def decorate_load_route(host_load: HostMethod) -> HostMethod:
+    """The host calls every failed load an internal error."""
+
+    @functools.wraps(host_load)
+    async def load_lora_adapter(*arguments: Any, **options: Any) -> Any:
+        response = await host_load(*arguments, **options)
+        error = getattr(response, "error", None)
+        if error and (refusal := refusal_in(error.message)):
+            error.message = refusal
+            error.type, error.code = "BadRequestError", HTTPStatus.BAD_REQUEST.value
+        return response
+
+    return load_lora_adapter
+
+
+def decorate_unload_route(host_unload: HostMethod) -> HostMethod:
+    """The host forgets the name, and leaves the weights in the engine."""
+
+    @functools.wraps(host_unload)
+    async def unload_lora_adapter(models: Any, request: Any) -> Any:
+        adapter = models.lora_requests.get(request.lora_name)
+        response = await host_unload(models, request)
+        if adapter and isinstance(response, str):
+            await models.engine_client.remove_lora(adapter.lora_int_id)
+        return response
+
+    return unload_lora_adapter
+
+
+class WithoutStaleCacheWarning(logging.LoggerAdapter):
+    """The host warns that a reload reuses old prefix-cache blocks, which is untrue here."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.logger, name)
+
+    def warning(self, msg: object, *args: Any, **kwargs: Any) -> None:
+        if not str(msg).startswith("Reloaded LoRA adapter"):
+            self.logger.warning(msg, *args, **{"stacklevel": 2, **kwargs})
+
+
+def decorate_offline_add(host_add_lora: HostMethod) -> HostMethod:
+    """The host notes the new path first, and would reject the old one after a failed reload."""
+
+    @functools.wraps(host_add_lora)
+    def add_lora(engine: Any, lora_request: Any) -> bool:
+        known, key = engine._lora_adapters, lora_request.lora_int_id
+        before = known.get(key)
+        try:
+            return host_add_lora(engine, lora_request)
+        except Exception:
+            if before:
+                known[key] = before
+            else:
+                known.pop(key, None)
+            raise
+
+    return add_lora
+
+
+def decorate_process_outputs(host_process: HostMethod) -> HostMethod:
+    """Offline, the host drops a failed request's error, and asserts if the request pools."""
+
+    @functools.wraps(host_process)
+    def process_outputs(processor: Any, engine_core_outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        pooling_errors = {}
+        for output in engine_core_outputs:
+            if output.error and (state := processor.request_states.get(output.request_id)):
+                output.stop_reason = output.error.message
+                if state.detokenizer is None:
+                    output.pooling_output = torch.empty(0)
+                    pooling_errors[state.external_req_id] = output.error
+        processed = host_process(processor, engine_core_outputs, *args, **kwargs)
+        for result in processed.request_outputs if pooling_errors else ():
+            if result.request_id in pooling_errors:
+                result.error = pooling_errors[result.request_id]
+        return processed
+
+    return process_outputs

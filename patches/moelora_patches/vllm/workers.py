@@ -1,0 +1,119 @@
+"""Carry the ledger's orders to all workers, and their reports back, without waiting for a step."""
+
+import time
+from collections import defaultdict, deque
+from typing import Any
+
+from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+from moelora_patches.vllm.manager import logger
+from moelora_plugin.errors import AdapterError
+from moelora_plugin.residency.ledger import Ledger
+from moelora_plugin.residency.orders import Evict, Offered, Order, Report, Source
+from moelora_plugin.tools.terminal import printable
+
+_POLL_SECONDS = 0.0005
+
+
+def _on_worker(worker: Any, method: str, *arguments: object) -> object:
+    return getattr(worker.model_runner.lora_manager, method)(*arguments)
+
+
+class Workers:
+    def __init__(self, executor: Any, waits: bool) -> None:
+        self._executor, self.waits = executor, waits
+        pool_bytes, host_bytes = zip(*self._ask("capacity"), strict=True)
+        config = executor.vllm_config.lora_config
+        self.ledger = Ledger((config.max_loras, *pool_bytes), (config.max_cpu_loras, *host_bytes))
+        self._ranks = len(pool_bytes)
+        self._unanswered: deque[Any] = deque()
+        self._read: dict[int, dict[int, Any]] = defaultdict(dict)  # by number and rank
+        self._placed: dict[int, dict[int, Any]] = defaultdict(dict)
+        self._held_back: list[Order] = []
+
+    def _ask(self, method: str, *arguments: object, non_block: bool = False) -> Any:
+        arguments = (method, *arguments)
+        return self._executor.collective_rpc(_on_worker, args=arguments, non_block=non_block)
+
+    @property
+    def are_busy(self) -> bool:
+        return bool(self.ledger.orders or self._unanswered or self.ledger.expects_reports)
+
+    def _note_sleep(self) -> None:
+        self.ledger.is_asleep = "weights" in self._executor.sleeping_tags
+
+    def exchange(self) -> None:
+        self._note_sleep()
+        self._take_answers()
+        if self.ledger.expects_reports and not self._unanswered:
+            self._send()
+        while self.ledger.orders:
+            self._send()
+
+    def _send(self) -> None:
+        ledger = self.ledger
+        orders, self._held_back = [*self._held_back, *ledger.orders], []
+        ledger.orders.clear()
+        if ledger.is_asleep:  # an eviction writes to the pool's table
+            self._held_back = [order for order in orders if isinstance(order, Evict)]
+            orders = [order for order in orders if not isinstance(order, Evict)]
+        state = self.waits, ledger.is_asleep, set(ledger.shelf.current)
+        self._unanswered.append(self._ask("obey", orders, *state, non_block=True))
+        self._take_answers()
+
+    def _take_answers(self) -> None:
+        while self._unanswered:
+            # Only the futures of worker processes can be unfinished, and they have `poll`.
+            if not (self.waits or getattr(self._unanswered[0], "poll", lambda: True)()):
+                return
+            for rank, report in enumerate(self._unanswered.popleft().result()):
+                self._note(rank, report)
+
+    def _note(self, rank: int, report: Report) -> None:
+        for number, result in report.read.items():
+            if results := self._once_all_have_told(self._read, number, rank, result):
+                self.ledger.finish_read(number, results)
+        for number, failure in report.placed.items():
+            if failures := self._once_all_have_told(self._placed, number, rank, failure):
+                self.ledger.finish_placing(number, next(filter(None, failures), None))
+
+    def _once_all_have_told(
+        self, told: dict[int, dict[int, Any]], number: int, rank: int, result: Any
+    ) -> list[Any]:
+        told[number][rank] = result
+        if len(told[number]) < self._ranks:
+            return []
+        return [result for _, result in sorted(told.pop(number).items())]
+
+    def catch_up(self) -> None:
+        """Before the ledger is asked. Who shares a process with the engine can call its workers."""
+        self._note_sleep()
+        if self.waits or isinstance(self._executor, UniProcExecutor):
+            self.adopt_their_changes()
+
+    def adopt_their_changes(self) -> None:
+        """RL frameworks add and remove adapters inside the workers, and expect them served."""
+        self._note_sleep()
+        removed, offered, pinned = set[int](), dict[int, tuple[str, str]](), set[int]()
+        for changes in self._ask("take_changes"):
+            removed |= changes.removed
+            offered |= changes.offered
+            pinned |= changes.pinned
+        if not (removed or offered or pinned):
+            return
+        for key in sorted(removed):
+            self.ledger.remove(key)
+        for key, (name, path) in offered.items():
+            outcome = self.ledger.load(key, Source(name, path, Offered(key)), replace=True)
+            self.exchange()
+            while not outcome.done():
+                time.sleep(_POLL_SECONDS)
+                self.exchange()
+            if failure := outcome.result():
+                logger.error("Adapter %r is not served: %s", name, printable(failure.message))
+        for key in sorted(pinned & self.ledger.shelf.current.keys()):
+            try:
+                self.ledger.pin(key)
+            except AdapterError as error:  # whoever asked has had its answer
+                logger.error("%s", error)
+        self.exchange()
