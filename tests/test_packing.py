@@ -142,3 +142,23 @@ def test_bfloat16_holds_what_overflows_float16():
     all_factors = separate()
     all_factors[1].b[2, 1, 1] = 2.0**17
     assert pack_layer(all_factors, dtype=torch.bfloat16).data.max() == 2**17
+
+
+def test_the_digest_follows_the_weights_and_not_the_order_of_packing():
+    layers = {f"layer {index}": separate() for index in range(12)}
+
+    def digest(**changed):
+        return pack(layers | changed, dict.fromkeys(layers, WHOLE), torch.float32).digest
+
+    assert len({digest() for _ in range(8)}) == 1
+    gate, *others = layers["layer 3"]
+    nudged = gate.b.clone()
+    nudged[-1, -1, -1] += 1
+    changes = [
+        [replace(gate, b=nudged), *others],
+        [replace(gate, scale=7.0), *others],
+        [replace(gate, experts=(1, 0, 2, 3)), *others],
+        others,
+        layers["layer 4"],
+    ]
+    assert len({digest(), *(digest(**{"layer 3": one}) for one in changes)}) == 1 + len(changes)

@@ -1,0 +1,231 @@
+"""Loads, replacements, pins and requests in any order, on two ranks whose shards differ."""
+
+import contextlib
+import re
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from played_engine import POOL, SLOTS, PlayedEngine
+
+from moelora_plugin.errors import AdapterError
+from moelora_plugin.residency.ledger import PATIENCE_STEPS, READ_AHEAD
+
+KEYS = range(1, 7)
+keys, picks = st.sampled_from(KEYS), st.integers(0, 99)
+sizes = st.tuples(st.integers(1, 7), st.integers(1, 7))
+
+
+def pick(items, index):
+    return list(items)[index % len(items)]
+
+
+class LedgerMachine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.engine = PlayedEngine()
+        self.pinned = set()
+        self.seated_pins = set()
+
+    @initialize(all_sizes=st.lists(sizes, min_size=len(KEYS), max_size=len(KEYS)))
+    def start_busy(self, all_sizes):
+        for key, size in zip(KEYS, all_sizes, strict=True):
+            self.engine.write(key, *size)
+            self.engine.submit(key)
+        self.advance()
+
+    @rule(key=keys, size=sizes | st.sampled_from([(), (1, POOL + 1), (POOL, 1)]), now=st.booleans())
+    def rewrite(self, key, size, now):
+        self.engine.write(key, *size)
+        if now:
+            self.engine.load(key)
+
+    @rule(key=keys, replace=st.booleans(), keep=st.booleans())
+    def load(self, key, replace, keep):
+        self.engine.load(key, replace, keep and replace)
+
+    @rule(key=keys)
+    def remove(self, key):
+        self.pinned.discard(key)
+        self.engine.ledger.remove(key)
+        self.engine.obey()
+
+    @rule(key=keys)
+    def pin(self, key):
+        with contextlib.suppress(AdapterError):
+            self.engine.ledger.pin(key)
+            self.pinned.add(key)
+        self.engine.obey()
+
+    @rule(key=keys, must_reload=st.sampled_from([False, False, True]))
+    def submit(self, key, must_reload):
+        self.engine.submit(key, must_reload)
+
+    @precondition(lambda self: self.engine.requests)
+    @rule(index=picks)
+    def end_or_hang_up(self, index):
+        self.engine.end(pick(self.engine.requests, index))
+
+    @rule(skipped=st.sampled_from([0, PATIENCE_STEPS]))
+    def schedule(self, skipped):
+        self.engine.steps += skipped
+        self.engine.schedule()
+
+    @rule()
+    def advance(self):
+        for _ in range(2):
+            self.engine.schedule()
+            self.engine.settle()
+        self.engine.schedule()
+
+    @precondition(lambda self: self.engine.reading)
+    @rule(index=picks)
+    def finish_read(self, index):
+        engine = self.engine
+        kept = {key for key, one in engine.ledger.shelf.current.items() if one.is_kept}
+        before = dict(engine.ledger.shelf.current), engine.ledger.statistics()["loads"]
+        engine.finish_read(pick(engine.reading, index))
+        assert kept <= engine.ledger.shelf.current.keys()
+        if engine.ledger.statistics()["loads"] == before[1]:
+            assert engine.ledger.shelf.current == before[0], "a refusal changed something"
+
+    @precondition(lambda self: self.engine.copying)
+    @rule(index=picks)
+    def finish_copy(self, index):
+        self.engine.finish_copy(pick(sorted(self.engine.copying), index))
+
+    @invariant()
+    def no_two_overlap_and_none_in_use_is_gone(self):
+        engine = self.engine
+        numbers = {*filter(None, engine.ranks[0].slots), *(one.number for one in engine.running())}
+        for number in numbers:
+            file = engine.held[number]
+            for rank, size in zip(engine.ranks, file.sizes, strict=True):
+                assert rank.weights(number, size) == [file.stamp] * size
+
+    @invariant()
+    def a_pinned_adapter_stays(self):
+        numbers = {self.engine.ledger.shelf.current[key].number for key in self.pinned}
+        self.seated_pins = (self.seated_pins | set(self.engine.ranks[0].slots)) & numbers
+        assert self.seated_pins <= set(self.engine.ranks[0].slots)
+
+    @invariant()
+    def the_books_agree_with_the_workers(self):
+        engine, figures = self.engine, self.engine.ledger.statistics()
+        assert figures["pool_free_bytes"] == tuple(r.pool.free_elements for r in engine.ranks)
+        assert engine.held.keys() == {one.number for one in engine.ledger.shelf}
+        assert len(engine.held) <= 2 * engine.ledger.shelf.capacity[0] + SLOTS + READ_AHEAD + 1
+
+    def teardown(self):
+        engine = self.engine
+        for _ in range(len(engine.requests)):
+            self.advance()
+            for request in engine.running():
+                engine.end(request)
+        assert not engine.requests, "a request waits for ever"
+        engine.settle()
+        for key in KEYS:
+            self.remove(key)
+        assert not engine.held
+        assert [rank.pool.free_elements for rank in engine.ranks] == [POOL, POOL]
+
+
+TestAnyOrder = LedgerMachine.TestCase
+TestAnyOrder.settings = settings(
+    derandomize=True, deadline=None, max_examples=120, stateful_step_count=50
+)
+
+
+def loaded(*all_sizes, **options):
+    engine = PlayedEngine(**options)
+    for key, size in enumerate(all_sizes, 1):
+        engine.write(key, size, size)
+        engine.load(key)
+        engine.settle()
+    return engine
+
+
+def residents(engine):
+    current = engine.ledger.shelf.current
+    return {key for key, one in current.items() if one.number in engine.ranks[0].slots}
+
+
+def serve(engine, key):
+    request = engine.submit(key)
+    while not (request.number or request.ticket.failure):
+        engine.schedule()
+        engine.settle()
+    return request
+
+
+def test_the_least_recently_used_make_room_and_only_as_many_as_needed():
+    engine = loaded(4, 4, 4, 7)
+    assert residents(engine) == {3, 4}
+    for key in (3, 1):
+        engine.end(serve(engine, key))
+    assert residents(engine) == {3, 1}
+    assert engine.ledger.statistics()["evictions"] == 3
+
+
+def test_a_large_adapter_is_not_starved_by_a_stream_of_small_ones():
+    engine = loaded(3, 3, 3, POOL - 3)
+    for key in (1, 2, 3):
+        serve(engine, key)
+    large, served = engine.submit(4), 0
+    for _ in range(PATIENCE_STEPS + 4):
+        leaving = engine.running()
+        for key in (1, 2, 3):  # each adapter always has a request
+            engine.submit(key)
+        engine.schedule()
+        engine.settle()
+        if large.number:
+            break
+        for request in leaving:
+            engine.end(request)
+            served += 1
+    assert large.number and served > 2 * PATIENCE_STEPS
+
+
+def test_requests_keep_the_version_that_they_came_for():
+    engine = loaded(5)
+    old, running, waiting = engine.current(1), serve(engine, 1), engine.submit(1)
+    engine.write(1, 5, 5)
+    engine.load(1)
+    engine.settle()
+    later = serve(engine, 1)
+    assert running.stamp == waiting.stamp == old.stamp != later.stamp
+    for request in (running, waiting):
+        engine.end(request)
+    assert list(engine.held) == [later.number]
+
+
+def test_a_reload_that_changes_nothing_takes_no_second_slot():
+    engine = loaded(5)
+    first = serve(engine, 1)
+    engine.load(1)
+    engine.settle()
+    assert serve(engine, 1).number == first.number
+
+
+def test_host_memory_is_bounded_in_bytes():
+    engine = loaded(6, 6, 6, host_count=9, host_size=13)
+    assert set(engine.ledger.shelf.current) == {2, 3}
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"host_count": 2}, "--max-cpu-loras"), ({"host_size": 11}, "4 bytes.* 3 .*MOELORA_HOST_GB")],
+)
+def test_adapters_with_no_file_are_refused_rather_than_dropped(options, words):
+    engine, outcomes = PlayedEngine(**options), []
+    for key in (1, 2, 3, 2):
+        engine.write(key, 4, 4)
+        outcomes.append(engine.load(key, keep=True))
+        engine.settle()
+    first, second, third, replacement = (outcome.result() for outcome in outcomes)
+    assert first is second is replacement is None
+    assert re.search(words, third.message)
+
+    engine.end(serve(engine, 3))  # from its file, on a full shelf
+    assert {1, 2} <= engine.ledger.shelf.current.keys()
