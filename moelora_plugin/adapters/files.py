@@ -50,9 +50,11 @@ def read_saved(path: Path) -> SavedAdapter:
                 f"There is no {str(folder / CONFIG_NAME)!r}. "
                 "Give the folder that the trainer saved the adapter to."
             )
-        fields = _read_json(folder / CONFIG_NAME)
         is_weights = path != folder and path.name != CONFIG_NAME
-        return SavedAdapter(fields, _read_weights(path if is_weights else _find_weights(folder)))
+        folder = folder.resolve()  # a trainer may point its link at the next save meanwhile
+        fields = _read_json(folder / CONFIG_NAME)
+        weights = folder / path.name if is_weights else _find_weights(folder)
+        return SavedAdapter(fields, _read_weights(weights))
     except OSError as error:
         raise AdapterError(
             f"{str(path)!r} cannot be read ({error.strerror}). Check the path and its permissions."

@@ -253,7 +253,8 @@ class Ledger:
             self._origins.pop(key, None)
 
         self.shelf.touch(key)
-        if sum(self._resolve(one) is not None for one in list(self._unresolved.get(key, ()))):
+        resolved = [self._resolve(one) for one in list(self._unresolved.get(key, ()))]
+        if any(resolved) and len(self._awaited) < READ_AHEAD:
             self._awaited.add(version)
         self._trim()
         if load.outcome:

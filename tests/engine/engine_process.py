@@ -39,13 +39,15 @@ def _greedy():
 
 
 class Commands:
-    def start(self, selected, variables=(), **options):
+    def start(self, selected, variables=(), instead=None, **options):
         from vllm import LLM
         from vllm.model_executor.models import registry
 
         # vLLM would import itself once more, in a subprocess, only to inspect the model's class.
         registry._run_in_subprocess = lambda function: function()
         os.environ.update(variables, MOELORA=str(int(selected)))
+        if instead:  # it makes an engine of another kind
+            return instead(options)
         self.llm = LLM(worker_extension_cls="engine_process.Probe", **options)
 
     def generate(self, prompts, adapters, **sampling):
@@ -128,6 +130,9 @@ class Commands:
         from vllm.lora.request import LoRARequest
 
         return self.llm.llm_engine.add_lora(LoRARequest(*fields, **options))
+
+    def with_llm(self, function, *args):
+        return function(self.llm, *args)
 
     def on_engine(self, method, *args):
         return getattr(self.llm.llm_engine, method)(*args)

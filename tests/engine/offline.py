@@ -37,7 +37,8 @@ class Launcher:
             socket.send_fds(self.control, [b"."], [theirs.fileno(), output.fileno()])
         engine = Engine(ours, f"{label}, {self.mode}, offline", log, self.log)
         try:
-            engine.call("start", selected, model=model, **engine_options(self.mode, **overrides))
+            options = engine_options(self.mode, **overrides)
+            engine.result = engine.call("start", selected, model=model, **options)
             yield engine
         except Exception:
             print(tail(log))

@@ -58,32 +58,51 @@ class Toy:
 
     def case_against(self, model, adapter, length=10):
         """A request for `adapter` that should be answered as `model` answers it."""
-        tokens = _tokens_without_ties(model, length, random.Random(f"{adapter} {length}"))
+        (tokens,) = _tokens_without_ties([model], length, random.Random(f"{adapter} {length}"))
+        return self._case(model, adapter, tokens)
+
+    def cases_of_one_prompt(self, adapters, length):
+        """By adapter. A prefix cache that ignored the weights would mix them up."""
+        models = [self.model(adapter) for adapter in adapters]
+        sequences = _tokens_without_ties(models, length, random.Random(length))
+        return dict(zip(adapters, map(self._case, models, adapters, sequences), strict=True))
+
+    def _case(self, model, adapter, tokens):
         return Case(
             adapter,
             self.adapter_path(adapter),
-            tokens[:length],
-            tokens[length:],
+            tokens[:-NEW_TOKENS],
+            tokens[-NEW_TOKENS:],
             score(model, tokens),
             score(self.model(None), tokens),
         )
 
 
-def _tokens_without_ties(model, length, rng):
-    """A prompt and its greedy continuation, in which rounding can change no choice."""
-    tokens = [rng.randrange(1, VOCABULARY) for _ in range(length)]
+def _tokens_without_ties(models, length, rng):
+    """A prompt with each model's greedy continuation, in which rounding can change no choice."""
+    prompt = [rng.randrange(1, VOCABULARY) for _ in range(length)]
+    sequences = [prompt] * len(models)
     for _ in range(2000):
-        reference = score(model, tokens)
-        ties = (reference.router_margins < _ROUTER_MARGIN).nonzero().flatten().tolist()
-        best = reference.logprobs[-1].topk(2)
-        if ties or best.values[0] - best.values[1] < _TOKEN_MARGIN:
-            del tokens[length:]
-            tokens[min([*ties, length - 1])] = rng.randrange(1, VOCABULARY)
-        elif len(tokens) == length + NEW_TOKENS:
-            return tokens
+        ties, following = [], []
+        for reference in map(score, models, sequences):
+            ties += (reference.router_margins < _ROUTER_MARGIN).nonzero().flatten().tolist()
+            best = reference.logprobs[-1].topk(2)
+            ties += [length - 1] if best.values[0] - best.values[1] < _TOKEN_MARGIN else []
+            following.append(int(best.indices[0]))
+        if ties:
+            prompt[min([*ties, length - 1])] = rng.randrange(1, VOCABULARY)
+            sequences = [prompt] * len(models)
+        elif len(sequences[0]) == length + NEW_TOKENS:
+            return sequences
         else:
-            tokens.append(int(best.indices[0]))
+            sequences = [[*one, token] for one, token in zip(sequences, following, strict=True)]
     raise AssertionError("every prompt tried has a tie")
+
+
+def matches(case, answer):
+    """For an answer with or without the prompt's logprobs."""
+    tokens, logprobs = answer
+    return tokens == case.continuation and case.reference.distance(logprobs) <= TOLERANCE
 
 
 def assert_matches_peft(engine, cases, tolerance=TOLERANCE):

@@ -6,23 +6,29 @@ import socket
 import time
 import urllib.error
 import urllib.request
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from launching import TIMEOUT_SECONDS, announcements, end, engine_options, launch, tail
 from parity import NEW_TOKENS, TOP_LOGPROBS
+from prometheus_client.parser import text_string_to_metric_families
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextlib.contextmanager
-def serve(toy, mode, adapters, folder):
+def serve(toy, mode, adapters, folder, variables=(), **overrides):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    options = engine_options(mode, host="127.0.0.1", port=port, served_model_name="base")
+    options = engine_options(
+        mode, host="127.0.0.1", port=port, served_model_name="base", **overrides
+    )
     arguments = ["-m", "vllm.entrypoints.cli.main", "serve", toy.path, *_flags(options)]
-    arguments += ["--lora-modules", *(f"{name}={toy.adapter_path(name)}" for name in adapters)]
-    server = Server(port, f"{toy.family}, {mode}, serve", folder / "server.log")
-    process = launch(arguments, mode, server.log, {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"})
+    if adapters:
+        arguments += ["--lora-modules", *(f"{name}={toy.adapter_path(name)}" for name in adapters)]
+    log = folder / "server.log"
+    process = launch(arguments, mode, log, dict(variables, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1"))
+    server = Server(port, f"{toy.family}, {mode}, serve", log, process.pid)
     try:
         deadline = time.monotonic() + TIMEOUT_SECONDS
         while not server.is_healthy():
@@ -43,7 +49,9 @@ def _flags(options):
 
 
 class Server:
-    def __init__(self, port, label, log):
+    def __init__(self, port, label, log, pid):
+        self.port = port
+        self.pid = pid
         self.label = label
         self.log = log
         self._url = f"http://127.0.0.1:{port}"
@@ -72,33 +80,53 @@ class Server:
     def load(self, name, path, **options):
         return self.request("/v1/load_lora_adapter", lora_name=name, lora_path=str(path), **options)
 
+    def unload(self, name):
+        return self.request("/v1/unload_lora_adapter", lora_name=name)
+
+    def metrics(self):
+        """By name, summed over labels."""
+        totals = Counter()
+        for family in text_string_to_metric_families(self.request("/metrics")[1]):
+            for sample in family.samples:
+                totals[sample.name] += sample.value
+        return dict(totals)
+
     def generate(self, cases):
         with ThreadPoolExecutor(len(cases)) as clients:
             return list(clients.map(self._complete, cases))
 
-    def _complete(self, case):
+    def complete(self, model, prompt, **options):
+        """(status, the tokens and their logprobs, or else the error's text)"""
         status, text = self.request(
             "/v1/completions",
-            model=case.adapter or "base",
-            prompt=case.prompt,
+            model=model,
+            prompt=prompt,
             temperature=0,
             max_tokens=NEW_TOKENS,
             ignore_eos=True,
             logprobs=TOP_LOGPROBS,
-            prompt_logprobs=TOP_LOGPROBS,
             return_tokens_as_token_ids=True,
+            **options,
         )
-        assert status == 200, f"{text}\n{tail(self.log)}"
+        if status != 200:
+            return status, text
         (choice,) = json.loads(text)["choices"]
         prompt = [
             {int(token): entry["logprob"] for token, entry in step.items()}
-            for step in choice["prompt_logprobs"][1:]
+            for step in (choice.get("prompt_logprobs") or [])[1:]
         ]
         generated = [
             {_token_id(token): logprob for token, logprob in step.items()}
             for step in choice["logprobs"]["top_logprobs"]
         ]
-        return [_token_id(token) for token in choice["logprobs"]["tokens"]], prompt + generated
+        return 200, (list(map(_token_id, choice["logprobs"]["tokens"])), prompt + generated)
+
+    def _complete(self, case):
+        status, answer = self.complete(
+            case.adapter or "base", case.prompt, prompt_logprobs=TOP_LOGPROBS
+        )
+        assert status == 200, f"{answer}\n{tail(self.log)}"
+        return answer
 
     def assert_moelora_serves(self):
         assert len(announcements(self.log)) == 1, tail(self.log)

@@ -34,6 +34,7 @@ class LedgerMachine(RuleBasedStateMachine):
             self.engine.write(key, *size)
             self.engine.submit(key)
         self.advance()
+        self.pin(KEYS[0])
 
     @rule(key=keys, size=sizes | st.sampled_from([(), (1, POOL + 1), (POOL, 1)]), now=st.booleans())
     def rewrite(self, key, size, now):
@@ -71,6 +72,12 @@ class LedgerMachine(RuleBasedStateMachine):
     def schedule(self, skipped):
         self.engine.steps += skipped
         self.engine.schedule()
+
+    @rule()
+    def turn_over(self):
+        for request in self.engine.running():
+            self.engine.end(request)
+        self.advance()
 
     @rule()
     def advance(self):
@@ -119,10 +126,8 @@ class LedgerMachine(RuleBasedStateMachine):
 
     def teardown(self):
         engine = self.engine
-        for _ in range(len(engine.requests)):
-            self.advance()
-            for request in engine.running():
-                engine.end(request)
+        for _ in range(2 * len(engine.requests) + 3):
+            self.turn_over()
         assert not engine.requests, "a request waits for ever"
         engine.settle()
         for key in KEYS:

@@ -1,0 +1,123 @@
+"""`load_adapter`: a state dict and its config reach the engine with no file."""
+
+import dataclasses
+import re
+from functools import partial
+from pathlib import Path
+
+import pytest
+import trainer_side
+from launching import TIMEOUT_SECONDS, end, launch, tail
+from offline import EngineError
+from parity import NEW_TOKENS, assert_matches_peft, matches
+
+OWN_PROCESS = {"variables": {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}}
+LAYOUTS = {
+    "in_process": {},
+    "worker_processes": OWN_PROCESS | {"tensor_parallel_size": 2},
+    "engine_process": OWN_PROCESS,
+}
+
+
+@pytest.fixture(scope="module")
+def toy(toys):
+    return toys("qwen3_moe")
+
+
+@pytest.fixture(scope="module")
+def cases(toy):
+    return toy.cases_of_one_prompt(("fused_with_attention", "per_expert"), 18).values()
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        ("torch", "in_process"),
+        ("torch", "worker_processes"),
+        pytest.param(("torch", "engine_process"), marks=pytest.mark.full_matrix),
+        pytest.param(("gpu", "engine_process"), marks=pytest.mark.gpu),
+    ],
+    ids="-".join,
+)
+def shared_engine(request, toy, start):
+    mode, layout = request.param
+    options = {"enable_prefix_caching": True, "enable_sleep_mode": mode == "gpu"}
+    with start(toy, mode, max_loras=2, max_cpu_loras=2, **options, **LAYOUTS[layout]) as engine:
+        yield engine
+
+
+@pytest.fixture
+def engine(shared_engine):
+    yield shared_engine
+    for name in shared_engine.loaded():
+        shared_engine.remove(name)
+
+
+def load(engine, case, name="policy", **options):
+    function = partial(trainer_side.load, **options)
+    path = engine.call("with_llm", function, name, engine.number(name), case.path)
+    return dataclasses.replace(case, adapter=name, path=path)
+
+
+@pytest.mark.parametrize("adapter", ["per_expert_sparse", "all_linear"])
+def test_it_is_served_as_peft_computes_it(toy, engine, adapter):
+    assert_matches_peft(engine, [load(engine, toy.case(adapter)), toy.case(None)])
+
+
+def test_a_replacement_is_all_or_nothing_and_meets_no_stale_prefix(engine, cases):
+    for case, other in (cases, reversed(cases)):
+        current = load(engine, case)
+        with pytest.raises(EngineError, match=r"^AdapterError: moelora refuses.*NaN"):
+            load(engine, other, is_poisoned=True)
+        for _ in range(2):  # the second finds its prefix in the cache
+            (answer,) = engine.generate([current], prompt_logprobs=None)
+            assert matches(case, answer) and not matches(other, answer)
+
+
+def test_it_is_dropped_only_when_asked(toy, engine):
+    first = load(engine, toy.case("fused"))
+    assert_matches_peft(engine, [toy.case(name) for name in ("per_expert", "down_only")])
+    second = load(engine, toy.case("down_only"), "second")
+    with pytest.raises(EngineError, match="never dropped.*--max-cpu-loras"):
+        load(engine, toy.case("fused"), "third")
+    assert_matches_peft(engine, [toy.case("all_linear"), first, second])
+    engine.remove("policy")
+    assert "came from memory, and has been removed" in engine.outcomes([first])[0]
+
+
+def test_it_survives_sleep_and_may_be_replaced_meanwhile(toy, engine, cases):
+    old, new = cases
+    kept = load(engine, toy.case("fused"), "kept")
+    assert_matches_peft(engine, [kept, load(engine, old)])
+    engine.call("with_llm", trainer_side.sleep, 1)
+    new = load(engine, new)
+    engine.call("with_llm", trainer_side.wake_up)
+    assert_matches_peft(engine, [kept, new])
+
+
+def test_mistaken_arguments_are_named(toy, engine):
+    with pytest.raises(EngineError, match="a name and a positive integer id, not 1 and 'policy'"):
+        engine.call("with_llm", trainer_side.load, 1, "policy", toy.adapter_path("fused"))
+
+
+def test_an_asynchronous_engine_ends_a_request_on_the_version_it_began_with(toy, start, cases):
+    old, new = cases
+    script = partial(trainer_side.replace_during_a_request, old.prompt, old.path, new.path)
+    with start(toy, "torch", instead=script, enable_prefix_caching=True, **OWN_PROCESS) as engine:
+        was_running, (undisturbed, straddling, later), mistake = engine.result
+    assert was_running and straddling == undisturbed
+    assert undisturbed[:NEW_TOKENS] == old.continuation != later[:NEW_TOKENS] == new.continuation
+    assert "Await load_adapter_async" in mistake
+
+
+def test_the_example_learns_on_its_newest_weights(tmp_path):
+    example, log = Path(__file__).parents[2] / "examples" / "rl_loop.py", tmp_path / "example.log"
+    process = launch([example], "torch", log, {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+    try:
+        assert process.wait(TIMEOUT_SECONDS) == 0, tail(log)
+    finally:
+        end(process)
+    steps = re.findall(r"reward (\S+), engine against trainer (\S+)", log.read_text())
+    rewards, gaps = ([float(one) for one in column] for column in zip(*steps, strict=True))
+    print(rewards, gaps)
+    assert rewards[0] < 0.3 and rewards[-1] > 0.6 and max(gaps) < 0.01

@@ -1,0 +1,180 @@
+"""A server with a small pool and prefix caching, whose adapters change while it serves."""
+
+import dataclasses
+import http.server
+import random
+import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from launching import TIMEOUT_SECONDS
+from parity import assert_matches_peft, matches
+from safetensors.torch import load_file, save_file
+from server import serve
+from soak import Soak
+
+VERSIONS = ("fused", "per_expert", "down_only", "fused_with_attention")
+PROMPT_TOKENS = 18  # a block of the prefix cache
+
+
+def float16_bytes(path):
+    weights = load_file(Path(path, "adapter_model.safetensors"))
+    return 2 * sum(tensor.numel() for tensor in weights.values())
+
+
+@pytest.fixture(scope="module")
+def toy(toys):
+    return toys("qwen3_moe")
+
+
+@pytest.fixture(scope="module")
+def cases(toy):
+    cases = toy.cases_of_one_prompt((None, *VERSIONS), PROMPT_TOKENS)
+    last = {name: case.reference.logprobs[PROMPT_TOKENS - 1] for name, case in cases.items()}
+    assert all((last[a] - last[b]).abs().max() > 0.2 for a in last for b in last if a != b)
+    return cases
+
+
+class SlowHub(http.server.BaseHTTPRequestHandler):
+    asked, may_answer = threading.Event(), threading.Event()
+
+    def do_GET(self):
+        self.asked.set()
+        self.may_answer.wait(TIMEOUT_SECONDS)
+        self.send_error(404)
+
+
+@pytest.fixture(scope="module")
+def hub():
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), SlowHub) as hub:
+        threading.Thread(target=hub.serve_forever).start()
+        yield f"http://127.0.0.1:{hub.server_port}"
+        SlowHub.may_answer.set()
+        hub.shutdown()
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        ("torch", 1),
+        pytest.param(("torch", 2), marks=pytest.mark.full_matrix),
+        pytest.param(("gpu", 1), marks=pytest.mark.gpu),
+    ],
+    ids=lambda param: "{}-{}".format(*param),
+)
+def shared_server(request, toy, cases, hub, tmp_path_factory):
+    (mode, ranks), folder = request.param, tmp_path_factory.mktemp("server")
+    pool_bytes = 2 * float16_bytes(cases["fused"].path) // ranks * (1 if ranks == 1 else 1.5)
+    variables = {"MOELORA_POOL_GB": repr(pool_bytes / 2**30), "HF_HOME": str(folder / "hub")}
+    variables |= {"HF_ENDPOINT": hub, "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
+    options = {"max_cpu_loras": 4, "enable_prefix_caching": True, "tensor_parallel_size": ranks}
+    with serve(toy, mode, (), folder, variables, **options) as server:
+        server.mode, server.ranks, server.pool_bytes = mode, ranks, pool_bytes
+        yield server
+
+
+@pytest.fixture
+def server(shared_server):
+    yield shared_server
+    for name in shared_server.models() - {"base"}:
+        shared_server.unload(name)
+
+
+@pytest.fixture
+def bad_paths(cases, tmp_path):
+    cut, poisoned = (shutil.copytree(cases["fused"].path, tmp_path / name) for name in "ab")
+    weights = load_file(cut / "adapter_model.safetensors")
+    save_file(
+        {k: v * torch.nan for k, v in weights.items()}, poisoned / "adapter_model.safetensors"
+    )
+    (cut / "adapter_model.safetensors").write_bytes(b"\x10")
+    return [cut, poisoned, tmp_path / "missing"]
+
+
+def test_a_replacement_gets_no_cached_block_of_the_old_version(server, cases, bad_paths, tmp_path):
+    def cache_hits(version):
+        before = server.metrics()["vllm:prefix_cache_hits_total"]
+        assert matches(cases[version], server.complete("policy", cases[version].prompt)[1])
+        return server.metrics()["vllm:prefix_cache_hits_total"] - before
+
+    for version in ("fused_with_attention", "per_expert"):
+        shutil.copytree(cases[version].path, tmp_path / "policy", dirs_exist_ok=True)
+        assert server.load("policy", tmp_path / "policy", load_inplace=True)[0] == 200
+        assert (cache_hits(version), cache_hits(version)) == (0, 16)
+    for path in bad_paths:
+        assert server.load("policy", path, load_inplace=True)[0] in (400, 404)
+        assert cache_hits("per_expert") == 16
+    assert "Reloaded LoRA adapter" not in server.log.read_text()
+
+
+def test_only_the_client_that_loads_waits_for_a_slow_download(server, cases):
+    SlowHub.asked.clear()
+    SlowHub.may_answer.clear()
+    with ThreadPoolExecutor(1) as client:
+        loading = client.submit(server.load, "remote", "someone/adapter")
+        try:
+            assert SlowHub.asked.wait(60)
+            assert server.load("fused", cases["fused"].path)[0] == 200
+            assert_matches_peft(server, [cases[None], cases["fused"]])
+            assert not loading.done()
+        finally:
+            SlowHub.may_answer.set()
+        assert loading.result()[0] == 404
+
+
+def test_metrics_follow_the_pool(server, cases, bad_paths):
+    if server.ranks > 1:
+        pytest.skip("the sizes below are those of whole adapters")
+    before, size = server.metrics(), float16_bytes(cases["fused"].path)
+    for name in "abc":  # the pool holds two
+        assert server.load(name, cases["fused"].path)[0] == 200
+        assert_matches_peft(server, [dataclasses.replace(cases["fused"], adapter=name)])
+    assert server.load("bad", bad_paths[0])[0] == 400
+    assert server.unload("c")[0] == 200
+    after = {k[len("moelora_") :]: v for k, v in server.metrics().items() if "moelora" in k}
+    grown = {name: value - before[f"moelora_{name}"] for name, value in after.items()}
+    assert after["pool_used_bytes"] == after["pool_free_bytes"] == size
+    assert after["host_used_bytes"] == 2 * size
+    assert (after["resident_adapters"], after["loaded_adapters"]) == (1, 2)
+    assert (grown["loads_total"], grown["evictions_total"], grown["refusals_total"]) == (3, 1, 1)
+    assert grown["load_seconds_count"] == grown["wait_seconds_count"] == 3
+    assert grown["load_seconds_sum"] > 0 and grown["wait_seconds_sum"] > 0
+
+
+def memory_in_use(server):
+    """In MiB: of the server's processes, and of the GPU."""
+    root = psutil.Process(server.pid)
+    host = sum(one.memory_info().rss for one in (root, *root.children(recursive=True)))
+    free, total = torch.cuda.mem_get_info() if server.mode == "gpu" else (0, 0)
+    return host / 2**20, (total - free) / 2**20
+
+
+@pytest.mark.parametrize("operations", [400, pytest.param(4000, marks=pytest.mark.full_matrix)])
+def test_soak(server, cases, bad_paths, tmp_path, operations):
+    soak, before = Soak(server, cases, bad_paths, tmp_path), server.metrics()
+    outcomes = soak.run(range(operations // 2))
+    halfway = memory_in_use(server)
+    outcomes += soak.run(range(operations // 2, operations))
+    host, gpu = (now - then for now, then in zip(memory_in_use(server), halfway, strict=True))
+    print(f"{dict(outcomes)}; the second half added {host:.1f} MiB, and {gpu:.1f} on the GPU")
+    assert len(outcomes) == 8 and outcomes["answered"] > operations / 4
+    assert host < 16 and gpu < 16
+
+    for tenant in soak.tenants:
+        soak.unload(tenant, random.Random())
+    deadline = time.monotonic() + 60
+    while (figures := server.metrics())["vllm:num_requests_running"] + figures[
+        "vllm:num_requests_waiting"
+    ]:
+        assert time.monotonic() < deadline, "a request never ends"
+        time.sleep(0.2)
+    for name in ("moelora_evictions_total", "moelora_host_evictions_total"):
+        assert figures[name] > before[name]
+    assert figures["moelora_loaded_adapters"] == figures["moelora_host_used_bytes"] == 0
+    assert figures["moelora_pool_used_bytes"] == 0
+    assert server.is_healthy()
