@@ -1,7 +1,37 @@
-# Which patch module serves which host versions. moelora reads this at start-up.
-format: 1
+# What moelora serves, and what was tested where. Start-up, the tests and the README read this.
+# After a change, replace the README's tables with the output of `moelora compat --tables`.
+format: 2
 hosts:
   vllm:
-    - versions: ">=0.35.0,<0.36"
-      patch_module: moelora_patches.vllm.v0_35
-      tested: ["0.35.0"]
+    # Oldest first. Under `tested`, a device is named only if an engine has served adapters on it.
+    ranges:
+      - versions: ">=0.35.0,<0.36"
+        patch_module: moelora_patches.vllm.v0_35
+        features: [expert LoRA, linear LoRA, quantised bases, pooling models, towers]
+        tested:
+          "0.35.0":
+            cpu: torch 2.14, Triton 3.8
+            gpu: H100, torch 2.11, Triton 3.6
+
+    # `cpu` and `gpu` list the versions on which a tiny random model matched PEFT.
+    families:
+      - {name: Qwen3-MoE, model_type: qwen3_moe, cpu: ["0.35.0"]}
+      - {name: Mixtral, model_type: mixtral, cpu: ["0.35.0"]}
+      - {name: Granite MoE, model_type: granitemoe, cpu: ["0.35.0"]}
+      - {name: Qwen2-MoE, model_type: qwen2_moe, cpu: ["0.35.0"]}
+      - {name: GLM-4 MoE, model_type: glm4_moe, cpu: ["0.35.0"]}
+      - {name: GPT-OSS, model_type: gpt_oss, cpu: ["0.35.0"]}
+      - {name: Llama 4, model_type: llama4_text, cpu: ["0.35.0"], note: Text only}
+      - {name: Qwen3-VL-MoE, model_type: qwen3_vl_moe, cpu: ["0.35.0"], note: Text only}
+      - {name: Qwen3, model_type: qwen3, cpu: ["0.35.0"], note: No experts}
+
+    layouts:
+      - {name: One device, cpu: ["0.35.0"]}
+      - {name: Tensor parallel, cpu: ["0.35.0"], note: Two processes}
+      - name: Tensor parallel, fully sharded
+        cpu: ["0.35.0"]
+        note: Two processes
+      - {name: Pipeline parallel, cpu: ["0.35.0"], note: Two processes}
+      - {name: Expert parallel, note: Tested only at layer level}
+      - {name: Data parallel, note: Refused at start}
+      - {name: Expert load balancing, note: Refused at start}

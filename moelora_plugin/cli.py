@@ -14,7 +14,9 @@ def _parser() -> argparse.ArgumentParser:
     # Command modules import torch only once they run, so that --help answers at once.
     from moelora_plugin.bench import command as bench
     from moelora_plugin.demo import command as demo
+    from moelora_plugin.tools.compat import command as compat
     from moelora_plugin.tools.convert import command as convert
+    from moelora_plugin.tools.doctor import command as doctor
     from moelora_plugin.tools.inspect import command as inspect
     from moelora_plugin.tools.verify import command as verify
     from moelora_plugin.tuning import command as tune
@@ -26,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"moelora {version('moelora')}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (demo, inspect, verify, convert, tune, bench):
+    for command in (demo, doctor, inspect, verify, convert, tune, bench, compat):
         command.add_parser(commands)
     return parser
 

@@ -5,15 +5,26 @@ this module imports nothing that can fail, and everything else is imported in th
 """
 
 import importlib
+import logging
 
 from moelora_plugin import settings
+from moelora_plugin.errors import SetupError
 
 
 def apply_patches(host: str) -> None:
     from moelora_plugin import compat
 
-    module = compat.patch_module_for(host, compat.installed_version(host))
-    importlib.import_module(module).apply()
+    version = compat.installed_version(host)
+    patches = importlib.import_module(compat.patch_module_for(host, version))
+    try:
+        patches.apply()
+    except (ImportError, AttributeError) as error:  # a host symbol that no seam declares
+        patches.undo()
+        raise SetupError(
+            f"moelora cannot attach to this host: {error}. {compat.remedy(host)}"
+        ) from error
+    if caution := compat.caution(host, version):
+        logging.getLogger(f"{host}.moelora").warning(caution)  # through the host's handlers
 
 
 def register_vllm() -> None:

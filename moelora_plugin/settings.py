@@ -7,6 +7,7 @@ from pathlib import Path
 
 from moelora_plugin.errors import SetupError
 
+OPT_IN = "MOELORA_ALLOW_UNSUPPORTED"
 _ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off")
 
@@ -21,14 +22,23 @@ def _read(name: str) -> str:
     return os.environ.get(name, "").strip().lower()
 
 
+def _switch(name: str, default: bool) -> bool:
+    value = _read(name)
+    if not value:
+        return default
+    if value not in _ON + _OFF:
+        raise SetupError(f"{name}={value!r} is not understood: set it to 1 or 0.")
+    return value in _ON
+
+
 def is_selected() -> bool:
     """Whether the user asked for moelora, by MOELORA or by naming it in VLLM_PLUGINS."""
-    value = _read("MOELORA")
-    if not value:
-        return "moelora" in os.environ.get("VLLM_PLUGINS", "").split(",")
-    if value not in _ON + _OFF:
-        raise SetupError(f"MOELORA={value!r} is not understood: set it to 1 or 0.")
-    return value in _ON
+    return _switch("MOELORA", "moelora" in os.environ.get("VLLM_PLUGINS", "").split(","))
+
+
+def allows_unsupported() -> bool:
+    """Whether to try a host version outside every range."""
+    return _switch(OPT_IN, False)
 
 
 def cpu_mode() -> CpuMode:

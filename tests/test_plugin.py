@@ -1,5 +1,6 @@
 """The entry points, and what they do to the real host."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import sys
 import pytest
 
 from moelora_patches.vllm import v0_35
-from moelora_plugin import compat
+from moelora_plugin import compat, settings
 from moelora_plugin.entry import register_vllm
 from moelora_plugin.errors import SetupError
 from moelora_plugin.registry import plugin_manager
@@ -45,6 +46,7 @@ def host(monkeypatch):
         plugin_manager.cache_clear()
 
     monkeypatch.setenv("MOELORA", "1")
+    monkeypatch.delenv(settings.OPT_IN, raising=False)
     reset()
     yield vllm
     reset()
@@ -114,6 +116,37 @@ def test_an_unsupported_host_stops_with_the_remedy_and_is_not_patched(host, inst
     before = host_symbols()
     install("vllm", version)
     with pytest.raises(SetupError, match=f"{version} is installed. Install vllm==.*MOELORA=0"):
+        register_vllm()
+    assert host_symbols() == before
+
+
+@pytest.mark.parametrize(
+    ("version", "opt_in", "warning"),
+    [
+        ("0.35.0+cu129", "0", None),
+        ("0.35.9", "0", "has not been tested on vllm 0.35.9"),
+        ("9.0.0", "1", "does not support vllm 9.0.0"),
+    ],
+)
+def test_a_host_that_is_not_tested_is_patched_with_a_warning(
+    host, install, monkeypatch, caplog, version, opt_in, warning
+):
+    before = host_symbols()
+    install("vllm", version)
+    monkeypatch.setenv(settings.OPT_IN, opt_in)
+    monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [caplog.handler])
+    register_vllm()
+    assert host_symbols() != before
+    ours = {record.message for record in caplog.records if record.name == "vllm.moelora"}
+    assert [warning in message for message in ours] == ([True] if warning else [])
+
+
+def test_an_import_that_fails_late_takes_the_earlier_patches_back(host, monkeypatch):
+    before = host_symbols()
+    monkeypatch.delattr("moelora_patches.vllm.metrics", raising=False)
+    monkeypatch.delitem(sys.modules, "moelora_patches.vllm.metrics", raising=False)
+    monkeypatch.setitem(sys.modules, "prometheus_client.core", None)
+    with pytest.raises(SetupError, match=r"prometheus_client\.core.*MOELORA=0"):
         register_vllm()
     assert host_symbols() == before
 

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from moelora_plugin.errors import SetupError
 
 _EXTRAS = {"vllm": "vllm", "peft": "tools", "transformers": "tools"}
+_EXTRAS |= {"griffe": "compat", "uv": "compat"}
 
 
 def require(purpose: str, *packages: str) -> None:

@@ -46,13 +46,17 @@ class DamagedFileError(Exception):
     pass
 
 
+def card_folder(card_name: str) -> str:
+    return re.sub(r"\W+", "_", card_name)
+
+
 def relative_path(query: PlanQuery) -> Path:
     shape, activation = query.shape, query.shape.activation
     gate = "interleaved" if activation.interleaved else "gated" if activation.gated else "ungated"
     sizes = f"e{shape.experts}-k{shape.top_k}-h{shape.hidden}-w{shape.width}"
     dtype = str(shape.dtype).removeprefix("torch.")
     dtype += "" if shape.weights == "plain" else f"-{shape.weights}"
-    card = re.sub(r"\W+", "_", query.card.name)
+    card = card_folder(query.card.name)
     return Path(card, f"{sizes}-{gate}-{dtype}-r{query.max_rank}.json")
 
 
@@ -69,12 +73,17 @@ def read_json(path: Path) -> dict:
     return saved
 
 
-def read(path: Path, query: PlanQuery) -> dict[int, Entry]:
-    """By token count."""
+def entries_of(saved: dict) -> dict[int, Entry]:
+    """By token count, whether or not they suit any layer."""
     try:
-        entries = msgspec.convert(read_json(path).get("plans"), dict[int, Entry], str_keys=True)
+        return msgspec.convert(saved.get("plans"), dict[int, Entry], str_keys=True)
     except msgspec.ValidationError as error:
         raise DamagedFileError(str(error)) from error
+
+
+def read(path: Path, query: PlanQuery) -> dict[int, Entry]:
+    """By token count."""
+    entries = entries_of(read_json(path))
     for tokens, entry in entries.items():
         if tokens < 1 or tokens & (tokens - 1) or not is_allowed(entry.plan, query):
             raise DamagedFileError(f"the tuner cannot have chosen its plan for {tokens} tokens")

@@ -9,6 +9,8 @@ import sys
 
 from toy_models import MAX_LENGTH
 
+from moelora_plugin.settings import OPT_IN
+
 TIMEOUT_SECONDS = 600
 _MODES = {"torch": "1", "interpret": "interpret", "gpu": "0"}
 # In-process tests leave these behind, and each engine must set up its own.
@@ -51,6 +53,8 @@ def launch(arguments, mode, log, variables, **popen_options):
         if not name.startswith(_NOT_INHERITED) and (name, value) != ("CUDA_VISIBLE_DEVICES", "")
     }
     ours = {
+        # `moelora compat` sets it, to try a release outside every range.
+        OPT_IN: os.environ.get(OPT_IN, "0"),
         "MOELORA": "1",
         "MOELORA_CPU": _MODES[mode],
         "HF_HUB_OFFLINE": "1",

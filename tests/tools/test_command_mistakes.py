@@ -38,6 +38,15 @@ def _in_a_folder_of_inputs(tmp_path, monkeypatch):
         ("verify in --model base", None, "tokenizer"),
         ("verify in --model base --prompts nowhere", None, "Give --prompts"),
         ("verify in", None, "--model"),
+        ("compat latest", None, "give a version"),
+        ("compat vllm.whl", None, "original file name"),
+        ("compat vllm-0.35.0-py3-none-any.whl", None, "no vLLM wheel"),
+        ("compat --checkout in", None, "give --checkout"),
+        ("compat --quick --gpu", None, "drop the flags"),
+        ("compat --tables 0.35.0", None, "name none"),
+        ("compat --cache-dir broken/config.json/below", None, "give --cache-dir"),
+        ("compat --quick", "griffe", ".[compat]"),
+        ("compat", "uv", ".[compat]"),
     ],
 )
 def test_one_line(moelora, monkeypatch, call, absent, remedy):
@@ -48,7 +57,7 @@ def test_one_line(moelora, monkeypatch, call, absent, remedy):
     assert remedy in message
 
 
-@pytest.mark.parametrize("command", ["inspect", "convert", "verify"])
+@pytest.mark.parametrize("command", ["inspect", "convert", "verify", "doctor", "compat"])
 def test_help_has_an_example_and_imports_no_torch(command):
     call = [sys.executable, "-X", "importtime", "-m", "moelora_plugin.cli", command, "--help"]
     finished = subprocess.run(call, capture_output=True, text=True, check=True)

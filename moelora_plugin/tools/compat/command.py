@@ -1,0 +1,96 @@
+"""The `compat` subcommand: its arguments and its output."""
+
+import argparse
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from moelora_plugin.errors import SetupError
+from moelora_plugin.tools import arguments as shared
+from moelora_plugin.tools.packages import require
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "compat",
+        help="test moelora against vLLM releases",
+        description="Builds a cached environment for each vLLM release, runs the engine tests of "
+        "a moelora checkout in it, and prints the matrix. Exits with 1 if a release fails, or "
+        "cannot be installed.",
+        epilog="example: moelora compat --quick 0.35.0 0.34.0",
+    )
+    parser.add_argument(
+        "hosts",
+        nargs="*",
+        metavar="VERSION",
+        help="a vLLM release, or a wheel file (default: every tested release)",
+    )
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--quick",
+        action="store_true",
+        help="only look for the seams in each wheel's source, running none of it",
+    )
+    mode.add_argument(
+        "--tables", action="store_true", help="only print what has been tested, as Markdown"
+    )
+    shared.add_json(parser)
+    suite = parser.add_argument_group("the engine tests")
+    suite.add_argument("-k", dest="selection", metavar="EXPRESSION", help="as in pytest")
+    suite.add_argument("--gpu", action="store_true", help="run those for a GPU, not the CPU")
+    suite.add_argument("--full-matrix", action="store_true", help="add every family and mode")
+    suite.add_argument(
+        "--checkout",
+        type=Path,
+        metavar="FOLDER",
+        help="moelora's source (default: the one that is running, else the current folder)",
+    )
+    suite.add_argument(
+        "--cache-dir",
+        type=Path,
+        metavar="FOLDER",
+        help="for the environments (default: moelora-hosts in the user's cache folder)",
+    )
+    parser.set_defaults(run=run)
+
+
+def _check_flags(arguments: argparse.Namespace) -> None:
+    for_suite = ("selection", "gpu", "full_matrix", "checkout", "cache_dir")
+    if (arguments.quick or arguments.tables) and any(getattr(arguments, n) for n in for_suite):
+        raise SetupError("--quick and --tables run no engine tests: drop the flags for those.")
+    if arguments.tables and arguments.hosts:
+        raise SetupError("--tables shows every version: name none.")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import msgspec
+
+    from moelora_plugin import matrix
+    from moelora_plugin.tools.compat import report, steps, suite, tables
+    from moelora_plugin.tools.compat.releases import Release
+
+    _check_flags(arguments)
+    declared = matrix.load("vllm")
+    if arguments.tables:
+        as_json = json.dumps(msgspec.to_builtins(declared), indent=2)
+        print(as_json if arguments.json else tables.markdown(declared))
+        return 0
+
+    releases = [Release.named(one) for one in dict.fromkeys(arguments.hosts or declared.tested)]
+    require("moelora compat", "uv")
+    if arguments.quick:
+        require("moelora compat --quick", "griffe")
+        results = steps.check_seams(releases)
+    else:
+        default_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "moelora-hosts")
+        results = steps.run_suites(
+            releases,
+            suite.find_checkout(arguments.checkout),
+            (arguments.cache_dir or default_cache).expanduser().absolute(),
+            suite.Options(arguments.selection, arguments.gpu, arguments.full_matrix),
+        )
+    as_json = json.dumps({"results": [asdict(one) for one in results]}, indent=2)
+    print(as_json if arguments.json else report.as_text(results))
+    return 0 if all(one.passed for one in results) else 1

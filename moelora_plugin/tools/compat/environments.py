@@ -1,0 +1,60 @@
+"""One cached virtual environment for each release, with the checkout linked into it."""
+
+import hashlib
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from moelora_plugin.tools.compat import disk
+from moelora_plugin.tools.compat.releases import Release, uv
+
+# vLLM with torch and its CUDA libraries takes 9 GiB.
+_GIBIBYTES = 12
+
+
+@dataclass(frozen=True)
+class Environment:
+    release: Release
+    checkout: Path
+    cache: Path
+
+    @property
+    def folder(self) -> Path:
+        return self.cache / f"vllm-{self.release.version}"
+
+    @property
+    def python(self) -> Path:
+        return self.folder / "bin" / "python"
+
+    @property
+    def _stamp(self) -> Path:
+        return self.folder / ".moelora-ready"
+
+    def _recipe(self) -> str:
+        """Changes with whatever would change the environment."""
+        wheel = self.release.wheel
+        inputs = (self.release.requirement, wheel and wheel.stat().st_mtime_ns, str(self.checkout))
+        project = (self.checkout / "pyproject.toml").read_bytes()
+        return hashlib.sha256(repr((inputs, project, sys.version)).encode()).hexdigest()
+
+    @property
+    def is_ready(self) -> bool:
+        has_files = self.python.exists() and self._stamp.is_file()
+        return has_files and self._stamp.read_bytes() == self._recipe().encode()
+
+    def build(self) -> None:
+        """The stamp is written last, so that an interrupted build starts again."""
+        uv("venv", "--clear", "--python", sys.executable, self.folder)
+        # Without bytecode, every engine process would compile its imports again.
+        self.release.install(
+            "--python", self.python, "--compile-bytecode", "--editable", f"{self.checkout}[test]"
+        )
+        self._stamp.write_text(self._recipe())
+
+
+def require_room(environments: list[Environment]) -> None:
+    if missing := [one for one in environments if not one.is_ready]:
+        needed = _GIBIBYTES * len(missing)
+        disk.require_free(missing[0].cache, needed, "give --cache-dir on another disk")
+        # On the same disk, an environment's files are links to these, and take no room again.
+        disk.require_free(Path(uv("cache", "dir")), needed, "set UV_CACHE_DIR to another disk")

@@ -1,0 +1,64 @@
+"""Judge each release in turn."""
+
+import importlib
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tqdm import tqdm
+
+from moelora_plugin import compat, matrix
+from moelora_plugin.errors import SetupError
+from moelora_plugin.tools.compat import disk, suite
+from moelora_plugin.tools.compat.environments import Environment, require_room
+from moelora_plugin.tools.compat.releases import Release, UnavailableError
+from moelora_plugin.tools.compat.report import Result, Verdict
+
+_WHEEL_GIBIBYTES = 2  # unpacked
+
+
+def _judge(release: Release, check: Callable[[Release, str], Verdict]) -> Result:
+    found = compat.match(matrix.load("vllm").ranges, release.version)
+    module = found.range.patch_module
+    try:
+        summary, faults = check(release, module)
+    except UnavailableError as error:
+        advice = "Check the version, and uv's access to your package index."
+        summary, faults = "not available", [str(error), advice]
+    return Result(release.version, found.standing.value, module, not faults, summary, faults)
+
+
+def check_seams(releases: Sequence[Release]) -> list[Result]:
+    from moelora_plugin.tools.compat import wheel_seams
+
+    def check(release: Release, patch_module: str) -> Verdict:
+        seams = importlib.import_module(patch_module).SEAMS
+        with tempfile.TemporaryDirectory(prefix="moelora-compat-") as folder:
+            release.unpack(Path(folder))
+            faults = wheel_seams.faults(Path(folder), "vllm", seams)
+        return Verdict(f"{len(seams) - len(faults)} of {len(seams)} seams", faults)
+
+    disk.require_free(Path(tempfile.gettempdir()), _WHEEL_GIBIBYTES, "set TMPDIR to another disk")
+    return [_judge(one, check) for one in tqdm(releases, unit="wheel", leave=False, disable=None)]
+
+
+def run_suites(
+    releases: Sequence[Release], checkout: Path, cache: Path, options: suite.Options
+) -> list[Result]:
+    def check(release: Release, patch_module: str) -> Verdict:
+        environment = Environment(release, checkout, cache)
+        if not environment.is_ready:
+            print(f"Building {environment.folder}, which takes minutes.", file=sys.stderr)
+            environment.build()
+        print(f"Testing vLLM {release.version} in {environment.folder}.", file=sys.stderr)
+        return suite.run(environment.python, checkout, options)
+
+    try:
+        require_room([Environment(one, checkout, cache) for one in releases])
+        cache.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SetupError(
+            f"{str(cache)!r} cannot be used ({error.strerror}): give --cache-dir a writable folder."
+        ) from error
+    return [_judge(one, check) for one in releases]

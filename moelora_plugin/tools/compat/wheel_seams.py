@@ -1,0 +1,56 @@
+"""Look for seams in a package's source, without running any of it."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import griffe
+
+from moelora_plugin.tools.compat.releases import UnavailableError
+
+
+class Seam(Protocol):
+    path: str
+    parameters: tuple[str, ...]
+
+
+def faults(folder: Path, package: str, seams: Sequence[Seam]) -> list[str]:
+    """`folder` holds `package`. Follows re-exports and inheritance within that package."""
+    if not (folder / package / "__init__.py").is_file():
+        raise UnavailableError(f"The wheel holds no package {package}.")
+    logging.getLogger("griffe").setLevel(logging.CRITICAL)  # it remarks on unrelated modules
+    # With inspection, griffe would import the modules that it cannot parse.
+    loader = griffe.GriffeLoader(search_paths=[folder], allow_inspection=False, store_source=False)
+    loader.load(package, try_relative_path=False)
+    loader.expand_wildcards(loader.modules_collection[package], external=False)
+    return [fault for seam in seams if (fault := _fault(loader.modules_collection, seam))]
+
+
+def _fault(modules: griffe.ModulesCollection, seam: Seam) -> str | None:
+    module, _, dotted = seam.path.partition(":")
+    try:
+        symbol = modules[module]
+        for name in dotted.split("."):
+            owner, symbol = symbol, symbol[name]
+        if not _exists_at_import(owner, symbol):
+            return f"{seam.path} is missing"
+        if symbol.is_alias and symbol.target_path.partition(".")[0] in modules:
+            symbol = symbol.final_target  # raises if it is imported from where it no longer is
+        if not seam.parameters:
+            return None
+        if symbol.is_attribute:
+            return f"{seam.path} is assigned, so its parameters cannot be read from the source"
+        present = symbol.parameters
+    except (KeyError, griffe.AliasResolutionError, griffe.CyclicAliasError):
+        return f"{seam.path} is missing"
+    absent = [name for name in seam.parameters if name not in present]
+    return f"{seam.path} has no parameter {', '.join(absent)}" if absent else None
+
+
+def _exists_at_import(owner: Any, symbol: Any) -> bool:
+    """griffe also lists what only instances have, and what only type checkers see."""
+    if owner.is_class:
+        return symbol.labels != {"instance-attribute"}
+    # vllm.envs declares its variables for type checkers, and serves them from __getattr__.
+    return symbol.runtime or "__getattr__" in owner.members

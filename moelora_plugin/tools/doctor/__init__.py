@@ -1,0 +1,1 @@
+"""`moelora doctor`: is this installation ready to serve?"""

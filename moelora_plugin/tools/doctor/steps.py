@@ -1,0 +1,24 @@
+"""The checks, in order. One that fails leaves out only those that depend on it."""
+
+from moelora_plugin.tools.doctor import device, host, variables
+from moelora_plugin.tools.doctor.finding import Finding
+from moelora_plugin.tools.terminal import cause
+
+
+def examine() -> list[Finding]:
+    findings = [
+        *variables.check_settings(),
+        variables.check_plugin_list(),
+        host.check_entry_points(),
+    ]
+    try:
+        card = device.card_name()
+    except Exception as error:  # a broken torch or driver can raise anything
+        message = f"torch does not start ({cause(error)}). Reinstall vLLM, and check the driver."
+        return [*findings, *host.check_version(), Finding("GPU", "fault", message)]
+    from moelora_plugin.tools.doctor import tuned_configs  # imports torch
+
+    of_host = host.check_version()
+    if all(one.status != "fault" for one in of_host):
+        of_host.append(host.check_seams(has_gpu=card is not None))
+    return [*findings, *of_host, device.check(card), *tuned_configs.check(card)]
