@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from safetensors.torch import save_file
@@ -13,6 +13,7 @@ from moelora_plugin.bench.presets import Model, Preset
 from moelora_plugin.bench.workload import DTYPE
 
 _Sizes = Mapping[str, tuple[int, int]]  # inputs and outputs, by projection
+Layout = Literal["per-expert", "fused", "shared-outer"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class AdapterFile:
     folder: Path
     tensors: int
     size: int
+    weight_bytes: int  # without the header
 
 
 def _family_config(model: Model) -> dict[str, Any]:
@@ -66,27 +68,36 @@ def write_adapter(
     rank: int,
     *,
     attention: _Sizes | None = None,
-    fused: bool = False,
+    layout: Layout = "per-expert",
 ) -> AdapterFile:
-    """PEFT's per-expert layout, or its fused one: stock reads only one for each model."""
+    """Stock reads only one of PEFT's two layouts for each model. Shared-outer is as Tinker's."""
     folder.mkdir()
     generator, tensors = torch.Generator().manual_seed(0), {}
 
+    def draw(modules: list[str], side: str, *size: int) -> None:
+        drawn = (0.02 * torch.randn(len(modules), *size, generator=generator)).bfloat16()
+        for layer in range(layers):
+            prefix = f"base_model.model.model.layers.{layer}"
+            for module, factor in zip(modules, drawn.roll(layer, 0), strict=True):
+                tensors[f"{prefix}.{module}.lora_{side}.weight"] = factor.clone()
+
     def add(modules: list[str], inputs: int, outputs: int, rank: int) -> None:
-        for side, size in (("A", (rank, inputs)), ("B", (outputs, rank))):
-            drawn = (0.02 * torch.randn(len(modules), *size, generator=generator)).bfloat16()
-            for layer in range(layers):
-                prefix = f"base_model.model.model.layers.{layer}"
-                for module, factor in zip(modules, drawn.roll(layer, 0), strict=True):
-                    tensors[f"{prefix}.{module}.lora_{side}.weight"] = factor.clone()
+        draw(modules, "A", rank, inputs)
+        draw(modules, "B", outputs, rank)
 
     hidden, width, targets = preset.hidden, preset.width, list(attention or ())
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": 4 * rank, "target_modules": targets}
-    if fused:
+    if layout == "fused":
         add(["mlp.experts.base_layer"], hidden, 2 * width, preset.experts * rank)
         add(["mlp.experts"], width, hidden, preset.experts * rank)
         parameters = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
         config.update(target_parameters=parameters, peft_version="0.19.0")
+    elif layout == "shared-outer":
+        draw(["mlp.experts.w1", "mlp.experts.w3"], "A", 1, rank, hidden)
+        draw(["mlp.experts.w1", "mlp.experts.w3"], "B", preset.experts, width, rank)
+        draw(["mlp.experts.w2"], "A", preset.experts, rank, width)
+        draw(["mlp.experts.w2"], "B", 1, hidden, rank)
+        targets += ["w1", "w2", "w3"]
     else:
         for name in ("gate_proj", "up_proj", "down_proj"):
             modules = [f"mlp.experts.{expert}.{name}" for expert in range(preset.experts)]
@@ -98,4 +109,5 @@ def write_adapter(
     weights = folder / "adapter_model.safetensors"
     save_file(tensors, weights)
     (folder / "adapter_config.json").write_text(json.dumps(config))
-    return AdapterFile(folder, len(tensors), weights.stat().st_size)
+    weight_bytes = sum(tensor.nbytes for tensor in tensors.values())
+    return AdapterFile(folder, len(tensors), weights.stat().st_size, weight_bytes)

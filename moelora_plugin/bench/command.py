@@ -22,6 +22,7 @@ _EXAMPLES = """examples:
   moelora bench --output results.json --chart results.png
   moelora bench layer --preset gpt-oss-20b --rank 16 64 --routing zipf
   moelora bench engine --scenario attention max-rank-64 fp8 --no-stock max-rank-64
+  moelora bench swap --output swap.json
   moelora bench --load results.json
 """
 
@@ -36,7 +37,13 @@ def add_parser(commands: Any) -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("level", nargs="?", choices=("layer", "engine", "all"), default="all")
+    add(
+        "level",
+        nargs="?",
+        choices=("layer", "engine", "all", "swap"),
+        default="all",
+        help="default: all, which is layer and engine",
+    )
     add(
         "--preset",
         nargs="+",
@@ -73,6 +80,10 @@ def add_parser(commands: Any) -> None:
     add("--tuned-folder", type=Path, metavar="FOLDER", help="the tuned scenarios' vLLM configs")
     add("--layers", type=positive, metavar="N", help="default: as many as make 27 GiB of experts")
 
+    about = "Many adapters in little memory. Also reads --preset, --layers and --repeats."
+    add = parser.add_argument_group("swap level", about).add_argument
+    add("--zipf-layers", type=positive, metavar="N", help="for throughput; default: --layers / 3")
+
     add = parser.add_argument_group("results").add_argument
     add("--json", action="store_true", help="print JSON in place of tables")
     add("--output", type=Path, metavar="FILE", help="also save the JSON")
@@ -108,6 +119,15 @@ def _check_choices(arguments: argparse.Namespace) -> None:
     if arguments.max_rank and arguments.max_rank < max(arguments.rank):
         raise SetupError("--max-rank is below --rank. Raise it, or leave it out.")
     layer_only = arguments.slots or arguments.max_rank or arguments.base != "bf16"
+    if arguments.level == "swap":
+        chooses_engines = arguments.scenario != ["experts"] or arguments.no_stock is not None
+        if layer_only or chooses_engines or arguments.rank != [16] or arguments.chart:
+            raise SetupError(
+                "The swap level sets its own ranks, slots and engines, and has no chart. "
+                "It reads --preset, --layers, --zipf-layers and --repeats."
+            )
+    elif arguments.zipf_layers:
+        raise SetupError("--zipf-layers is for the swap level. Run `moelora bench swap`.")
     if layer_only and arguments.level == "engine":
         raise SetupError("--slots, --max-rank and --base are for the layer level. Use --scenario.")
     if stray := set(arguments.no_stock or ()) - set(arguments.scenario):
@@ -136,6 +156,13 @@ def _measure(arguments: argparse.Namespace) -> Results:
     versions = compat.measured_versions()
     results = Results(torch.cuda.get_device_name(), versions)
     presets, ranks, repeats = arguments.preset, arguments.rank, arguments.repeats
+    save = partial(_save, results, arguments.output)
+    if arguments.level == "swap":
+        from moelora_plugin.bench.swap import plan, steps
+
+        planned = plan.standard(presets[0], arguments.layers, arguments.zipf_layers, repeats)
+        steps.run(planned, torch.device("cuda"), results, save)
+        return results
     if arguments.level != "layer":  # first, while this process holds no GPU memory
         bandwidth = timing.bytes_per_microsecond()
         torch.cuda.empty_cache()
@@ -149,7 +176,6 @@ def _measure(arguments: argparse.Namespace) -> Results:
             arguments.tuned_folder,
         )
         free_bytes, _ = torch.cuda.mem_get_info()
-        save = partial(_save, results, arguments.output)
         engine.run(pairings, repeats, bandwidth, free_bytes, results, save)
     if arguments.level != "engine":
         grid = arguments.routing, arguments.adapters, arguments.tokens
@@ -177,6 +203,8 @@ def run(arguments: argparse.Namespace) -> int:
     _check_destinations(arguments)
     _check_choices(arguments)
     results = Results.load(arguments.load) if arguments.load else _measure(arguments)
+    if arguments.chart and results.swap and not (results.layer or results.engine_runs):
+        raise SetupError("The swap level has no chart. Leave out --chart.")
     _save(results, arguments.output)
     print(results.to_json() if arguments.json else report.render(results))
     if arguments.chart:

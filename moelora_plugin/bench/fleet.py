@@ -8,13 +8,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import triton
-
 from moelora_plugin.bench import checkpoint, host_memory, shared_weights
 from moelora_plugin.bench.presets import Model
 from moelora_plugin.bench.results import EngineFacts, LoadRow
 from moelora_plugin.bench.scenarios import Adapter, Case, EngineSpec
-from moelora_plugin.bench.worker import Worker, WorkerStoppedError
+from moelora_plugin.bench.worker import Worker, WorkerStoppedError, engine_variables
 
 _TIMED_LOADS = 3
 
@@ -36,17 +34,9 @@ class Fleet:
         """Imports vLLM, which takes long but needs no GPU memory."""
         if spec in self._waiting:
             return
-        variables = {
-            "MOELORA": str(int(spec.kind == "moelora")),
-            # Engines that start together would write the same files of vLLM's compile cache.
-            "VLLM_CACHE_ROOT": str(next(self._paths)),
-            # Or Inductor would move Triton's cache in there too, and every engine would start cold.
-            "TRITON_CACHE_DIR": triton.knobs.cache.dir,
-        }
+        variables = engine_variables(spec.kind, next(self._paths), spec.pool_bytes)
         if spec.tuned_folder:
             variables["VLLM_TUNED_CONFIG_FOLDER"] = str(spec.tuned_folder)
-        if spec.pool_bytes:
-            variables["MOELORA_POOL_GB"] = str(spec.pool_bytes / 2**30)
         module = "moelora_patches.vllm.bench.engine"
         self._waiting[spec] = Worker(module, next(self._paths), variables)
 
@@ -125,7 +115,7 @@ class Fleet:
             self._files[adapter] = checkpoint.write_adapter(
                 *(next(self._paths), model.preset, model.layers, adapter.rank),
                 attention=model.attention_sizes if adapter.on_attention else None,
-                fused=model.trunk.family == "gpt_oss",
+                layout="fused" if model.trunk.family == "gpt_oss" else "per-expert",
             )
         return self._files[adapter]
 

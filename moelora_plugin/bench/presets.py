@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 SLOTS = 8
+TOKEN_IDS = 3000  # within the vocabulary at any depth
 BASE_FORMATS = ("bf16", "fp8", "mxfp4")
 
 

@@ -1,17 +1,10 @@
 """Benchmark results as text tables."""
 
 import itertools
-from collections.abc import Sequence
 
 from moelora_plugin.bench.results import EngineRun, LayerRow, Results
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    return "\n".join(
-        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])])
-        for line in (header, *rows)
-    )
+from moelora_plugin.bench.swap import report as swap_report
+from moelora_plugin.bench.tables import table
 
 
 def setting(results: Results) -> str:
@@ -43,7 +36,7 @@ def _layer_tables(rows: list[LayerRow]) -> list[str]:
             for row in group
         ]
         title = "One layer of {}, rank {}, {} routing, adapters: {}{}".format(*key)
-        tables.append(f"{title}\n{_table(header, lines)}")
+        tables.append(f"{title}\n{table(header, lines)}")
     wins = sum(row.moelora_us < row.stock_us for row in rows)
     return [*tables, f"moelora is faster than stock in {wins} of {len(rows)} layer cases."]
 
@@ -61,7 +54,7 @@ def _speed_table(run: EngineRun) -> str:
         for row in run.rows
     ]
     header = ["share of base speed", "base ms", *run.columns, *(headings[name] for name in added)]
-    return _table(header, lines)
+    return table(header, lines)
 
 
 def _engine_tables(scenario: str, run: EngineRun) -> list[str]:
@@ -87,8 +80,8 @@ def _engine_tables(scenario: str, run: EngineRun) -> list[str]:
     load_header = ["adapter load", "tensors", "MiB", "seconds", "peak host memory / file"]
     return [
         f"Engine, scenario {scenario}: {run.title}\n{_speed_table(run)}",
-        _table(["engine", "GPU GiB", "adapter moves logprobs by", "experts met"], facts),
-        *([_table(load_header, loads)] if loads else []),
+        table(["engine", "GPU GiB", "adapter moves logprobs by", "experts met"], facts),
+        *([table(load_header, loads)] if loads else []),
     ]
 
 
@@ -98,4 +91,6 @@ def render(results: Results) -> str:
         sections += _layer_tables(results.layer)
     for scenario, run in results.engine_runs.items():
         sections += _engine_tables(scenario, run)
+    if results.swap:
+        sections += swap_report.sections(results.swap)
     return "\n\n".join(sections)

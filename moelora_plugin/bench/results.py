@@ -8,6 +8,9 @@ from typing import Annotated, Any
 
 import msgspec
 
+from moelora_plugin.bench.bounds import Bytes, Count, Finite, Time, TimeOrZero
+from moelora_plugin.bench.effect import effect_faults
+from moelora_plugin.bench.swap.results import SwapRun
 from moelora_plugin.errors import SetupError
 
 FORMAT = 1
@@ -21,14 +24,7 @@ _FIRST_SCENARIO = "experts"  # kept under "engine"
 # Fields that a file of this format may lack. They are written only when they hold something.
 _OPTIONAL = frozenset(
     ("slots", "max_rank", "base", "added_ms", "experts_met", "setting", "scenarios", "failures")
-)
-
-# What a loaded file must hold. The bounds keep out infinity, NaN and division by zero.
-Count = Annotated[int, msgspec.Meta(gt=0, lt=2**62)]
-Bytes = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
-Time = Annotated[float, msgspec.Meta(ge=1e-3, lt=1e12)]
-TimeOrZero = Annotated[float, msgspec.Meta(ge=0, lt=1e12)]
-Finite = Annotated[float, msgspec.Meta(gt=-1e12, lt=1e12)]
+) | {"swap", "evictions"}
 
 
 def _require(names: tuple[str, ...], present: dict) -> None:
@@ -124,13 +120,8 @@ class EngineRun:
         return f"{self.preset}, {self.layers} layers, {adapters} {self.setting or 'on the experts'}"
 
     def faults(self) -> Iterator[str]:
-        ours = self.facts["moelora"].adapter_effect
-        if "stock" in self.facts:
-            stock = self.facts["stock"].adapter_effect
-            if not (stock > 0 and 0.5 < ours / stock < 2):
-                yield f"an adapter moves logprobs by {ours}, but by {stock} under stock"
-        elif not ours > 0:
-            yield f"an adapter moves logprobs by {ours}"
+        stock = self.facts["stock"].adapter_effect if "stock" in self.facts else None
+        yield from effect_faults(self.facts["moelora"].adapter_effect, stock)
         for name, facts in self.facts.items():
             if facts.experts_met is not None and facts.experts_met < _MIN_EXPERTS_MET:
                 yield f"a prompt meets only {facts.experts_met:.0%} of the {name} engine's experts"
@@ -148,6 +139,7 @@ class Results:
     engine: EngineRun | None = None
     scenarios: dict[str, EngineRun] = field(default_factory=dict)  # all but the first
     failures: list[str] = field(default_factory=list)  # what could not be measured
+    swap: SwapRun | None = None
 
     @property
     def engine_runs(self) -> dict[str, EngineRun]:
@@ -167,6 +159,7 @@ class Results:
             *self.failures,
             *(f"the result differs from stock's in {row}" for row in wrong_rows),
             *(f"in scenario {name}, {fault}" for name, run in runs for fault in run.faults()),
+            *(f"in level swap, {fault}" for fault in (self.swap.faults() if self.swap else ())),
         ]
 
     def to_json(self) -> str:

@@ -15,22 +15,30 @@ from vllm.model_executor.models import registry
 from moelora_patches.patching import HostMethod, Patches, Seam
 from moelora_patches.vllm.bench import random_weights
 from moelora_plugin import settings
-from moelora_plugin.bench.presets import SLOTS
+from moelora_plugin.bench.presets import SLOTS, TOKEN_IDS
 from moelora_plugin.bench.results import EngineFacts
 from moelora_plugin.bench.scenarios import Case, EngineSpec
 from moelora_plugin.bench.worker import serve
 
-_TOKEN_IDS = 3000  # within the vocabulary at any depth
 _MOE_KERNEL = Seam("vllm.model_executor.layers.fused_moe.modular_kernel:FusedMoEKernel.apply")
 
 
-def _is_served_by_moelora(model: torch.nn.Module) -> bool:
+def is_served_by_moelora(model: torch.nn.Module) -> bool:
     return any(type(m).__module__.startswith("moelora_patches") for m in model.modules())
 
 
-def _prompts(count: int, length: int, seed: int) -> list[dict[str, list[int]]]:
+def random_prompts(count: int, length: int, seed: int) -> list[dict[str, list[int]]]:
     pick = random.Random(seed)
-    return [{"prompt_token_ids": pick.choices(range(_TOKEN_IDS), k=length)} for _ in range(count)]
+    return [{"prompt_token_ids": pick.choices(range(TOKEN_IDS), k=length)} for _ in range(count)]
+
+
+def logprob_distance(*outputs: Any) -> float:
+    """The mean, over a prompt that two requests have scored."""
+    base, adapted = (
+        torch.tensor([next(iter(at.values())).logprob for at in output.prompt_logprobs[1:]])
+        for output in outputs
+    )
+    return float((adapted - base).abs().mean())
 
 
 def _require_tuned_config(spec: EngineSpec, folder: Path) -> None:
@@ -75,7 +83,7 @@ class BenchEngine:
         with random_weights.drawn_while_loading(self._shared):
             self._llm = LLM(str(model), **_options(spec))
         self._llm.apply_model(random_weights.set_norms_and_embeddings)
-        if self._llm.apply_model(_is_served_by_moelora) != [settings.is_selected()]:
+        if self._llm.apply_model(is_served_by_moelora) != [settings.is_selected()]:
             raise RuntimeError(
                 "The plugin did not load. Name moelora in VLLM_PLUGINS, or unset it."
             )
@@ -117,13 +125,12 @@ class BenchEngine:
         """An engine that skipped its adapters would be fast too."""
         scoring = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
         outputs = self._llm.generate(
-            _prompts(1, 64, 0) * 2, scoring, lora_request=[None, self._adapters[0]], use_tqdm=False
+            random_prompts(1, 64, 0) * 2,
+            scoring,
+            lora_request=[None, self._adapters[0]],
+            use_tqdm=False,
         )
-        base, adapted = (
-            torch.tensor([next(iter(at.values())).logprob for at in output.prompt_logprobs[1:]])
-            for output in outputs
-        )
-        return float((adapted - base).abs().mean())
+        return logprob_distance(*outputs)
 
     def _experts_met(self) -> float:
         """The least share, of any layer's experts, that one prompt meets."""
@@ -148,7 +155,7 @@ class BenchEngine:
 
     def generate(self, case: Case, new_tokens: int, with_adapters: bool, seed: int) -> float:
         """Milliseconds from the first request to the last token."""
-        prompts = _prompts(case.requests, case.prompt, seed)
+        prompts = random_prompts(case.requests, case.prompt, seed)
         sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, detokenize=False)
         loras = [self._adapters[i % SLOTS] for i in range(len(prompts))] if with_adapters else None
         start = time.perf_counter()

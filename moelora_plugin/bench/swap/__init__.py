@@ -1,0 +1,1 @@
+"""The level `swap`: many adapters in little memory, and loads beside decoding."""
