@@ -17,12 +17,19 @@ MAX_JSON_BYTES = 64 * 2**20
 _SUFFIXES = (".safetensors", ".bin", ".pt")  # the first that is present wins, as in PEFT
 _SHARD = re.compile(r"(?P<stem>.+)-[0-9]{5}-of-(?P<count>[0-9]{5})(?P<suffix>\.\w+)")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_State = tuple[int, int, int, int]
+
+TRIES = 3
+KEEPS_CHANGING = (
+    "Its files kept changing while they were read. Save each version to a folder of its own."
+)
 
 
 @dataclass(frozen=True)
 class SavedAdapter:
     fields: dict[str, Any]  # of adapter_config.json
     tensors: dict[str, torch.Tensor]
+    stamp: int = 0  # on one machine, the same for two readings of the same unchanged files
 
 
 def locate(name: str) -> Path:
@@ -50,15 +57,30 @@ def read_saved(path: Path) -> SavedAdapter:
                 f"There is no {str(folder / CONFIG_NAME)!r}. "
                 "Give the folder that the trainer saved the adapter to."
             )
-        is_weights = path != folder and path.name != CONFIG_NAME
-        folder = folder.resolve()  # a trainer may point its link at the next save meanwhile
-        fields = _read_json(folder / CONFIG_NAME)
-        weights = folder / path.name if is_weights else _find_weights(folder)
-        return SavedAdapter(fields, _read_weights(weights))
+        weights_name = path.name if path != folder and path.name != CONFIG_NAME else None
+        for _ in range(TRIES):
+            # Resolved, since a trainer may point its link at the next save meanwhile.
+            if saved := _read_unless_changed(folder.resolve(), weights_name):
+                return saved
+        raise AdapterError(KEEPS_CHANGING)
     except OSError as error:
         raise AdapterError(
             f"{str(path)!r} cannot be read ({error.strerror}). Check the path and its permissions."
         ) from error
+
+
+def _state(path: Path) -> _State:
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _read_unless_changed(folder: Path, weights_name: str | None) -> SavedAdapter | None:
+    states = {folder / CONFIG_NAME: _state(folder / CONFIG_NAME)}
+    fields = _read_json(folder / CONFIG_NAME)
+    weights = folder / weights_name if weights_name else _find_weights(folder)
+    tensors = _read_weights(weights, states)
+    is_unchanged = all(_state(path) == state for path, state in states.items())
+    return SavedAdapter(fields, tensors, hash(tuple(states.values()))) if is_unchanged else None
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -111,7 +133,8 @@ def _read_index(path: Path) -> dict[str, str]:
     return places
 
 
-def _read_weights(path: Path) -> dict[str, torch.Tensor]:
+def _read_weights(path: Path, states: dict[Path, _State]) -> dict[str, torch.Tensor]:
+    """Notes in `states` how it found each file."""
     listed, names = {}, [path.name]
     if path.name.endswith(".index.json"):
         listed = _read_index(path)
@@ -126,6 +149,7 @@ def _read_weights(path: Path) -> dict[str, torch.Tensor]:
 
     budget, tensors = TensorBudget(), dict[str, torch.Tensor]()
     for name in names:
+        states[path.parent / name] = _state(path.parent / name)
         found = read_tensor_file(path.parent / name, budget)
         if twice := tensors.keys() & found.keys():
             raise AdapterError(f"{min(twice)!r} is in two shards. Save the adapter again.")

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from moelora_plugin.adapters.files import KEEPS_CHANGING, TRIES
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.residency import refusals
 from moelora_plugin.residency.orders import Drop, Failure, Order, Read, Shard, Source
@@ -14,7 +15,7 @@ from moelora_plugin.residency.room import Room, fits, left
 from moelora_plugin.residency.seating import Seating
 from moelora_plugin.residency.shelf import Shelf
 from moelora_plugin.residency.statistics import Statistics
-from moelora_plugin.residency.versions import Ticket, Version
+from moelora_plugin.residency.versions import Ticket, Version, are_of_different_saves
 
 # For this long, later requests may pass one that waits for room, which keeps batches full.
 PATIENCE_STEPS = 64
@@ -29,6 +30,7 @@ class _Load:
     outcome: "Future[Failure | None] | None" = None  # None if only requests want it
     is_kept: bool = False
     is_reload: bool = False
+    tries: int = 0
     started: float = field(default_factory=time.monotonic)
 
 
@@ -202,6 +204,7 @@ class Ledger:
             self._start(load)
 
     def _start(self, load: _Load) -> None:
+        load.tries += 1
         self._reading[self._next_number] = load
         self.orders.append(Read(self._next_number, load.source))
         self._next_number += 1
@@ -211,6 +214,11 @@ class Ledger:
         load = self._reading.pop(number)
         failure = next((one for one in results if isinstance(one, Failure)), None)
         shards = [one for one in results if isinstance(one, Shard)]
+        if not failure and are_of_different_saves(shards):
+            if load.tries < TRIES:
+                self.orders.append(Drop(number))
+                return self._start(load)
+            failure = Failure(KEEPS_CHANGING)
         failure = failure or self._commit(load, Version(number, load.source, shards))
         if failure:
             self._statistics.refusals += 1

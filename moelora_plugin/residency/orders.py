@@ -74,6 +74,8 @@ class Shard:
     pool_bytes: int
     host_bytes: int
     digest: bytes
+    machine: str = ""
+    stamp: int = 0  # of the files
 
 
 @dataclass(frozen=True)

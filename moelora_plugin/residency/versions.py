@@ -7,6 +7,12 @@ from dataclasses import dataclass
 from moelora_plugin.residency.orders import Failure, Shard, Source
 
 
+def are_of_different_saves(shards: Sequence[Shard]) -> bool:
+    """Each worker opens the files for itself, and a trainer may replace them in between."""
+    machines = {shard.machine for shard in shards}
+    return len({(shard.machine, shard.stamp) for shard in shards}) > len(machines)
+
+
 class Version:
     """Never changes. It lives while its id stands for it, and then until its requests end."""
 

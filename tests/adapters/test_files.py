@@ -16,7 +16,7 @@ from reading_back import Loaded
 from safetensors.torch import save, save_file
 from trainers import TRAINERS, Base, per_expert, train, trained_by
 
-from moelora_plugin.adapters import tensor_files
+from moelora_plugin.adapters import files, tensor_files
 from moelora_plugin.adapters.files import locate
 from moelora_plugin.errors import AdapterError, AdapterNotFoundError
 
@@ -256,3 +256,24 @@ def test_any_tensor_lost_or_reshaped(trainer, place, damage):
         is_one_experts_own_factor = trainer == "bridge_shared_outer" and len(shape) == 2
         fits = damage is not None and tuple(damage[-2:]) == shape[-2:]
         assert fits or (is_one_experts_own_factor and (damage is None or 0 in damage))
+
+
+@pytest.mark.parametrize("saves", [1, 2, 3])
+def test_a_save_during_the_read_never_pairs_one_config_with_other_weights(folder, mocker, saves):
+    alphas, read_for_real = list(range(101, 101 + saves)), files.read_tensor_file
+
+    def save_first(*arguments):
+        if alphas:
+            fields = json.loads((folder / CONFIG).read_text()) | {"lora_alpha": alphas.pop(0)}
+            (folder / "next").write_text(json.dumps(fields))
+            (folder / "next").replace(folder / CONFIG)
+        return read_for_real(*arguments)
+
+    before = files.read_saved(folder).stamp
+    mocker.patch.object(files, "read_tensor_file", save_first)
+    if saves == files.TRIES:
+        with pytest.raises(AdapterError, match="kept changing"):
+            files.read_saved(folder)
+    saved = files.read_saved(folder)
+    assert saved.fields["lora_alpha"] == 100 + saves
+    assert before != saved.stamp == files.read_saved(folder).stamp

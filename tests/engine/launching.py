@@ -12,6 +12,7 @@ from toy_models import MAX_LENGTH
 from moelora_plugin.settings import OPT_IN
 
 TIMEOUT_SECONDS = 600
+PREFIX_CACHING = {"enable_prefix_caching": True, "block_size": 16}
 _MODES = {"torch": "1", "interpret": "interpret", "gpu": "0"}
 # In-process tests leave these behind, and each engine must set up its own.
 _NOT_INHERITED = (

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import trainer_side
-from launching import TIMEOUT_SECONDS, end, launch, tail
+from launching import PREFIX_CACHING, TIMEOUT_SECONDS, end, launch, tail
 from offline import EngineError
 from parity import NEW_TOKENS, assert_matches_peft, matches
 
@@ -41,7 +41,7 @@ def cases(toy):
 )
 def shared_engine(request, toy, start):
     mode, layout = request.param
-    options = {"enable_prefix_caching": True, "enable_sleep_mode": mode == "gpu"}
+    options = {"enable_sleep_mode": mode == "gpu", **PREFIX_CACHING}
     with start(toy, mode, max_loras=2, max_cpu_loras=2, **options, **LAYOUTS[layout]) as engine:
         yield engine
 
@@ -103,7 +103,7 @@ def test_mistaken_arguments_are_named(toy, engine):
 def test_an_asynchronous_engine_ends_a_request_on_the_version_it_began_with(toy, start, cases):
     old, new = cases
     script = partial(trainer_side.replace_during_a_request, old.prompt, old.path, new.path)
-    with start(toy, "torch", instead=script, enable_prefix_caching=True, **OWN_PROCESS) as engine:
+    with start(toy, "torch", instead=script, **PREFIX_CACHING, **OWN_PROCESS) as engine:
         was_running, (undisturbed, straddling, later), mistake = engine.result
     assert was_running and straddling == undisturbed
     assert undisturbed[:NEW_TOKENS] == old.continuation != later[:NEW_TOKENS] == new.continuation

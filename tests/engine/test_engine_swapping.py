@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from launching import TIMEOUT_SECONDS
+from launching import PREFIX_CACHING, TIMEOUT_SECONDS
 from parity import assert_matches_peft, matches
 from safetensors.torch import load_file, save_file
 from server import serve
@@ -72,7 +72,7 @@ def shared_server(request, toy, cases, hub, tmp_path_factory):
     pool_bytes = 2 * float16_bytes(cases["fused"].path) // ranks * (1 if ranks == 1 else 1.5)
     variables = {"MOELORA_POOL_GB": repr(pool_bytes / 2**30), "HF_HOME": str(folder / "hub")}
     variables |= {"HF_ENDPOINT": hub, "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
-    options = {"max_cpu_loras": 4, "enable_prefix_caching": True, "tensor_parallel_size": ranks}
+    options = {"max_cpu_loras": 4, "tensor_parallel_size": ranks, **PREFIX_CACHING}
     with serve(toy, mode, (), folder, variables, **options) as server:
         server.mode, server.ranks, server.pool_bytes = mode, ranks, pool_bytes
         yield server
@@ -154,7 +154,7 @@ def memory_in_use(server):
     return host / 2**20, (total - free) / 2**20
 
 
-@pytest.mark.parametrize("operations", [400, pytest.param(4000, marks=pytest.mark.full_matrix)])
+@pytest.mark.parametrize("operations", [800, pytest.param(6000, marks=pytest.mark.full_matrix)])
 def test_soak(server, cases, bad_paths, tmp_path, operations):
     soak, before = Soak(server, cases, bad_paths, tmp_path), server.metrics()
     outcomes = soak.run(range(operations // 2))
@@ -168,9 +168,8 @@ def test_soak(server, cases, bad_paths, tmp_path, operations):
     for tenant in soak.tenants:
         soak.unload(tenant, random.Random())
     deadline = time.monotonic() + 60
-    while (figures := server.metrics())["vllm:num_requests_running"] + figures[
-        "vllm:num_requests_waiting"
-    ]:
+    queues = "vllm:num_requests_running", "vllm:num_requests_waiting"
+    while any(map((figures := server.metrics()).get, queues)):
         assert time.monotonic() < deadline, "a request never ends"
         time.sleep(0.2)
     for name in ("moelora_evictions_total", "moelora_host_evictions_total"):

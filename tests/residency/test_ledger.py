@@ -10,7 +10,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from played_engine import POOL, SLOTS, PlayedEngine
 
 from moelora_plugin.errors import AdapterError
-from moelora_plugin.residency.ledger import PATIENCE_STEPS, READ_AHEAD
+from moelora_plugin.residency.ledger import PATIENCE_STEPS, READ_AHEAD, Ledger
+from moelora_plugin.residency.orders import Read, Shard, Source
 
 KEYS = range(1, 7)
 keys, picks = st.sampled_from(KEYS), st.integers(0, 99)
@@ -234,3 +235,20 @@ def test_adapters_with_no_file_are_refused_rather_than_dropped(options, words):
 
     engine.end(serve(engine, 3))  # from its file, on a full shelf
     assert {1, 2} <= engine.ledger.shelf.current.keys()
+
+
+@pytest.mark.parametrize(
+    ("machines", "stamps", "is_loaded"),
+    [("aa", [(1, 2), (2, 2)], True), ("aa", [(1, 2)] * 3, False), ("ab", [(1, 2)], True)],
+)
+def test_ranks_that_met_different_saves_read_again(machines, stamps, is_loaded):
+    ledger = Ledger((1, 9, 9), (1, 9, 9))
+    outcome = ledger.load(1, Source("policy", "latest"), replace=True)
+    for pair in stamps:
+        assert not ledger.shelf.current
+        *_, read = (order for order in ledger.orders if isinstance(order, Read))
+        shards = [Shard(1, 1, b"", *seen) for seen in zip(machines, pair, strict=True)]
+        ledger.finish_read(read.number, shards)
+    failure = outcome.result(0)
+    assert bool(ledger.shelf.current) == is_loaded
+    assert failure is None if is_loaded else "kept changing" in failure.message

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import platform
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -46,7 +47,7 @@ def _warn(name: str, adapter: Adapter) -> None:
         )
 
 
-def _describe(loaded: PooledAdapter, heads: dict[str, Any]) -> Shard:
+def _describe(loaded: PooledAdapter, heads: dict[str, Any], stamp: int) -> Shard:
     tensors = {f"{name}.A": one.lora_a for name, one in loaded.loras.items()}
     tensors |= {f"{name}.B": one.lora_b for name, one in loaded.loras.items()}
     tensors |= {f"{name}.weight": one.weight for name, one in heads.items()}
@@ -56,7 +57,8 @@ def _describe(loaded: PooledAdapter, heads: dict[str, Any]) -> Shard:
         digest.update(repr((name, *tensor.shape)).encode())
         digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
     pooled = loaded.packed.nbytes if loaded.packed else 0
-    return Shard(pooled, pooled + sum(one.nbytes for one in tensors.values()), digest.digest())
+    held = pooled + sum(one.nbytes for one in tensors.values())
+    return Shard(pooled, held, digest.digest(), platform.node(), stamp)
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,7 @@ class Reader:
             loaded.packed = pack(
                 adapter.experts, manager.shards, dtype, dense=pooled, pin_memory=is_on_gpu
             )
-        loaded.shard = _describe(loaded, heads)
+        loaded.shard = _describe(loaded, heads, saved.stamp)
         manager._create_merged_loras_inplace(loaded)
         _warn(name, adapter)
         return loaded
