@@ -1,22 +1,25 @@
 """Map one file of tensors into memory, within limits."""
 
 import functools
+import json
 import math
 import pickle
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from moelora_plugin.errors import AdapterError
+from moelora_plugin.tools.terminal import printable
 
 # A per-expert adapter for a trillion-parameter model has 140,000 tensors and 20 MB of header.
 MAX_HEADER_BYTES = 96 * 2**20
 MAX_TENSORS = 500_000
 MAX_BYTES = 512 * 2**30
+_MAX_AXES = 16
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _LFS_POINTER = b"version https://git-lfs"
@@ -79,29 +82,43 @@ def read_tensor_file(path: Path, budget: TensorBudget) -> dict[str, torch.Tensor
         ) from error
 
 
+def _read_header(path: Path, end: int) -> dict[str, Any]:
+    """Not through safetensors, which would hold the interpreter lock, and so the engine's steps,
+    for the whole header. The hook lets other threads in after each entry."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(end)[8:].decode(), object_hook=lambda entry: entry)
+    header.pop("__metadata__", None)
+    return header
+
+
 def _map_safetensors(
     path: Path, offset: int, size: int, budget: TensorBudget
 ) -> dict[str, torch.Tensor]:
-    """The library checks the header. Its own way to a tensor takes five times as long."""
-    with safe_open(path, "pt") as file:
-        keys = file.offset_keys()
-        budget.spend(path, tensors=len(keys))
-        kinds = [(part.get_dtype(), *part.get_shape()) for part in map(file.get_slice, keys)]
+    if offset > size:
+        raise ValueError("it ends within its header")
+    header, first = _read_header(path, offset), offset
+    budget.spend(path, tensors=len(header))
     raw = torch.from_file(str(path), size=size, dtype=torch.uint8)
 
     @functools.cache
     def layout(dtype: str, *shape: int) -> tuple[torch.Tensor, tuple[int, ...], list[int], int]:
+        if len(shape) > _MAX_AXES or not all(type(axis) is int and axis >= 0 for axis in shape):
+            raise ValueError(f"a shape is {shape}")
         item = DTYPES[dtype].itemsize
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         return raw[: size // item * item].view(DTYPES[dtype]), shape, strides, math.prod(shape)
 
     tensors = {}
-    for key, kind in zip(keys, kinds, strict=True):  # the format leaves no gaps between tensors
-        if kind[0] not in DTYPES:
-            raise wrong_dtype(key, kind[0])
-        elements, shape, strides, count = layout(*kind)
-        item = DTYPES[kind[0]].itemsize
+    for key in sorted(header, key=lambda key: header[key]["data_offsets"]):
+        entry = header.pop(key)
+        if entry["dtype"] not in DTYPES:
+            raise wrong_dtype(key, printable(str(entry["dtype"])[:20]))
+        elements, shape, strides, count = layout(entry["dtype"], *entry["shape"])
+        item = elements.itemsize
         end = offset + count * item
+        # The format leaves no gaps between tensors.
+        if entry["data_offsets"] != [offset - first, end - first] or end > size:
+            raise ValueError(f"{key} is cut short or out of place")
         if offset % item:  # some writers do not align
             tensors[key] = torch.empty(shape, dtype=elements.dtype)
             tensors[key].view(-1).view(torch.uint8).copy_(raw[offset:end])
@@ -109,7 +126,7 @@ def _map_safetensors(
             tensors[key] = elements.as_strided(shape, strides, offset // item)
         offset = end
     if offset != size:
-        raise AdapterError(f"{str(path)!r} changed while it was read. Load it once it is saved.")
+        raise ValueError("it has bytes that belong to no tensor")
     return tensors
 
 

@@ -1,5 +1,6 @@
 """Files as they come, and files that are damaged."""
 
+import functools
 import json
 import os
 import random
@@ -13,7 +14,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reading_back import Loaded
-from safetensors.torch import save, save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save, save_file
 from trainers import TRAINERS, Base, per_expert, train, trained_by
 
 from moelora_plugin.adapters import files, tensor_files
@@ -192,6 +194,32 @@ def test_too_many_tensors(folder):
     (folder / WEIGHTS).write_bytes(len(header).to_bytes(8, "little") + header)
     with pytest.raises(AdapterError, match="500,001 tensors, above the limit"):
         assert_loads(folder)
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(
+    st.sampled_from("abc"),
+    st.sampled_from(["dtype", "shape", "data_offsets"]),
+    st.lists(st.sampled_from([0, 1, 2, 3, 6, 24, 48, -2, -3, 2**40, "a", None]), max_size=3)
+    | st.sampled_from(["F32", "F16", "", None, 3]),
+)
+def test_a_header_is_read_as_safetensors_reads_it(tmp_path_factory, key, field, value):
+    raw = save({"a": torch.rand(2, 3), "b": torch.rand(6), "c": torch.rand(0, 2)}, {"by": "test"})
+    end = 8 + int.from_bytes(raw[:8], "little")
+    header = json.loads(raw[8:end])
+    header[key][field] = value
+    text = json.dumps(dict(reversed(header.items()))).encode()
+    path = tmp_path_factory.getbasetemp() / "edited.safetensors"
+    path.unlink(missing_ok=True)
+    path.write_bytes(len(text).to_bytes(8, "little") + text + raw[end:])
+    read = functools.partial(tensor_files.read_tensor_file, path, tensor_files.TensorBudget())
+    try:
+        expected = load_file(path)
+    except (SafetensorError, RuntimeError):
+        with pytest.raises(AdapterError):
+            read()
+    else:
+        torch.testing.assert_close(read(), expected, rtol=0, atol=0)
 
 
 def loads_or_is_refused(source):

@@ -78,7 +78,7 @@ def test_it_is_dropped_only_when_asked(toy, engine):
     first = load(engine, toy.case("fused"))
     assert_matches_peft(engine, [toy.case(name) for name in ("per_expert", "down_only")])
     second = load(engine, toy.case("down_only"), "second")
-    with pytest.raises(EngineError, match="never dropped.*--max-cpu-loras"):
+    with pytest.raises(EngineError, match=r"never dropped.*--max-cpu-loras"):
         load(engine, toy.case("fused"), "third")
     assert_matches_peft(engine, [toy.case("all_linear"), first, second])
     engine.remove("policy")
