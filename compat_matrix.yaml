@@ -20,6 +20,8 @@ hosts:
       - {name: Granite MoE, model_type: granitemoe, cpu: ["0.35.0"]}
       - {name: Qwen2-MoE, model_type: qwen2_moe, cpu: ["0.35.0"]}
       - {name: GLM-4 MoE, model_type: glm4_moe, cpu: ["0.35.0"]}
+      - {name: OLMoE, model_type: olmoe, cpu: ["0.35.0"]}
+      - {name: DeepSeek-V3, model_type: deepseek_v3, cpu: ["0.35.0"], note: With MLA turned off}
       - {name: GPT-OSS, model_type: gpt_oss, cpu: ["0.35.0"]}
       - {name: Llama 4, model_type: llama4_text, cpu: ["0.35.0"], note: Text only}
       - {name: Qwen3-VL-MoE, model_type: qwen3_vl_moe, cpu: ["0.35.0"], note: Text only}
@@ -32,6 +34,8 @@ hosts:
         cpu: ["0.35.0"]
         note: Two processes
       - {name: Pipeline parallel, cpu: ["0.35.0"], note: Two processes}
-      - {name: Expert parallel, note: Tested only at layer level}
+      - name: Expert parallel
+        cpu: ["0.35.0"]
+        note: Two processes; linear and round-robin placement
       - {name: Data parallel, note: Refused at start}
       - {name: Expert load balancing, note: Refused at start}

@@ -117,6 +117,48 @@ def test_tensor_parallel(toys, start, is_fully_sharded):
             assert engine.call("on_workers", check_every_kind) == [cut, cut]
 
 
+@pytest.mark.parametrize(
+    ("placement", "is_fully_sharded", "mode"),
+    [
+        ("round_robin", False, "torch"),
+        pytest.param("linear", True, "torch", marks=pytest.mark.full_matrix),
+        pytest.param("linear", False, "interpret", marks=pytest.mark.full_matrix),
+    ],
+)
+def test_expert_parallel(toys, start, placement, is_fully_sharded, mode):
+    toy, options = toys("glm4_moe"), {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+    options |= {"expert_placement_strategy": placement, "fully_sharded_loras": is_fully_sharded}
+    with start(toy, mode, **options) as engine:
+        engine.assert_moelora_serves()
+        first, _ = engine.call("on_workers", worker_probes.own_experts)
+        assert first == ([0, 1, 2, 3] if placement == "linear" else [0, 2, 4, 6])
+        assert_matches_peft(engine, [toy.case("fused")])
+        half = sum(weight.numel() for weight in lora_weights(toy, "fused").values())  # in float16
+        assert engine.call("on_workers", worker_probes.pooled_bytes) == [half, half]
+        cases = [toy.case(None), toy.case("per_expert_sparse"), toy.case("fused_with_attention")]
+        assert_matches_peft(engine, cases)
+        assert_matches_peft(engine, [*cases, toy.case("shared_and_routed", LONG_PROMPT)])
+
+
+@pytest.mark.full_matrix
+def test_pipeline_parallel(toys, start):
+    toy = toys("qwen3_moe")
+    with start(toy, "torch", pipeline_parallel_size=2) as engine:
+        engine.assert_moelora_serves()
+        check_mixed_batch_and_swaps(engine, toy)
+
+
+@pytest.mark.full_matrix
+@pytest.mark.parametrize("family", ["olmoe", "deepseek_v3"])
+def test_more_families(toys, start, family):
+    """vLLM runs OLMoE through its transformers backend. The CPU platform has no MLA."""
+    toy = toys(family)
+    with start(toy, "torch", variables={"VLLM_MLA_DISABLE": "1"}) as engine:
+        engine.assert_moelora_serves()
+        assert_matches_peft(engine, [toy.case(None), toy.case("per_expert"), toy.case("fused")])
+        assert_matches_peft(engine, [toy.case("all_linear"), toy.case("fused", LONG_PROMPT)])
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
 def test_all_linear_has_a_router_and_a_doubled_gate_up(toys, family):
     """Holds PEFT to the layout that the tests above rely on it to write."""

@@ -21,6 +21,16 @@ def pool_bytes(worker):
     return _storage_bytes([pool.arena]), _storage_bytes(pool.tables.values())
 
 
+def own_experts(worker):
+    """Those of the first layer, by their number in the whole model."""
+    return list(_moe_layers(worker)[0].shard.local_expert)
+
+
+def pooled_bytes(worker):
+    pool = worker.model_runner.lora_manager._adapter_manager.pool
+    return pool.arena.nbytes - pool.free_elements * pool.arena.itemsize
+
+
 def host_metadata_updates(worker):
     """Since the first call."""
     (punica,) = worker.model_runner.lora_manager._adapter_manager.punica_wrapper_mapping.values()

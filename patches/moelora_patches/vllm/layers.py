@@ -24,6 +24,9 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
         check_supported(base_layer)
         super().__init__(base_layer)
 
+    def _ep_check(self) -> None:
+        """Shards follow the expert map, in any placement. No layout that we serve moves tokens."""
+
     def create_lora_weights(
         self, max_loras: int, lora_config: Any, model_config: Any = None
     ) -> None:

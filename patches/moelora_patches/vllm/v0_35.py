@@ -29,6 +29,7 @@ SEAMS = (
     _CACHE_FACTORS,
     Seam("vllm.lora.layers:FusedMoEWithLoRA.create_lora_weights", ("max_loras", "lora_config")),
     Seam("vllm.lora.layers:FusedMoEWithLoRA.set_mapping"),
+    Seam("vllm.lora.layers:FusedMoEWithLoRA._ep_check"),
     Seam("vllm.lora.layers:FusedMoE3DWithLoRA.can_replace_layer", ("source_layer",)),
     Seam(f"{_LINEAR}.apply", ("x", "bias")),
     Seam(f"{_LINEAR}._apply_lora_to_output", ("x", "output")),
