@@ -2,6 +2,8 @@
 
 import dataclasses
 import http.server
+import json
+import os
 import random
 import shutil
 import threading
@@ -72,7 +74,10 @@ def shared_server(request, toy, cases, hub, tmp_path_factory):
     pool_bytes = 2 * float16_bytes(cases["fused"].path) // ranks * (1 if ranks == 1 else 1.5)
     variables = {"MOELORA_POOL_GB": repr(pool_bytes / 2**30), "HF_HOME": str(folder / "hub")}
     variables |= {"HF_ENDPOINT": hub, "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
+    search_path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    variables |= {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": os.pathsep.join(search_path)}
     options = {"max_cpu_loras": 4, "tensor_parallel_size": ranks, **PREFIX_CACHING}
+    options["worker_extension_cls"] = "worker_probes.OverHttp"
     with serve(toy, mode, (), folder, variables, **options) as server:
         server.mode, server.ranks, server.pool_bytes = mode, ranks, pool_bytes
         yield server
@@ -147,11 +152,13 @@ def test_metrics_follow_the_pool(server, cases, bad_paths):
 
 
 def memory_in_use(server):
-    """In MiB: of the server's processes, and of the GPU."""
+    """In MiB: of the server's processes, and what they hold on a GPU that others may share."""
     root = psutil.Process(server.pid)
     host = sum(one.memory_info().rss for one in (root, *root.children(recursive=True)))
-    free, total = torch.cuda.mem_get_info() if server.mode == "gpu" else (0, 0)
-    return host / 2**20, (total - free) / 2**20
+    _, answer = server.request("/collective_rpc", method="gpu_memory")
+    gpu = sum(worker["reserved"] for worker in json.loads(answer)["results"])
+    assert bool(gpu) == (server.mode == "gpu")
+    return host / 2**20, gpu / 2**20
 
 
 @pytest.mark.parametrize("operations", [800, pytest.param(6000, marks=pytest.mark.full_matrix)])

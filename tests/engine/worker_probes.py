@@ -2,6 +2,15 @@
 
 from unittest import mock
 
+import torch
+
+
+class OverHttp:
+    """A worker extension: a server's /collective_rpc calls only methods."""
+
+    def gpu_memory(self):
+        return {"reserved": torch.cuda.memory_reserved()}
+
 
 def _moe_layers(worker):
     from vllm.lora.layers import FusedMoEWithLoRA
@@ -60,7 +69,6 @@ def run_the_tower_in_torch(worker):
 
 def layer_buffer_bytes(worker):
     """Of the tensors that the MoE LoRA layers hold themselves, apart from the base model's."""
-    import torch
 
     held = [value for layer in _moe_layers(worker) for value in vars(layer).values()]
     items = [item for one in held for item in (one if isinstance(one, tuple | list) else [one])]
@@ -74,7 +82,6 @@ def wrap_again_with_parallelism(worker, field, value):
 
 
 def wrap_again_with_int8_experts(worker):
-    import torch
     from vllm.model_executor.layers.fused_moe.config import int8_w8a8_moe_quant_config
 
     layer, scale = _moe_layers(worker)[0], torch.ones(1)
