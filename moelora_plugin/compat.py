@@ -33,6 +33,12 @@ def _parse(version: str) -> Version | None:
     return None if parsed.is_devrelease and parsed.release <= (0, 1) else parsed
 
 
+def is_since(version: str, first: str) -> bool:
+    """A build that names no release counts as the newest."""
+    parsed = _parse(version)
+    return parsed is None or Version(parsed.base_version) >= Version(first)
+
+
 def match(ranges: list[matrix.HostRange], version: str) -> Match:
     """Development, candidate and local builds belong to the range of the release that they name."""
     if (parsed := _parse(version)) is None:
