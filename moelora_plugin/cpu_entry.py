@@ -5,10 +5,13 @@ vLLM calls it before it imports Triton, so this is where the environment is set.
 
 import os
 
+from moelora_plugin import compat
 from moelora_plugin.errors import SetupError
 from moelora_plugin.settings import CpuMode, cpu_mode
 
 _PLATFORM = "moelora_patches.vllm.cpu.platform.NoGpuPlatform"
+# The first release whose Model Runner V2 works in each mode.
+_V2_RUNNER_SINCE = {CpuMode.TORCH: "0.34", CpuMode.INTERPRET: "0.23"}
 
 
 def vllm_platform() -> str | None:
@@ -29,4 +32,6 @@ def vllm_platform() -> str | None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if mode is CpuMode.INTERPRET:
         os.environ["TRITON_INTERPRET"] = "1"
+    if not compat.is_since(compat.installed_version("vllm"), _V2_RUNNER_SINCE[mode]):
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
     return _PLATFORM

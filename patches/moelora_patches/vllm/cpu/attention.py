@@ -127,6 +127,18 @@ class TorchAttentionBackend(CPUAttentionBackend):
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
         return [MultipleOf(1)]
 
+    @staticmethod
+    def get_kv_cache_shape(
+        num_blocks: int,
+        block_size: int,
+        num_kv_heads: int,
+        head_size: int,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[int, ...]:
+        """For the releases that ask the backend. Before 0.23 the inherited shape is another."""
+        return num_blocks, num_kv_heads, block_size, 2 * head_size
+
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
         """Empty means any."""

@@ -6,11 +6,15 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import PlatformEnum
 
+from moelora_patches.vllm.release import since
 from moelora_plugin.errors import SetupError
 from moelora_plugin.settings import CpuMode, cpu_mode, is_selected
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+# Older releases leave the default to the platform.
+_BLOCK_SIZE = 16
 
 
 class NoGpuPlatform(CpuPlatform):
@@ -61,6 +65,10 @@ class NoGpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        if not since("0.17"):  # vLLM does not call it yet
+            cls.apply_config_platform_defaults(vllm_config)
+        if vllm_config.cache_config.block_size is None:
+            vllm_config.cache_config.block_size = _BLOCK_SIZE
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "moelora_patches.vllm.cpu.worker.NoGpuWorker"

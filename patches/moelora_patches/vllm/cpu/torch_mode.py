@@ -1,9 +1,10 @@
 """Prepares a process for MOELORA_CPU=1, where no Triton kernel runs."""
 
+import sys
 from typing import Any, NoReturn
 
 from triton.runtime.jit import JITFunction
-from vllm.model_executor.layers.fused_moe.experts import triton_moe
+from vllm.model_executor.layers.fused_moe import TritonExperts
 
 from moelora_patches.vllm.cpu.expert_gemm import expert_gemm
 from moelora_plugin.errors import SetupError
@@ -11,7 +12,7 @@ from moelora_plugin.errors import SetupError
 
 def install() -> None:
     # The experts' own methods stay, so that moelora decorates the same code as on a GPU.
-    triton_moe.invoke_fused_moe_triton_kernel = expert_gemm
+    vars(sys.modules[TritonExperts.__module__])["invoke_fused_moe_triton_kernel"] = expert_gemm
     JITFunction.run = _refuse_launch
 
 

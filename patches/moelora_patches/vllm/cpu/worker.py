@@ -1,24 +1,22 @@
 """vLLM's GPU worker, on CPU tensors."""
 
-# vLLM's inert streams and events must be in place before the worker's modules load.
-import vllm.v1.worker.cpu.shm  # noqa: F401
+# It must run before the worker's modules load.
+import moelora_patches.vllm.cpu.inert_cuda  # noqa: F401
 
 # isort: split
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
+import psutil
 import torch
-from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-from vllm.model_executor.layers.fused_moe.oracle import unquantized
-from vllm.utils.cpu_resource_utils import get_memory_node_info
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.sample.ops import topk_topp_sampler
-from vllm.v1.worker.cpu.model_runner import CPUModelRunner
-from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+from vllm.v1.worker import worker_base
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
-from vllm.v1.worker.worker_base import CompilationTimes
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from moelora_patches.vllm.cpu import interpret_mode, torch_mode
+from moelora_patches.vllm.cpu import experts, interpret_mode, runners, torch_mode
+from moelora_patches.vllm.release import since
 from moelora_plugin.settings import CpuMode, cpu_mode
 
 _MAX_DEFAULT_CACHE_BYTES = 4 * 2**30
@@ -28,13 +26,9 @@ class NoGpuWorker(Worker):
     def init_device(self) -> None:
         if cpu_mode() is CpuMode.TORCH:
             torch_mode.install()
-            runner_class = StandaloneCPUModelRunner
         else:
             interpret_mode.install()
-            runner_class = CPUModelRunner
-        # vLLM's own choice of experts knows only its built-in platforms.
-        TritonExperts._supports_current_device = staticmethod(lambda: True)
-        unquantized._get_priority_backends = lambda _: [unquantized.UnquantizedMoeBackend.TRITON]
+        experts.choose_triton()
         # Selects vLLM's torch top-k and top-p: the interpreter cannot run that kernel.
         topk_topp_sampler.HAS_TRITON = False
         # vLLM compiles some helpers even in eager mode, and tracing them takes seconds.
@@ -45,7 +39,7 @@ class NoGpuWorker(Worker):
         )
         set_random_seed(self.model_config.seed)
         init_workspace_manager(self.device)
-        self.model_runner = runner_class(self.vllm_config, self.device)
+        self.model_runner = runners.make_runner(self.vllm_config, self.device)
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()
@@ -66,12 +60,20 @@ class NoGpuWorker(Worker):
         # One block to round up to, and one that vLLM keeps for padding.
         request_bytes = (model.max_model_len + 2 * self.cache_config.block_size) * token_bytes
         wanted = min(self.scheduler_config.max_num_seqs * request_bytes, _MAX_DEFAULT_CACHE_BYTES)
-        affordable = get_memory_node_info().available_memory // (2 * parallel.world_size)
+        affordable = _free_memory() // (2 * parallel.world_size)
         return min(max(wanted, request_bytes), affordable)
 
-    def compile_or_warm_up_model(self) -> CompilationTimes:
-        # One short step with the warm-up adapters, so that a model we cannot run fails at start.
-        tokens = min(self.scheduler_config.max_num_seqs, 2)
-        self.model_runner._dummy_run(tokens, skip_attn=True, is_profile=True)
+    def compile_or_warm_up_model(self) -> Any:
+        """Returns the time spent compiling."""
+        runners.warm_up(self.model_runner, self.vllm_config)
         set_random_seed(self.model_config.seed)
-        return CompilationTimes(0.0, 0.0)
+        return worker_base.CompilationTimes(0.0, 0.0) if since("0.20") else 0.0
+
+
+def _free_memory() -> int:
+    try:
+        # This one knows of a container's limit.
+        from vllm.utils.cpu_resource_utils import get_memory_node_info
+    except ImportError:
+        return psutil.virtual_memory().available
+    return get_memory_node_info().available_memory

@@ -1,0 +1,27 @@
+"""Sends the MoE layer down its path for NVIDIA GPUs. vLLM chooses only for its own platforms."""
+
+import torch
+from vllm.model_executor.layers.fused_moe import TritonExperts, unquantized_fused_moe_method
+from vllm.model_executor.layers.fused_moe.oracle import unquantized
+
+from moelora_patches.vllm.release import since
+
+_TRITON = unquantized.UnquantizedMoeBackend.TRITON
+
+
+def choose_triton() -> None:
+    TritonExperts._supports_current_device = staticmethod(lambda: True)
+    if since("0.20"):
+        unquantized._get_priority_backends = lambda _: [_TRITON]
+        return
+    unquantized_fused_moe_method.TritonExperts = TritonExperts
+    unquantized_fused_moe_method.select_unquantized_moe_backend = lambda **_: _TRITON
+    method = unquantized_fused_moe_method.UnquantizedFusedMoEMethod
+    method.forward_native = method.forward_cuda
+    method.process_weights_after_loading = _build_kernel
+
+
+def _build_kernel(
+    method: unquantized_fused_moe_method.UnquantizedFusedMoEMethod, layer: torch.nn.Module
+) -> None:
+    method._setup_kernel(layer, layer.w13_weight, layer.w2_weight)
