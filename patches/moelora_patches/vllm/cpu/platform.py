@@ -47,9 +47,11 @@ class NoGpuPlatform(CpuPlatform):
 
     @classmethod
     def get_punica_wrapper(cls) -> str:
-        if cpu_mode() is CpuMode.TORCH:
+        if cpu_mode() is CpuMode.INTERPRET:
+            return "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
+        if since("0.34"):
             return super().get_punica_wrapper()
-        return "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
+        return "moelora_patches.vllm.cpu.dense_lora.TorchPunicaWrapper"
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
