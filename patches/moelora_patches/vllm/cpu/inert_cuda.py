@@ -1,7 +1,13 @@
-"""Importing this makes CUDA's streams and events do nothing, where vLLM has the code for it."""
+"""Importing this makes vLLM's streams, events and pinning of memory do nothing."""
 
 from moelora_patches.vllm.release import since
 
-# In earlier releases the CPU model runner sees to it.
+# Before 0.23 the CPU model runner sees to streams and events.
 if since("0.23"):
     import vllm.v1.worker.cpu.shm  # noqa: F401
+
+if since("0.21") and not since("0.24"):
+    from vllm.utils import torch_utils
+
+    # These releases pin by default without asking the platform, and callers hold the function.
+    torch_utils.async_tensor_h2d.__defaults__ = (False,)
