@@ -5,6 +5,10 @@ from moelora_patches.vllm.release import since
 # Before 0.23 the CPU model runner sees to streams and events.
 if since("0.23"):
     import vllm.v1.worker.cpu.shm  # noqa: F401
+    from vllm.v1.worker.cpu import buffer_utils
+
+    # Its buffers are plain tensors, but some releases allow them only on vLLM's own CPU platform.
+    buffer_utils.is_uva_available = lambda: True
 
 if since("0.21") and not since("0.24"):
     from vllm.utils import torch_utils

@@ -38,6 +38,11 @@ class NoGpuPlatform(CpuPlatform):
         """Our attention takes any block size."""
 
     @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        """vLLM's expert LoRA sizes its grid by it, and older releases have none for CPUs."""
+        return torch.get_num_threads()
+
+    @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
         return cpu_mode() is CpuMode.TORCH
 
