@@ -1,6 +1,6 @@
 """vLLM's platform entry point, which MOELORA_CPU switches on.
 
-vLLM calls it before it imports Triton, so this is where the environment is set.
+vLLM calls it before it defines a Triton kernel, so this is where the environment is set.
 """
 
 import os
@@ -11,7 +11,7 @@ from moelora_plugin.settings import CpuMode, cpu_mode
 
 _PLATFORM = "moelora_patches.vllm.cpu.platform.NoGpuPlatform"
 # The first release whose Model Runner V2 works in each mode.
-_V2_RUNNER_SINCE = {CpuMode.TORCH: "0.34", CpuMode.INTERPRET: "0.23"}
+_V2_RUNNER_SINCE = {CpuMode.TORCH: "0.34", CpuMode.INTERPRET: "0.24"}
 
 
 def vllm_platform() -> str | None:

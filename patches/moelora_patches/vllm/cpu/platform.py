@@ -28,6 +28,11 @@ class NoGpuPlatform(CpuPlatform):
         from moelora_patches.vllm.cpu import stand_ins
 
         stand_ins.install()
+        if since("0.21") and not since("0.24"):
+            from vllm.utils.torch_utils import async_tensor_h2d
+
+            # It pins memory by default, without asking the platform.
+            async_tensor_h2d.__defaults__ = (False,)
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
