@@ -9,10 +9,13 @@ from dataclasses import replace
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moelora_kernels import dense_path
 from moelora_kernels.dense_layer import DenseLora, DenseShape, TokenGroups
+from moelora_kernels.launch import Launch
 from moelora_kernels.layer import (
     GPT_OSS_SWIGLU,
     BaseWeights,
@@ -39,18 +42,38 @@ class _Driver:
         self.get_current_stream = lambda device: 0
 
 
-def record_compilations(architecture=90):
-    """Returns a dict that fills with each distinct kernel that a launch needs."""
-    compiled, run = {}, JITFunction.run
+class Recorder:
+    """Notes each distinct kernel that a launch needs, and what would reach the driver."""
 
-    def compile_only(function, *args, grid, warmup, **kwargs):
-        kernel = run(function, *args, grid=grid, warmup=True, **kwargs)
-        if not isinstance(kernel, triton.FutureKernel):
-            compiled[kernel.hash] = kernel
+    def __init__(self, architecture):
+        self.compiled, self.launches, self.parsed = {}, [], set()
+        run = JITFunction.run
 
-    triton.runtime.driver.set_active(_Driver(architecture))
-    JITFunction.run = compile_only
-    return compiled
+        def parse(function, *args, **kwargs):
+            kernel = run(function, *args, **kwargs)
+            if not isinstance(kernel, triton.FutureKernel):
+                self.compiled[kernel.hash] = kernel
+                self.parsed.add(kernel.name)
+            return kernel
+
+        def send(kernel, *arguments):
+            grid, values = arguments[:3], arguments[-len(kernel.src.fn.arg_names) :]
+            self.launches.append((kernel.hash, grid, *map(_described, values)))
+
+        triton.runtime.driver.set_active(_Driver(architecture))
+        JITFunction.run, CompiledKernel.run = parse, send
+        CompiledKernel._init_handles = lambda kernel: None
+
+    def take(self):
+        taken = self.launches, self.parsed
+        self.launches, self.parsed = [], set()
+        return taken
+
+
+def _described(value):
+    if isinstance(value, TensorDescriptor):
+        return _described(value.base), value.block_shape
+    return (value.dtype, value.shape, value.stride()) if isinstance(value, torch.Tensor) else value
 
 
 def launch(plan, layer, base, slots, tokens):
@@ -71,9 +94,10 @@ def launch(plan, layer, base, slots, tokens):
         stages.total(rows, x)
 
 
-def launch_dense(layer, bucket, tokens):
+def launch_dense(layer, bucket, tokens, offset=0):
     plan, groups = dense_plan(layer, bucket), TokenGroups(*torch.empty(2, 256).int())
-    x, out = layer.arena.new_empty((tokens, 2880)), layer.arena.new_empty((tokens, 5120))
+    x = layer.arena.new_empty(offset + tokens * 2880)[offset:].view(tokens, -1)
+    out = layer.arena.new_empty((tokens, 5120))
     shrunk = dense_path.new_shrunk(layer, plan, x)
     dense_path.shrink(TRITON, plan, layer, groups, x, shrunk)
     dense_path.expand(TRITON, plan, layer, groups, shrunk, out)
@@ -91,7 +115,8 @@ def overlaps_its_dots(kernel):
 
 
 def main(architecture):
-    compiled, card = record_compilations(architecture), CARDS[architecture]
+    recorder, card = Recorder(architecture), CARDS[architecture]
+    compiled = recorder.compiled
     shape = LayerShape(32, 4, 2880, 1408, torch.bfloat16, GPT_OSS_SWIGLU)
     sizes = [(32, 2816, 2880), (32, 2880, 1408), (32, 2816), (32, 2880)]
     base = BaseWeights(*(torch.empty(size, dtype=shape.dtype) for size in sizes))
@@ -106,19 +131,31 @@ def main(architecture):
     for kind, bucket, weights in cases:
         layer = LoraLayer(replace(shape, weights=kind), arena, table, 32, 16)
         jobs.append((moelora_kernel_plan(PlanQuery(layer.shape, bucket, 16, card)), layer, weights))
-    precompile(lambda job=job: compile_plan(*job, slots) for job in jobs)
-    for job in jobs:
-        compile_plan(*job, slots)
+    for _ in range(2):  # the second time, every kernel is at hand
+        precompile(lambda job=job: compile_plan(*job, slots) for job in jobs)
+        assert not recorder.take()[0], "a kernel ran on what the one before it had not written"
+        for job in jobs:
+            compile_plan(*job, slots)
+        assert recorder.take()[0]
     dense = DenseLora(DenseShape(2880, (4096, 512, 512), shape.dtype), arena, table, 32)
     for bucket in (1, 8192):
         launch_dense(dense, bucket, 1)
 
+    def serve():
+        recorder.take()
+        for tokens in (1, 2, 16, 33, 256):
+            for job in jobs:
+                launch(*job, slots, tokens)
+            for bucket in (1, 8192):
+                launch_dense(dense, bucket, tokens)
+        return recorder.take()
+
     warm = set(compiled)
-    for tokens in (1, 2, 16, 33, 256):
-        for job in jobs:
-            launch(*job, slots, tokens)
-        for bucket in (1, 8192):
-            launch_dense(dense, bucket, tokens)
+    with Launch.through_triton():
+        expected, _ = serve()
+    launches, parsed = serve()
+    assert launches == expected, "a direct launch differs from Triton's"
+    assert not parsed & {"_gemm", "_sort_pairs", "_shrink_rows", "_shrink_tokens", "_expand_tokens"}
     assert not [compiled[key].name for key in compiled.keys() - warm], "compiled after the warm-up"
     assert len({kernel.name for kernel in compiled.values()}) == 10 + (architecture >= 89)
     for kernel in compiled.values():
@@ -127,6 +164,9 @@ def main(architecture):
         is_wide = "ld.global.v4" in ptx or "cp.async.cg" in ptx
         assert is_wide, f"{kernel.name} lost its wide loads"
         assert kernel.name != "_gemm" or overlaps_its_dots(kernel)
+
+    launch_dense(dense, 1, 16, offset=1)
+    assert recorder.launches[0][0] not in warm, "an unaligned input met the aligned kernel"
 
 
 if __name__ == "__main__":

@@ -5,12 +5,15 @@ finds its tile from the groups' bounds. Sums along the input are kept apart unti
 nothing is zeroed first and no atomics are needed.
 """
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 
-from moelora_kernels.chaining import await_previous, chain_arguments
-from moelora_kernels.dense_layer import DenseLora, TokenGroups
+from moelora_kernels.chaining import await_previous
+from moelora_kernels.dense_layer import DenseLora, DenseShape, TokenGroups
+from moelora_kernels.launch import Launch, cdiv
 from moelora_kernels.sort import UNIT
 from moelora_kernels.table import (
     A,
@@ -20,9 +23,8 @@ from moelora_kernels.table import (
     load_rank,
     load_rows,
     load_scale,
-    table_arguments,
 )
-from moelora_kernels.tiles import DensePlan
+from moelora_kernels.tiles import DensePlan, ExpandTile, ShrinkTile
 
 
 @triton.jit
@@ -101,36 +103,37 @@ def _shrink_tokens(
         tl.store(shrunk + at, total * scale[None, :], (token < count)[:, None] & live[None, :])
 
 
-def _batch_arguments(layer: DenseLora, groups: TokenGroups, rows: torch.Tensor) -> dict:
+def _layout(
+    shape: DenseShape, slots: int, slot_stride: int, row_stride: int, splits: int, max_rank: int
+) -> dict[str, int]:
     return {
-        **chain_arguments(),
-        "count": len(rows),
-        "tokens": groups.tokens,
-        "bounds": groups.bounds,
-        **table_arguments(layer),
-        "SLOTS": layer.slots,
-        "KEYS": triton.next_power_of_2(layer.slots),
-        "ROW_STRIDE": rows.stride(0),
+        "SLOT_STRIDE": slot_stride,
+        "ALIGN": shape.alignment,
+        "SLOTS": slots,
+        "KEYS": triton.next_power_of_2(slots),
+        "ROW_STRIDE": row_stride,
+        "SLICES": len(shape.outputs),
+        "SPLITS": splits,
+        "MAX_RANK": max_rank,
     }
+
+
+def _sizes(layer: DenseLora, rows: torch.Tensor, shrunk: torch.Tensor) -> tuple[int, ...]:
+    """What `_layout` takes after the shape."""
+    _, splits, _, max_rank = shrunk.shape
+    return layer.slots, layer.table.stride(0), rows.stride(0), splits, max_rank
 
 
 def _most_tiles(layer: DenseLora, tokens: int, rows: int) -> int:
     return min(tokens, tokens // rows + layer.slots)
 
 
-def shrink_tokens(
-    layer: DenseLora, groups: TokenGroups, x: torch.Tensor, shrunk: torch.Tensor, plan: DensePlan
-) -> None:
-    """shrunk[t, :, slice, :rank] sums to scale A x[t]. Nothing else of it is written."""
-    tile = plan.shrink
-    _shrink_tokens[(_most_tiles(layer, len(x), tile.rows) * plan.splits * tile.programs,)](
-        x,
-        shrunk,
-        **_batch_arguments(layer, groups, x),
-        K=layer.shape.inputs,
-        SLICES=len(layer.shape.outputs),
-        MAX_RANK=shrunk.shape[3],
-        SPLITS=plan.splits,
+@functools.cache
+def _shrink_launch(tile: ShrinkTile, shape: DenseShape, *sizes: int) -> Launch:
+    return Launch(
+        _shrink_tokens,
+        **_layout(shape, *sizes),
+        K=shape.inputs,
         PROGRAMS=tile.programs,
         ROWS=tile.rows,
         UNITS=tile.units,
@@ -138,6 +141,16 @@ def shrink_tokens(
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
+
+
+def shrink_tokens(
+    layer: DenseLora, groups: TokenGroups, x: torch.Tensor, shrunk: torch.Tensor, plan: DensePlan
+) -> None:
+    """shrunk[t, :, slice, :rank] sums to scale A x[t]. Nothing else of it is written."""
+    tile, count = plan.shrink, x.shape[0]
+    programs = _most_tiles(layer, count, tile.rows) * plan.splits * tile.programs
+    launch = _shrink_launch(tile, layer.shape, *_sizes(layer, x, shrunk))
+    launch(programs, x, shrunk, count, groups.tokens, groups.bounds, layer.arena, layer.table)
 
 
 @triton.jit
@@ -218,22 +231,28 @@ def _expand_tokens(
     tl.store(outputs, base.to(tl.float32) + total, live[:, None] & inside)
 
 
-def expand_tokens(
-    layer: DenseLora, groups: TokenGroups, shrunk: torch.Tensor, out: torch.Tensor, plan: DensePlan
-) -> None:
-    """out[t, slice] += B sum(shrunk[t, :, slice]), in one pass over the slices that have a B."""
-    tile, outputs = plan.expand, layer.shape.outputs
-    blocks = sum(triton.cdiv(size, tile.columns) for size in outputs)
-    _expand_tokens[(_most_tiles(layer, len(out), tile.rows) * blocks,)](
-        shrunk,
-        out,
-        **_batch_arguments(layer, groups, out),
-        OUTPUTS=outputs,
-        SLICES=len(outputs),
-        BLOCKS=blocks,
-        MAX_RANK=shrunk.shape[3],
-        SPLITS=plan.splits,
+def _column_blocks(shape: DenseShape, tile: ExpandTile) -> int:
+    return sum(cdiv(size, tile.columns) for size in shape.outputs)
+
+
+@functools.cache
+def _expand_launch(tile: ExpandTile, shape: DenseShape, *sizes: int) -> Launch:
+    return Launch(
+        _expand_tokens,
+        **_layout(shape, *sizes),
+        OUTPUTS=shape.outputs,
+        BLOCKS=_column_blocks(shape, tile),
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         num_warps=tile.warps,
     )
+
+
+def expand_tokens(
+    layer: DenseLora, groups: TokenGroups, shrunk: torch.Tensor, out: torch.Tensor, plan: DensePlan
+) -> None:
+    """out[t, slice] += B sum(shrunk[t, :, slice]), in one pass over the slices that have a B."""
+    tile, count = plan.expand, out.shape[0]
+    programs = _most_tiles(layer, count, tile.rows) * _column_blocks(layer.shape, tile)
+    launch = _expand_launch(tile, layer.shape, *_sizes(layer, out, shrunk))
+    launch(programs, shrunk, out, count, groups.tokens, groups.bounds, layer.arena, layer.table)

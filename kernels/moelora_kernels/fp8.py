@@ -1,15 +1,18 @@
 """Scales for the fused GEMMs on FP8 weights, and FP8 rows for the second of them."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from moelora_kernels.chaining import await_previous, chain_arguments
+from moelora_kernels.chaining import await_previous
+from moelora_kernels.launch import Launch, cdiv, next_power_of_2
 from moelora_kernels.layer import BaseWeights, Fp8Rows, Fp8Scales
 
 LARGEST = 448.0  # of e4m3
+_PROGRAM_VALUES = 2048
 
 
 class Scaling(NamedTuple):
@@ -28,23 +31,16 @@ def _strides(scales: torch.Tensor) -> list[int]:
 
 def scale_arguments(
     base: BaseWeights, x: torch.Tensor | Fp8Rows, step: int, *, down: bool
-) -> dict[str, Any]:
+) -> tuple[tuple[Any, ...], Scaling | None]:
+    """The scales of x, their two strides, and the scales of the weights."""
     if base.scales is None:
-        absent = dict.fromkeys(("x_scales", "weight_scales", "SCALING"))
-        return {**absent, "x_row_stride": 0, "x_depth_stride": 0}
+        return (None, 0, 0, None), None
     assert isinstance(x, Fp8Rows)
     weights, scales = (base.down, base.scales.down) if down else (base.gate_up, base.scales.gate_up)
     channels, depth = base.scales.span(scales, weights)
     if depth == weights.shape[2]:
-        depth = max(step, triton.next_power_of_2(depth))
-    row_stride, depth_stride = _strides(x.scales)
-    return {
-        "x_scales": x.scales,
-        "x_row_stride": row_stride,
-        "x_depth_stride": depth_stride,
-        "weight_scales": scales,
-        "SCALING": Scaling(channels, depth, *_strides(scales)),
-    }
+        depth = max(step, next_power_of_2(depth))
+    return (x.scales, *_strides(x.scales), scales), Scaling(channels, depth, *_strides(scales))
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -72,23 +68,20 @@ def _quantise_rows(
 
 def group_columns(scales: Fp8Scales, weights: torch.Tensor) -> int:
     """Of a row of hidden values that share a scale: as many as do in the down weights."""
-    return triton.next_power_of_2(scales.span(scales.down, weights)[1])
+    return next_power_of_2(scales.span(scales.down, weights)[1])
+
+
+@functools.cache
+def _quantise_launch(width: int, groups: int, columns: int) -> Launch:
+    return Launch(_quantise_rows, WIDTH=width, LARGEST=LARGEST, GROUPS=groups, COLUMNS=columns)
 
 
 def quantise_rows(rows: torch.Tensor, columns: int) -> Fp8Rows:
     """Rows never share a scale, so those that no pair has written spoil no other."""
+    count, width = rows.shape
     values = rows.new_empty(rows.shape, dtype=torch.float8_e4m3fn)
-    scales = rows.new_empty((len(rows), triton.cdiv(rows.shape[1], columns)), dtype=torch.float32)
-    groups = max(1, 2048 // columns)
-    _quantise_rows[(triton.cdiv(scales.numel(), groups),)](
-        rows,
-        values,
-        scales,
-        scales.numel(),
-        rows.shape[1],
-        LARGEST,
-        groups,
-        columns,
-        **chain_arguments(),
-    )
+    scales = rows.new_empty((count, cdiv(width, columns)), dtype=torch.float32)
+    groups = max(1, _PROGRAM_VALUES // columns)
+    launch = _quantise_launch(width, groups, columns)
+    launch(cdiv(scales.numel(), groups), rows, values, scales, scales.numel())
     return Fp8Rows(values, scales)

@@ -1,6 +1,6 @@
 """The fused path's two GEMMs over sorted rows, with adapters as extra K steps."""
 
-from dataclasses import replace
+import functools
 
 import torch
 import triton
@@ -8,12 +8,12 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moelora_kernels.activation import activate, activation_arguments
-from moelora_kernels.chaining import await_previous, chain_arguments
+from moelora_kernels.chaining import await_previous
 from moelora_kernels.expand import add_products, find_step, load_bs, load_shrunk
-from moelora_kernels.fp8 import scale_arguments
-from moelora_kernels.layer import BaseWeights, Fp8Rows, LoraLayer, Routing
+from moelora_kernels.fp8 import Scaling, scale_arguments
+from moelora_kernels.launch import Launch, cdiv
+from moelora_kernels.layer import BaseWeights, Fp8Rows, LayerShape, LoraLayer, Routing
 from moelora_kernels.sort import DOWN_UNITS, GATE_UP_UNITS, SortedPairs, load_tile
-from moelora_kernels.table import table_arguments
 from moelora_kernels.tiles import GemmTile
 
 
@@ -213,6 +213,55 @@ def _gemm(
             tl.store(out + destination[:, None] * N + n[None, :], total, inside)
 
 
+def _depth(tile: GemmTile, scaling: Scaling | None) -> int:
+    """A step must lie within one block of scales."""
+    return min(tile.depth, scaling.depth) if scaling else tile.depth
+
+
+def _heights(tile_rows: int) -> int:
+    return 2 if tile_rows == 128 else 1
+
+
+@functools.cache
+def _gemm_launch(
+    tile: GemmTile,
+    shape: LayerShape,
+    scaling: Scaling | None,
+    down: bool,
+    sizes: tuple[int, int, int, int],
+    strides: tuple[int, int, int, int],
+) -> Launch:
+    columns, inputs, max_rank, tile_rows = sizes
+    slot_stride, expert_stride, channel_stride, bias_stride = strides
+    return Launch(
+        _gemm,
+        **activation_arguments(shape.activation),
+        SLOT_STRIDE=slot_stride,
+        ALIGN=shape.alignment,
+        IS_DOWN=down,
+        TOP_K=shape.top_k,
+        N=columns,
+        K=inputs,
+        EXPERT_STRIDE=expert_stride,
+        CHANNEL_STRIDE=channel_stride,
+        BIAS_STRIDE=bias_stride,
+        SCALING=scaling,
+        MAX_RANK=max_rank,
+        INTERLEAVED=shape.activation.interleaved,
+        ROWS=tile_rows,
+        COLUMNS=tile.columns,
+        DEPTH=_depth(tile, scaling),
+        UNITS=tile.units,
+        GROUP=tile.group,
+        TMA=tile.tma,
+        HEIGHTS=_heights(tile_rows),
+        # FP8 tensor cores need 64 rows on the left, which a short tile has only in its weights.
+        SWAP=scaling is not None and tile_rows < 64,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+
+
 def _launch_gemm(
     layer: LoraLayer,
     base: BaseWeights,
@@ -225,61 +274,27 @@ def _launch_gemm(
     *,
     down: bool,
 ) -> None:
-    activation = layer.shape.activation
     weights, bias = (base.down, base.down_bias) if down else (base.gate_up, base.gate_up_bias)
-    scaling = scale_arguments(base, x, tile.depth, down=down)
+    scales, scaling = scale_arguments(base, x, tile.depth, down=down)
     inputs = x.values if isinstance(x, Fp8Rows) else x
-    columns = out.shape[1]
-    parts = weights.shape[1] // columns
-    if scaling["SCALING"]:  # a step must lie within one block of scales
-        tile = replace(tile, depth=min(tile.depth, scaling["SCALING"].depth))
-    heights = 2 if order.tile_rows == 128 else 1
+    columns, tile_count = out.shape[1], order.tiles.shape[0]
     operands: list[object] = [inputs, inputs, weights]
     if tile.tma:
-        halves = 1 if activation.interleaved else parts
-        block = [1, halves, tile.columns * parts // halves, tile.depth]
+        parts, depth = weights.shape[1] // columns, _depth(tile, scaling)
+        halves = 1 if layer.shape.activation.interleaved else parts
+        block = [1, halves, tile.columns * parts // halves, depth]
         operands[2] = TensorDescriptor.from_tensor(weights.unflatten(1, (halves, -1)), block)
         if down:
             operands[:2] = (
-                TensorDescriptor.from_tensor(inputs, [order.tile_rows // share, tile.depth])
-                for share in (1, heights)
+                TensorDescriptor.from_tensor(inputs, [order.tile_rows // share, depth])
+                for share in (1, _heights(order.tile_rows))
             )
-    groups = triton.cdiv(len(order.tiles), tile.group)
-    _gemm[(groups * tile.group * triton.cdiv(columns, tile.columns),)](
-        *operands,
-        **scaling,
-        bias=bias,
-        router_weights=router_weights,
-        shrunk=shrunk,
-        out=out,
-        row_pairs=order.pairs,
-        row_slots=order.slots,
-        tiles=order.tiles,
-        units=order.units,
-        tile_count=len(order.tiles),
-        **table_arguments(layer),
-        **activation_arguments(activation),
-        IS_DOWN=down,
-        TOP_K=layer.shape.top_k,
-        N=columns,
-        K=weights.shape[2],
-        EXPERT_STRIDE=weights.stride(0),
-        CHANNEL_STRIDE=weights.stride(1),
-        BIAS_STRIDE=0 if bias is None else bias.stride(0),
-        MAX_RANK=shrunk.shape[2],
-        INTERLEAVED=activation.interleaved,
-        ROWS=order.tile_rows,
-        COLUMNS=tile.columns,
-        DEPTH=tile.depth,
-        UNITS=tile.units,
-        GROUP=tile.group,
-        TMA=tile.tma,
-        HEIGHTS=heights,
-        # FP8 tensor cores need 64 rows on the left, which a short tile has only in its weights.
-        SWAP=base.scales is not None and order.tile_rows < 64,
-        **chain_arguments(),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+    sizes = columns, weights.shape[2], shrunk.shape[2], order.tile_rows
+    strides = layer.table.stride(0), *weights.stride()[:2], 0 if bias is None else bias.stride(0)
+    _gemm_launch(tile, layer.shape, scaling, down, sizes, strides)(
+        cdiv(tile_count, tile.group) * tile.group * cdiv(columns, tile.columns),
+        *(*operands, *scales, bias, router_weights, shrunk, out),
+        *(order.pairs, order.slots, order.tiles, order.units, tile_count, layer.arena, layer.table),
     )
 
 

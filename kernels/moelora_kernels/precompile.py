@@ -10,6 +10,8 @@ from typing import Any
 import triton
 from triton.runtime.jit import JITFunction
 
+from moelora_kernels.launch import Launch
+
 _MAX_THREADS = 8  # Python's share of the work leaves nothing for more
 
 
@@ -30,7 +32,7 @@ def precompile(calls: Iterable[Callable[[], object]]) -> None:
     try:
         with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
             for call in calls:
-                with contextlib.suppress(Exception):
+                with contextlib.suppress(Exception), Launch.through_triton():
                     call()
     finally:
         JITFunction.run = launch

@@ -1,11 +1,14 @@
 """The shrink over sorted rows, for the fused path and the sorted form of the staged path."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 
-from moelora_kernels.chaining import await_previous, chain_arguments
-from moelora_kernels.layer import LoraLayer
+from moelora_kernels.chaining import await_previous
+from moelora_kernels.launch import Launch, cdiv
+from moelora_kernels.layer import LayerShape, LoraLayer
 from moelora_kernels.sort import (
     DOWN_UNITS,
     GATE_UP_UNITS,
@@ -24,7 +27,6 @@ from moelora_kernels.table import (
     load_rank,
     load_rows,
     load_scale,
-    table_arguments,
 )
 from moelora_kernels.tiles import ShrinkTile
 
@@ -94,6 +96,36 @@ def _shrink_rows(
             tl.store(shrunk + at, total * scale[None, :], row_slot[:, None] == slot[None, :])
 
 
+@functools.cache
+def _shrink_launch(
+    tile: ShrinkTile,
+    shape: LayerShape,
+    slot_stride: int,
+    inputs: int,
+    tile_rows: int,
+    max_rank: int,
+    down: bool,
+    is_sorted: bool,
+) -> Launch:
+    return Launch(
+        _shrink_rows,
+        SLOT_STRIDE=slot_stride,
+        ALIGN=shape.alignment,
+        IS_DOWN=down,
+        TARGETS=1 if down else shape.activation.inputs,
+        PAIRS_PER_INPUT=int(not is_sorted) if down else shape.top_k,
+        K=inputs,
+        MAX_RANK=max_rank,
+        PROGRAMS=tile.programs,
+        TILE_ROWS=tile_rows,
+        ROWS=min(tile.rows, tile_rows),
+        UNITS=tile.units,
+        DEPTH=tile.depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+
+
 def shrink_rows(
     layer: LoraLayer,
     order: SortedPairs,
@@ -110,28 +142,11 @@ def shrink_rows(
     """
     targets = 1 if down else layer.shape.activation.inputs
     max_rank = layer.max_down_rank if down else layer.max_gate_up_rank
-    max_rank = triton.cdiv(max_rank, UNIT_RANKS) * UNIT_RANKS
-    shrunk = x.new_empty((len(order.pairs), targets, max_rank))
-    _shrink_rows[(len(order.tiles) * tile.programs,)](
-        x,
-        shrunk,
-        order.pairs,
-        order.slots,
-        order.tiles,
-        order.units,
-        **table_arguments(layer),
-        IS_DOWN=down,
-        TARGETS=targets,
-        PAIRS_PER_INPUT=int(not is_sorted) if down else layer.shape.top_k,
-        K=x.shape[1],
-        MAX_RANK=max_rank,
-        PROGRAMS=tile.programs,
-        TILE_ROWS=order.tile_rows,
-        ROWS=min(tile.rows, order.tile_rows),
-        UNITS=tile.units,
-        DEPTH=tile.depth,
-        **chain_arguments(),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+    max_rank = cdiv(max_rank, UNIT_RANKS) * UNIT_RANKS
+    shrunk = x.new_empty((order.pairs.shape[0], targets, max_rank))
+    sizes = layer.table.stride(0), x.shape[1], order.tile_rows, max_rank
+    _shrink_launch(tile, layer.shape, *sizes, down, is_sorted)(
+        order.tiles.shape[0] * tile.programs,
+        *(x, shrunk, order.pairs, order.slots, order.tiles, order.units, layer.arena, layer.table),
     )
     return shrunk

@@ -5,13 +5,15 @@ in a tile. Adapter work is cut into *units* of 16 ranks of one slot. Each tile n
 units that its rows need, so work follows the real ranks of only the slots present.
 """
 
+import functools
 from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
 
-from moelora_kernels.chaining import await_previous, chain_arguments
+from moelora_kernels.chaining import await_previous
+from moelora_kernels.launch import Launch, cdiv, next_power_of_2
 from moelora_kernels.layer import LoraLayer, Routing
 from moelora_kernels.table import DOWN, GATE, UP, find_entry, load_rank
 
@@ -223,41 +225,41 @@ def _sort_pairs(
         _write_unit_range(record + DOWN_UNITS, live, down_start, down_units, is_past, begun)
 
 
-def sort_pairs(layer: LoraLayer, routing: Routing, tile_rows: int, scan: int) -> SortedPairs:
-    shape, new = layer.shape, routing.experts.new_empty
-    max_rank = max(layer.max_gate_up_rank, layer.max_down_rank)
-    max_units = triton.next_power_of_2(triton.cdiv(max_rank, UNIT_RANKS))
-    keys = max(32, triton.next_power_of_2(layer.slots + 1))  # a histogram needs a warp's width
-    tile_count = min(routing.pairs, routing.pairs // tile_rows + shape.experts)
+@functools.cache
+def _sort_launch(
+    top_k: int, slots: int, slot_stride: int, max_units: int, tile_rows: int, scan: int
+) -> Launch:
     warps = min(16, max(1, scan // (256 if scan <= 1024 else 512)))
-    order = SortedPairs(
-        pairs=new(routing.pairs),
-        slots=new(routing.pairs),
-        tiles=new((tile_count, TILE_WORDS.value)),
-        units=new(shape.experts * 2 * layer.slots * max_units),
-        tile_rows=tile_rows,
-    )
-    _sort_pairs[(shape.experts,)](
-        routing.experts,
-        routing.slots,
-        layer.table,
-        new(routing.pairs),
-        order.pairs,
-        order.slots,
-        order.tiles,
-        order.units,
-        routing.tokens,
-        tile_count,
-        SLOT_STRIDE=layer.table.stride(0),
-        SLOTS=layer.slots,
-        KEYS=keys,
-        TOP_K=shape.top_k,
+    return Launch(
+        _sort_pairs,
+        SLOT_STRIDE=slot_stride,
+        SLOTS=slots,
+        KEYS=max(32, next_power_of_2(slots + 1)),  # a histogram needs a warp's width
+        TOP_K=top_k,
         MAX_UNITS=max_units,
         TILE_ROWS=tile_rows,
         SCAN=scan,
         BLOCK=64 * warps,
         TILES=warps,
-        **chain_arguments(),
         num_warps=warps,
+    )
+
+
+def sort_pairs(layer: LoraLayer, routing: Routing, tile_rows: int, scan: int) -> SortedPairs:
+    shape, pairs, new = layer.shape, routing.pairs, routing.experts.new_empty
+    max_rank = max(layer.max_gate_up_rank, layer.max_down_rank)
+    max_units = next_power_of_2(cdiv(max_rank, UNIT_RANKS))
+    tile_count = min(pairs, pairs // tile_rows + shape.experts)
+    order = SortedPairs(
+        pairs=new(pairs),
+        slots=new(pairs),
+        tiles=new((tile_count, TILE_WORDS.value)),
+        units=new(shape.experts * 2 * layer.slots * max_units),
+        tile_rows=tile_rows,
+    )
+    _sort_launch(shape.top_k, layer.slots, layer.table.stride(0), max_units, tile_rows, scan)(
+        shape.experts,
+        *(routing.experts, routing.slots, layer.table, new(pairs)),
+        *(order.pairs, order.slots, order.tiles, order.units, routing.tokens, tile_count),
     )
     return order

@@ -7,16 +7,12 @@ of a float32 scale. With B transposed, every row is aligned at any rank, with no
 
 import struct
 from enum import IntEnum
-from typing import TYPE_CHECKING
 
 import torch
 import triton
 import triton.language as tl
 
 from moelora_kernels.layer import LoraLayer
-
-if TYPE_CHECKING:
-    from moelora_kernels.dense_layer import DenseLora
 
 
 class Target(IntEnum):
@@ -39,8 +35,7 @@ def scale_bits(scale: float) -> int:
     return struct.unpack("i", struct.pack("f", scale))[0]
 
 
-def table_arguments(layer: "LoraLayer | DenseLora") -> dict[str, object]:
-    """The arguments of every kernel that reads factors."""
+def table_arguments(layer: LoraLayer) -> dict[str, object]:
     return {
         "arena": layer.arena,
         "table": layer.table,

@@ -1,11 +1,16 @@
 """The sum over each token's pairs."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 
-from moelora_kernels.chaining import await_previous, chain_arguments
+from moelora_kernels.chaining import await_previous
+from moelora_kernels.launch import Launch, cdiv
 from moelora_kernels.layer import Routing
+
+_MOST_COLUMNS = 1024
 
 
 @triton.jit
@@ -31,16 +36,14 @@ def _sum_rows(
     tl.store(out + token * HIDDEN + n, total, n < HIDDEN)
 
 
+@functools.cache
+def _sum_launch(top_k: int, hidden: int) -> Launch:
+    columns = min(_MOST_COLUMNS, triton.next_power_of_2(hidden))
+    return Launch(_sum_rows, TOP_K=top_k, HIDDEN=hidden, COLUMNS=columns)
+
+
 def sum_rows(routing: Routing, rows: torch.Tensor, out: torch.Tensor) -> None:
     """out[t] = the sum of rows[p] over the routed pairs of t."""
     tokens, hidden = out.shape
-    columns = min(1024, triton.next_power_of_2(hidden))
-    _sum_rows[(tokens * triton.cdiv(hidden, columns),)](
-        rows,
-        routing.experts,
-        out,
-        routing.experts.shape[1],
-        hidden,
-        columns,
-        **chain_arguments(),
-    )
+    launch = _sum_launch(routing.experts.shape[1], hidden)
+    launch(tokens * cdiv(hidden, _MOST_COLUMNS), rows, routing.experts, out)
