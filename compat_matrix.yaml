@@ -5,10 +5,23 @@ hosts:
   vllm:
     # Oldest first. Under `tested`, a device is named only if an engine has served adapters on it.
     ranges:
-      - versions: ">=0.35.0,<0.36"
-        patch_module: moelora_patches.vllm.v0_35
+      - versions: ">=0.15.0,<0.20"
+        patch_module: moelora_patches.vllm.v0_15
+        features: [expert LoRA, linear LoRA]
+        tested:
+          "0.15.1": {}
+          "0.19.1": {}
+      - versions: ">=0.20.0,<0.24"
+        patch_module: moelora_patches.vllm.v0_20
+        features: [expert LoRA, linear LoRA]
+        tested:
+          "0.22.1": {}
+      - versions: ">=0.24.0,<0.36"
+        patch_module: moelora_patches.vllm.v0_24
         features: [expert LoRA, linear LoRA, quantised bases, pooling models, towers]
         tested:
+          "0.26.0": {}
+          "0.33.0": {}
           "0.35.0":
             cpu: torch 2.14, Triton 3.8
             gpu: H100, torch 2.11, Triton 3.6

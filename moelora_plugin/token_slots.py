@@ -17,7 +17,11 @@ class TokenSlots:
         slots, tokens, bounds = self._buffer.split(self._sizes)
         self.slots = slots[:max_tokens].fill_(-1)
         self.groups = TokenGroups(tokens, bounds)
-        self.any_adapter = False
+        self.adapters: set[int] = set()  # the ids in the batch
+
+    @property
+    def any_adapter(self) -> bool:
+        return bool(self.adapters)
 
     def update(self, token_adapters: Sequence[int], slot_adapters: Sequence[int | None]) -> None:
         """Take each token's adapter id (0 for base) and the id in each slot. Does not sync."""
@@ -29,9 +33,10 @@ class TokenSlots:
         slots, tokens, bounds = np.split(staging.numpy(), np.cumsum(self._sizes[:-1]))
         slots.fill(-1)
         bounds.fill(0)
+        present = set()
         for slot, adapter in enumerate(slot_adapters):
-            if adapter is not None:
-                own = np.flatnonzero(adapters == adapter)
+            if adapter is not None and len(own := np.flatnonzero(adapters == adapter)):
+                present.add(adapter)
                 slots[own] = slot
                 if len(tokens):
                     tokens[bounds[slot] : bounds[slot] + len(own)] = own
@@ -39,4 +44,4 @@ class TokenSlots:
         if (lost := adapters[(adapters > 0) & (slots[: len(adapters)] < 0)]).size:
             raise RuntimeError(f"Adapter {lost[0]} is in the batch, but has no GPU slot.")
         self._buffer.copy_(staging, non_blocking=True)
-        self.any_adapter = bool(adapters.any())
+        self.adapters = present

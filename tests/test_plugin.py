@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from moelora_patches.vllm import v0_35
+from moelora_patches.vllm import release, v0_24
 from moelora_plugin import compat, settings
 from moelora_plugin.entry import register_vllm
 from moelora_plugin.errors import SetupError
@@ -42,7 +42,7 @@ def host(monkeypatch):
     import vllm.lora.utils
 
     def reset():
-        v0_35.undo()
+        v0_24.undo()
         plugin_manager.cache_clear()
 
     monkeypatch.setenv("MOELORA", "1")
@@ -71,7 +71,7 @@ def install(tmp_path, monkeypatch):
 
 def host_symbols():
     """What each seam's owner itself holds, so that an inherited method left behind shows."""
-    places = [seam.locate() for seam in v0_35.SEAMS]
+    places = [seam.locate() for seam in release.present(v0_24.SEAMS)]
     return {(owner, name): vars(owner).get(name) for owner, name in places}
 
 
@@ -102,13 +102,13 @@ def test_registering_twice_patches_once_and_undo_restores_the_host(host):
     assert patched != stock
     register_vllm()
     assert host_symbols() == patched
-    v0_35.undo()
+    v0_24.undo()
     assert host_symbols() == stock
 
 
 @pytest.mark.parametrize("version", ["0.35.0", "0.35.2+cu129", "0.35.0rc1", "0.35.1.dev7+g1a2b"])
 def test_builds_of_a_supported_release_get_its_patches(version):
-    assert compat.patch_module_for("vllm", version) == v0_35.__name__
+    assert compat.patch_module_for("vllm", version) == v0_24.__name__
 
 
 @pytest.mark.parametrize("version", ["0.6.0", "9.0.0", "dev"])
@@ -172,7 +172,7 @@ def test_the_compile_cache_key_follows_the_layers_in_use(host, install):
     ours = host.envs.compile_factors()
     assert ours != stock
 
-    v0_35.undo()
+    v0_24.undo()
     plugin_manager.cache_clear()
     install("third_party", source=THIRD_PARTY)
     register_vllm()

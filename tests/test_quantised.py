@@ -79,10 +79,8 @@ class Quantised:
         experts = self.layer.experts
         support.check_experts(experts, weight_on_input)
         assert backends.weight_kind(experts) == shape.weights
-        assert backends.padded_sizes(experts, held.gate_up, held.down) == (
-            shape.hidden,
-            shape.width,
-        )
+        sizes = backends.padded_sizes(experts, held.gate_up, held.down, shape.activation.gated)
+        assert sizes == (shape.hidden, shape.width)
         plans = PlanTable(shape, case.layer.max_down_rank, MAX_TOKENS, device)
         kernels = TRITON if on_gpu else TORCH  # the twins save the interpreter's time
         experts.set_lora_context(ExpertContext(case.layer, self.slots, plans, kernels))
@@ -242,7 +240,8 @@ def test_other_number_formats_and_marlin_with_the_weight_on_the_input_are_refuse
     marlin = backends.MarlinExperts(moe_config, configs.int4_w4a16_moe_quant_config(scale, scale))
     with pytest.raises(SetupError, match="MarlinExperts with the router weight on the input"):
         support.check_experts(marlin, True)
-    runner = SimpleNamespace(routed_experts=SimpleNamespace(quant_method=OwnKernel()))
+    routed = SimpleNamespace(quant_method=OwnKernel())
+    runner = SimpleNamespace(routed_experts=routed, moe_config=moe_config)
     with pytest.raises(SetupError, match="OwnKernel runs without a modular kernel"):
         support.check_supported(runner)
 

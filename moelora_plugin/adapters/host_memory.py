@@ -7,11 +7,23 @@ thread, and never returns memory to the system.
 import contextlib
 import mmap
 import weakref
+from pathlib import Path
 
+import psutil
 import torch
 
 # Pinning and copying go piece by piece, since each call holds up the steps that run beside it.
 _PIECE_BYTES = 32 * 2**20
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def limit() -> int:
+    """The bytes of the machine, or of the container if it has fewer."""
+    limits = [psutil.virtual_memory().total]
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
 
 
 def reserve(elements: int, dtype: torch.dtype) -> torch.Tensor:

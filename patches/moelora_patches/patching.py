@@ -3,9 +3,10 @@
 import importlib
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from moelora_plugin.compat import is_since
 from moelora_plugin.errors import SetupError
 
 HostMethod = Callable[..., Any]
@@ -18,6 +19,13 @@ class Seam:
 
     path: str
     parameters: tuple[str, ...] = ()
+    _: KW_ONLY
+    since: str = "0"  # the first release in which we rely on it
+    before: str | None = None
+
+    def is_in(self, version: str) -> bool:
+        is_over = self.before is not None and is_since(version, self.before)
+        return is_since(version, self.since) and not is_over
 
     def locate(self) -> tuple[Any, str]:
         module, _, dotted = self.path.partition(":")

@@ -9,10 +9,11 @@ from launching import TIMEOUT_SECONDS, end, engine_options, launch, tail
 START = """
 import importlib, json, sys
 from vllm import LLM
+from moelora_patches.vllm.release import present
 from moelora_plugin import compat
 
 module = compat.patch_module_for("vllm", compat.installed_version("vllm"))
-seams = importlib.import_module(module).SEAMS
+seams = present(importlib.import_module(module).SEAMS)
 
 def symbols():
     return {seam.path: vars(owner).get(name) for seam in seams for owner, name in [seam.locate()]}

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import worker_probes
 from merging import Merged
 from offline import EngineError
 from parity import TOLERANCE, assert_matches_peft
@@ -83,19 +84,36 @@ class TestQwen3:
             engine.add(tmp_path.name, saved.write(tmp_path))
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "glm4_moe"])
-def test_the_head_and_the_embedding(toys, start, family):
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [
+        ("qwen3_moe", "interpret"),
+        ("gpt_oss", "torch"),
+        ("glm4_moe", "torch"),
+        pytest.param("qwen3_moe", "gpu", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_head_and_the_embedding(toys, start, family, mode):
     toy = toys(family)
     head = Merged(toy, "tinker").silence_experts().add("model.unembed_tokens", "lm_head")
     embedding = Merged(toy, "tinker").silence_experts().add("model.embed_tokens")
-    cases = [head.case("head"), embedding.case("embedding")]
-    with start(toy, "torch", enable_lora_embedding_modules=True) as engine:
+    cases, others = [head.case("head"), embedding.case("embedding")], [toy.case("fused")]
+
+    def check(cases):
         # With LoRA on the head, vLLM gives no logprobs for the prompt.
         answers = engine.generate(cases, prompt_logprobs=None)
-    for case, (tokens, logprobs) in zip(cases, answers, strict=True):
-        assert tokens == case.continuation
-        assert case.reference.distance(logprobs) < TOLERANCE
-        assert case.base_reference.distance(logprobs) > 10 * TOLERANCE
+        for case, (tokens, logprobs) in zip(cases, answers, strict=True):
+            assert tokens == case.continuation
+            assert case.reference.distance(logprobs) < TOLERANCE
+            assert case.base_reference.distance(logprobs) > 10 * TOLERANCE
+
+    with start(toy, mode, enable_lora_embedding_modules=True) as engine:
+        check(cases)
+        engine.call("on_workers", worker_probes.host_metadata_updates)
+        check(others * 2)
+        if mode != "torch":  # the host's layers are told once that they have nothing to do
+            assert engine.call("on_workers", worker_probes.host_metadata_updates) == [1]
+        check(others + cases)
 
 
 def test_gpt_oss(toys, start):

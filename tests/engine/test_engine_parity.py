@@ -99,6 +99,9 @@ def test_a_model_with_no_experts(toys, start, mode):
         assert [arena] == engine.call("on_workers", worker_probes.stock_linear_bytes)
         engine.call("on_workers", worker_probes.host_metadata_updates)
         cases = [toy.case("linear_only", LONG_PROMPT), toy.case(None), toy.case("linear_sparse")]
+        assert_matches_peft(engine, [toy.case("linear_sparse", LONG_PROMPT)])
+        (adapted,) = engine.call("on_workers", worker_probes.adapted_linear_layers)
+        assert adapted == {"qkv_proj", "gate_up_proj", "down_proj"}
         assert_matches_peft(engine, cases)
         assert_matches_peft(engine, [toy.case(None)])
         assert engine.call("on_workers", worker_probes.host_metadata_updates) == [0]

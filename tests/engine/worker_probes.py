@@ -48,6 +48,12 @@ def host_metadata_updates(worker):
     return punica.update_metadata.call_count
 
 
+def adapted_linear_layers(worker):
+    """The last names of those that ran their kernels for the latest batch with an adapter."""
+    contexts = worker.model_runner.lora_manager._adapter_manager._dense_contexts
+    return {name.rpartition(".")[2] for name, context in contexts.items() if context.is_adapted}
+
+
 def stock_linear_bytes(worker):
     """What the host's own classes reserve for the linear layers that ours have taken."""
     manager, held = worker.model_runner.lora_manager._adapter_manager, []

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from moelora_patches.patching import Seam
+from moelora_patches.vllm.release import present
 from moelora_plugin import compat
 from moelora_plugin.tools.compat import suite, wheel_seams
 from moelora_plugin.tools.compat.releases import Release
@@ -137,7 +138,7 @@ def test_seams_are_read_through_exports_and_inheritance(tmp_path):
 
 def test_the_installed_host_has_every_seam_in_its_source():
     module = compat.patch_module_for("vllm", compat.installed_version("vllm"))
-    seams = import_module(module).SEAMS
+    seams = present(import_module(module).SEAMS)
     absent = Seam("vllm.lora.layers:FusedMoEWithLoRA.set_mapping", ("absent",))
     faults = wheel_seams.faults(distribution("vllm").locate_file(""), "vllm", [*seams, absent])
     assert faults == [f"{absent.path} has no parameter absent"]

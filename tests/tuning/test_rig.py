@@ -23,7 +23,7 @@ BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size":
 
 @pytest.fixture
 def rig_for(device):
-    from moelora_patches.vllm import v0_35
+    from moelora_patches.vllm import v0_24
 
     def make(**changes):
         shape = small_shape(device, **{"experts": 3, "hidden": 64, "width": 32, **changes})
@@ -31,7 +31,7 @@ def rig_for(device):
         return make_rig(query, device), query
 
     yield make
-    v0_35.undo()
+    v0_24.undo()
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from moelora_plugin.tools.compat.releases import Release, uv
 
 # vLLM with torch and its CUDA libraries takes 9 GiB.
 _GIBIBYTES = 12
+# The tests' reference needs fused experts, and releases that ask for 4 fail on a later 5.
+_TRANSFORMERS_5 = "transformers>=5.6,<5.21"
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Environment:
         self.release.install(
             "--python", self.python, "--compile-bytecode", "--editable", f"{self.checkout}[test]"
         )
+        if any(self.folder.glob("lib/*/site-packages/transformers-4.*.dist-info")):
+            uv("pip", "install", "--python", self.python, "--compile-bytecode", _TRANSFORMERS_5)
         self._stamp.write_text(self._recipe())
 
 

@@ -33,7 +33,8 @@ def check_seams(releases: Sequence[Release]) -> list[Result]:
     from moelora_plugin.tools.compat import wheel_seams
 
     def check(release: Release, patch_module: str) -> Verdict:
-        seams = importlib.import_module(patch_module).SEAMS
+        declared = importlib.import_module(patch_module).SEAMS
+        seams = [seam for seam in declared if seam.is_in(release.version)]
         with tempfile.TemporaryDirectory(prefix="moelora-compat-") as folder:
             release.unpack(Path(folder))
             faults = wheel_seams.faults(Path(folder), "vllm", seams)

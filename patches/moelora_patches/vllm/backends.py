@@ -3,20 +3,26 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
-from vllm.model_executor.layers.fused_moe.experts.triton_moe import (
-    TritonExperts,
-    TritonWNA16Experts,
-)
+from vllm.model_executor.layers.fused_moe import TritonExperts
 from vllm.model_executor.layers.quantization.utils.marlin_utils import (
     marlin_moe_intermediate_size,
 )
 
 from moelora_kernels.layer import BaseWeights, Fp8Scales, WeightKind
 from moelora_patches.patching import HostMethod
+from moelora_patches.vllm.release import since
 
 # Exactly these: a subclass may run its stages in another order, or on other rows.
-SERVED = (TritonExperts, TritonWNA16Experts, MarlinExperts)
+SERVED: tuple[type, ...] = (TritonExperts,)
+if since("0.24"):
+    from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonWNA16Experts
+
+    SERVED += (TritonWNA16Experts, MarlinExperts)
+
+
+def is_marlin(experts: Any) -> bool:
+    return since("0.24") and type(experts) is MarlinExperts
 
 
 def decorate_prefers_trtllm(host_prefers: HostMethod) -> HostMethod:
@@ -34,15 +40,16 @@ def weight_kind(experts: Any) -> WeightKind | None:
     return "plain" if config.quant_dtype is None and config.w1_scale is None else None
 
 
-def padded_sizes(experts: Any, gate_up: torch.Tensor, down: torch.Tensor) -> tuple[int, int]:
+def padded_sizes(
+    experts: Any, gate_up: torch.Tensor, down: torch.Tensor, is_gated: bool
+) -> tuple[int, int]:
     """The hidden size and the width that the GEMMs run at.
 
     Some weights are padded after loading, which the layer's config does not record.
     """
-    config = experts.moe_config
-    if type(experts) is MarlinExperts:
-        return config.hidden_dim, marlin_moe_intermediate_size(gate_up, down)
-    return down.shape[1], gate_up.shape[1] // (2 if config.activation.is_gated else 1)
+    if is_marlin(experts):
+        return experts.moe_config.hidden_dim, marlin_moe_intermediate_size(gate_up, down)
+    return down.shape[1], gate_up.shape[1] // (2 if is_gated else 1)
 
 
 def readable_weights(experts: Any, gate_up: torch.Tensor, down: torch.Tensor) -> BaseWeights:

@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from vllm.lora import lora_weights
 from vllm.lora.layers import LogitsProcessorWithLoRA, VocabParallelEmbeddingWithLoRA
-from vllm.lora.lora_weights import LoRAFullModuleWeights, LoRALayerWeights
+from vllm.lora.lora_weights import LoRALayerWeights
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from moelora_patches.vllm.dense_slicing import output_slices
+from moelora_patches.vllm.release import installed, since
 from moelora_plugin.adapters.base_model import DenseLayer
 from moelora_plugin.adapters.canonical import DenseFactors
 from moelora_plugin.adapters.dense_shard import adapted_twice
@@ -66,12 +68,18 @@ def host_weights(
     return weights
 
 
-def host_heads(heads: Mapping[str, torch.Tensor]) -> dict[str, LoRAFullModuleWeights]:
+def host_heads(heads: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     names = sorted({key.partition(".")[0] for key in heads})
+    if not since("0.33"):
+        raise AdapterError(
+            f"The adapter has the classifier head {names!r}, which vLLM {installed()} cannot swap. "
+            "Install 0.33 or later."
+        )
     if len(names) > 1 or any(f"{name}.weight" not in heads for name in names):
         raise AdapterError(
             f"The adapter has {sorted(heads)!r}, where one classifier head with its weight is "
             "expected. Save the adapter again with PEFT."
         )
     own = {key: converted(key, tensor, torch.float32) for key, tensor in heads.items()}
-    return {n: LoRAFullModuleWeights(n, own[f"{n}.weight"], own.get(f"{n}.bias")) for n in names}
+    whole = lora_weights.LoRAFullModuleWeights
+    return {n: whole(n, own[f"{n}.weight"], own.get(f"{n}.bias")) for n in names}

@@ -8,12 +8,14 @@ from typing import Any, ClassVar
 
 import torch
 from torch import nn
-from vllm import envs
 from vllm.lora import layers as stock
 from vllm.lora import utils as host_registry
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
+from vllm.model_executor.layers.linear import ColumnParallelLinear
 
 from moelora_patches.vllm.dense_ops import DenseContext
+from moelora_patches.vllm.release import since
+from moelora_patches.vllm.support import is_batch_invariant
 
 _NO_SLOT_WEIGHTS = "moelora's pool holds this layer's adapters. Load them through the LoRA manager."
 
@@ -36,7 +38,7 @@ class PooledLinear(BaseLinearLayerWithLoRA):
     ) -> bool:
         """Where the host would pick one of `replaces`, and so not a wrapper for one model."""
         # Our kernels' order of sums changes with the batch size.
-        if envs.VLLM_BATCH_INVARIANT or hasattr(source_layer, "_moelora_keeps_stock"):
+        if is_batch_invariant() or hasattr(source_layer, "_moelora_keeps_stock"):
             return False
         for other in host_registry._all_lora_classes:
             if not issubclass(other, PooledLinear) and other.can_replace_layer(
@@ -58,16 +60,29 @@ class PooledLinear(BaseLinearLayerWithLoRA):
 
     def bind(self, context: DenseContext) -> None:
         self._context, self._handle = context, context.handle
+        self._host_applies = self._host_apply_skips_lora()
+
+    def _host_apply_skips_lora(self) -> bool:
+        """Whether the host's `apply` leaves all its LoRA to `_apply_lora_to_output`."""
+        if since("0.25") or not isinstance(self, stock.MergedColumnParallelLinearWithLoRA):
+            return since("0.20")
+        has_own_forward = type(self.base_layer).forward is not ColumnParallelLinear.forward
+        return since("0.20") and has_own_forward and self.tp_size == 1
+
+    def _base_output(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if self._host_applies:
+            return super().apply(x, bias)
+        return self.base_layer.quant_method.apply(self.base_layer, x, bias)
 
     def apply(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         if torch.compiler.is_compiling():
             (tip,) = torch.ops.moelora.shrink(self._handle, x)
             # Inductor can miscompile a write to a window of columns, as padded GEMMs return.
-            out = super().apply(x, bias).contiguous()
+            out = self._base_output(x, bias).contiguous()
             torch.ops.moelora.expand(self._handle, tip, x, out)
         else:  # spares the dispatcher's time
             shrunk = self._context.shrink(x)
-            out = super().apply(x, bias)
+            out = self._base_output(x, bias)
             self._context.expand(shrunk, x, out)
         return out
 
@@ -112,7 +127,9 @@ class RowParallelLinearWithLoRA(PooledLinear, stock.RowParallelLinearWithLoRA):
 
 
 class ReplicatedLinearWithLoRA(PooledLinear, stock.ReplicatedLinearWithLoRA):
-    replaces = (stock.ReplicatedLinearWithLoRA,)
+    replaces: ClassVar[tuple[type, ...]] = (stock.ReplicatedLinearWithLoRA,)
+    if hasattr(stock, "GateLinearWithLoRA"):  # 0.19 has a class of its own for routers
+        replaces += (stock.GateLinearWithLoRA,)
 
 
 CLASSES = (

@@ -43,12 +43,16 @@ class DenseContext:
         one_token = torch.empty(1, device="meta")
         self._shrunk_rows = {p.splits: dense_path.new_shrunk(layer, p, one_token) for p in plans}
         self.needs_compiling = layer.arena.is_cuda
+        self.is_adapted = True  # by any adapter in the batch
         self.handle = torch.zeros(1, device=layer.arena.device)
         _by_handle[self.handle.data_ptr()] = self
 
     def _tokens(self, x: torch.Tensor) -> int:
-        """0 for a batch with no adapter."""
-        return x.numel() // x.shape[-1] if self._token_slots.any_adapter else 0
+        """0 for a batch with nothing to add. A CUDA graph must also serve later adapters."""
+        has_work = self._token_slots.any_adapter and (
+            self.is_adapted or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+        )
+        return x.numel() // x.shape[-1] if has_work else 0
 
     def shrink(self, x: torch.Tensor, into: torch.Tensor | None = None) -> torch.Tensor | None:
         if not (tokens := self._tokens(x)):

@@ -9,23 +9,26 @@ from vllm.v1.engine.core import EngineCoreProc
 
 from moelora_patches.patching import HostMethod
 from moelora_patches.vllm.gate import Gate
+from moelora_patches.vllm.release import since
 from moelora_plugin.errors import SetupError
 
 _CALLS = ("statistics", "deliver", "load_delivered")
 _POLL_SECONDS = 0.001
 
 
-def _existing_gate(scheduler: Any) -> Gate | None:
+def existing_gate(scheduler: Any) -> Gate | None:
     return getattr(scheduler, "_moelora_gate", None)
 
 
 def _gate_of(core: Any) -> Gate | None:
     """Made on first use: the plugin may load only once the engine's constructor has started."""
-    if core.vllm_config.lora_config is None:
+    # Older hosts call their workers before they have a scheduler.
+    if core.vllm_config.lora_config is None or not hasattr(core, "scheduler"):
         return None
-    if _existing_gate(core.scheduler) is None:
+    if existing_gate(core.scheduler) is None:
         # In the caller's process nothing runs between calls, and batches must be repeatable.
-        waits = not isinstance(core, EngineCoreProc)
+        # Before 0.17, the engine's loop cannot await an answer beside its steps.
+        waits = not (isinstance(core, EngineCoreProc) and since("0.17"))
         core.scheduler._moelora_gate = Gate(core.model_executor, core.scheduler, waits)
     return core.scheduler._moelora_gate
 
@@ -91,7 +94,7 @@ def decorate_post_step(host_post_step: HostMethod) -> HostMethod:
     @functools.wraps(host_post_step)
     def post_step(core: Any, model_executed: bool) -> None:
         host_post_step(core, model_executed)
-        if (gate := _existing_gate(core.scheduler)) and gate.workers.are_busy:
+        if (gate := existing_gate(core.scheduler)) and gate.workers.are_busy:
             gate.workers.exchange()
             if gate.workers.are_busy and not (model_executed or core.scheduler.has_requests()):
                 time.sleep(_POLL_SECONDS)
@@ -106,8 +109,9 @@ def decorate_has_work(host_has_work: HostMethod) -> HostMethod:
     def has_work(core: Any) -> bool:
         if host_has_work(core):
             return True
-        gate = _existing_gate(core.scheduler)
-        return gate is not None and gate.workers.are_busy and core.is_running()
+        gate = existing_gate(core.scheduler)
+        is_loading = gate is not None and gate.workers.are_busy
+        return is_loading and (not since("0.18") or core.is_running())
 
     return has_work
 
@@ -115,9 +119,9 @@ def decorate_has_work(host_has_work: HostMethod) -> HostMethod:
 def decorate_is_ready(host_is_ready: HostMethod) -> HostMethod:
     @functools.wraps(host_is_ready)
     def is_ready(scheduler: Any, request: Any) -> bool:
-        gate = request.lora_request and _existing_gate(scheduler)
+        gate = request.lora_request and existing_gate(scheduler)
         if host_is_ready(scheduler, request):
-            return not gate or gate.admits(request)
+            return not gate or gate.admits(request, scheduler.current_step)
         if gate:
             gate.pass_over(request)
         return False
@@ -128,7 +132,7 @@ def decorate_is_ready(host_is_ready: HostMethod) -> HostMethod:
 def decorate_free_request(host_free: HostMethod) -> HostMethod:
     @functools.wraps(host_free)
     def free_request(scheduler: Any, request: Any, *arguments: Any, **options: Any) -> Any:
-        if request.lora_request and (gate := _existing_gate(scheduler)):
+        if request.lora_request and (gate := existing_gate(scheduler)):
             gate.leave(request)
         return host_free(scheduler, request, *arguments, **options)
 

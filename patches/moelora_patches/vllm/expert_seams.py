@@ -1,48 +1,44 @@
-"""Where moelora attaches to the experts backends of vLLM 0.35. Importing this changes nothing."""
+"""The stages of an experts backend that moelora decorates. Importing this changes nothing."""
+
+from collections.abc import Iterable
 
 from moelora_patches.patching import Patches, Seam
+from moelora_patches.vllm.release import present
 
-_BACKENDS = "vllm.model_executor.layers.fused_moe.experts"
-_TRITON = f"{_BACKENDS}.triton_moe:TritonExperts"
-_TRITON_WNA16 = f"{_BACKENDS}.triton_moe:TritonWNA16Experts"  # inherits the stages of _TRITON
-_MARLIN = f"{_BACKENDS}.marlin_moe:MarlinExperts"
-_MIXIN = f"{_BACKENDS}.lora_experts_mixin:LoRAExpertsMixin"
-
+MOE = "vllm.model_executor.layers.fused_moe"
 _CALL = (
     *("output", "hidden_states", "w1", "w2", "topk_weights", "topk_ids", "expert_map"),
     *("a1q_scale", "workspace13", "workspace2"),
 )
-_APPLY = [Seam(f"{one}.apply", _CALL) for one in (_TRITON, _TRITON_WNA16, _MARLIN)]
-_ACTIVATION = [
-    Seam(f"{one}.activation", ("activation", "output", "input")) for one in (_TRITON, _MARLIN)
-]
-_MOE_SUM = [Seam(f"{one}.moe_sum", ("input", "output")) for one in (_TRITON, _MARLIN)]
-_STOCK_LORA = [Seam(f"{_MIXIN}.apply_{gemm}_lora", ("lora_context",)) for gemm in ("w13", "w2")]
-_PREFERS_TRTLLM = Seam(
-    "vllm.model_executor.layers.fused_moe.oracle.unquantized:_trtllm_bf16_lora_supported",
-    ("moe_config",),
-)
-
-SEAMS = (
-    _PREFERS_TRTLLM,
-    *_APPLY,
-    *_ACTIVATION,
-    *_MOE_SUM,
-    *_STOCK_LORA,
-    Seam(f"{_MIXIN}.set_lora_context"),
-    Seam(f"{_MIXIN}._lora_context"),
-)
 
 
-def patch(patches: Patches) -> None:
-    from moelora_patches.vllm import backends, stages
+def entry(backend: str, **releases: str) -> Seam:
+    return Seam(f"{backend}.apply", _CALL, **releases)
 
-    patches.replace(_PREFERS_TRTLLM, backends.decorate_prefers_trtllm)
-    for seams, decorate in (
-        (_APPLY, stages.decorate_apply),
-        (_ACTIVATION, stages.decorate_activation),
-        (_MOE_SUM, stages.decorate_moe_sum),
-        (_STOCK_LORA, stages.decorate_stock_lora),
-    ):
-        for seam in seams:
-            patches.replace(seam, decorate)
+
+def stages(backend: str, **releases: str) -> list[Seam]:
+    return [
+        entry(backend, **releases),
+        Seam(f"{backend}.activation", ("activation", "output", "input"), **releases),
+        Seam(f"{backend}.moe_sum", ("input", "output"), **releases),
+    ]
+
+
+def stock_lora(mixin: str, **releases: str) -> list[Seam]:
+    """The host's own two LoRA calls."""
+    calls = (f"{mixin}.apply_{gemm}_lora" for gemm in ("w13", "w2"))
+    return [Seam(call, ("lora_context",), **releases) for call in calls]
+
+
+def decorate(patches: Patches, seams: Iterable[Seam]) -> None:
+    from moelora_patches.vllm import stages
+
+    by_method = {
+        "apply": stages.decorate_apply,
+        "activation": stages.decorate_activation,
+        "moe_sum": stages.decorate_moe_sum,
+        "apply_w13_lora": stages.decorate_stock_lora,
+        "apply_w2_lora": stages.decorate_stock_lora,
+    }
+    for seam in present(seams):
+        patches.replace(seam, by_method[seam.path.rpartition(".")[2]])

@@ -9,7 +9,8 @@ from typing import Any
 
 from vllm.lora.request import LoRARequest
 
-from moelora_patches.vllm.frontend import refusal_in
+from moelora_patches.vllm.frontend import ask_every_engine, refusal_in
+from moelora_patches.vllm.release import since
 from moelora_plugin.errors import AdapterError, SetupError
 from moelora_plugin.residency.parcel import NO_FILE, Parcel
 
@@ -61,7 +62,7 @@ def _with_our_errors() -> Iterator[None]:
 def _caller(client: Any) -> Callable[..., Any]:
     if hasattr(client, "call_utility"):
         return partial(client.call_utility, "moelora_call")
-    if hasattr(client, "call_utility_all_async"):
+    if hasattr(client, "call_utility_async"):
         raise SetupError("This engine is asynchronous. Await load_adapter_async instead.")
     return client.engine_core.moelora_call
 
@@ -79,15 +80,16 @@ def load(engine: Any, name: str, lora_int_id: int, parcel: Parcel) -> LoRAReques
                 call(*transfer.cancellation())
             raise
         call(*transfer.loading())
-    engine._lora_adapters[lora_int_id] = name, transfer.request.lora_path
+    if since("0.35"):
+        engine._lora_adapters[lora_int_id] = name, transfer.request.lora_path
     return transfer.request
 
 
 async def load_async(engine: Any, name: str, lora_int_id: int, parcel: Parcel) -> LoRARequest:
     transfer = _Transfer(getattr(engine, "llm_engine", engine), name, lora_int_id, parcel)
-    if not hasattr(getattr(engine, "engine_core", None), "call_utility_all_async"):
+    if not hasattr(getattr(engine, "engine_core", None), "call_utility_async"):
         raise SetupError("This engine is not asynchronous. Call load_adapter instead.")
-    call = partial(engine.engine_core.call_utility_all_async, "moelora_call")
+    call = partial(ask_every_engine, engine.engine_core)
     with _with_our_errors():
         try:
             for delivery in transfer.deliveries():

@@ -8,12 +8,13 @@ import weakref
 from concurrent.futures import Future
 from typing import Any
 
+from vllm import outputs
 from vllm.lora.request import LoRARequest
-from vllm.outputs import RequestError
 from vllm.v1.request import RequestStatus
 
 from moelora_patches.vllm.frontend import refusal_message
 from moelora_patches.vllm.manager import logger
+from moelora_patches.vllm.release import since
 from moelora_patches.vllm.requests import VersionRequest, source_of
 from moelora_patches.vllm.workers import Workers
 from moelora_plugin.errors import AdapterError
@@ -33,6 +34,7 @@ class Gate:
         self._ledger, self._scheduler = self.workers.ledger, weakref.proxy(scheduler)
         self._tickets: dict[str, Ticket] = {}  # by request id
         self._logged: Failure | None = None
+        self.failed: dict[Any, str] = {}  # requests and why, where the host cannot end them
 
     def _load(self, key: int, source: Source, replace: bool, keep: bool = False) -> Any:
         """True, or else a future of it, which the engine's loop awaits beside its steps."""
@@ -86,12 +88,12 @@ class Gate:
             adapter.lora_int_id, source_of(adapter), adapter.load_inplace
         )
 
-    def admits(self, request: Any) -> bool:
+    def admits(self, request: Any, step: int) -> bool:
         """Asked of each waiting request as the scheduler reaches it."""
         if request.request_id not in self._tickets:  # it was handed straight to the scheduler
             self.enter(request)
         ticket, workers = self._tickets[request.request_id], self.workers
-        while not self._ledger.admit(ticket, self._scheduler.current_step):
+        while not self._ledger.admit(ticket, step):
             if ticket.failure:
                 self._fail(request, ticket.source.name, ticket.failure)
                 return False
@@ -107,9 +109,13 @@ class Gate:
         if failure is not self._logged:  # once for all the requests that waited for one read
             self._logged = failure
             logger.error("%s", printable(message))
+        if not since("0.33"):
+            self.failed[request] = message
+            return
         # The host's way to fail a waiting request alone, made for grammars.
         code = "validation_error" if failure.is_adapters_fault else "adapter_error"
-        self._scheduler.grammar_compile_error_reqs[request.request_id] = RequestError(code, message)
+        error = outputs.RequestError(code, message)
+        self._scheduler.grammar_compile_error_reqs[request.request_id] = error
 
     def _bind(self, request: Any, ticket: Ticket, version: Version) -> None:
         """From here on, the host's caches know the request by its weights."""
@@ -125,7 +131,10 @@ class Gate:
                     is_changed = True
         if is_changed:
             request.block_hashes.clear()
-            request.update_block_hashes()
+            if since("0.16"):
+                request.update_block_hashes()
+            elif request.get_hash_new_full_blocks:
+                request.block_hashes.extend(request.get_hash_new_full_blocks())
 
     def pass_over(self, request: Any) -> None:
         """A request that waits for its client's input must not keep others out of the pool."""

@@ -5,13 +5,13 @@ vLLM tells its MoE wrappers apart by class name, so these keep the stock names.
 
 from typing import Any
 
-from torch import nn
 from vllm.lora import layers as stock
 
 from moelora_kernels.layer import BaseWeights, LayerShape
+from moelora_patches.vllm import anatomy
 from moelora_patches.vllm.backends import padded_sizes, readable_weights, weight_kind
 from moelora_patches.vllm.stages import ExpertContext
-from moelora_patches.vllm.support import check_supported, describe_activation
+from moelora_patches.vllm.support import check_experts, check_supported, describe_activation
 from moelora_plugin.adapters.canonical import ExpertGeometry
 from moelora_plugin.adapters.packing import LayerShard
 
@@ -23,6 +23,12 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
     def __init__(self, base_layer: Any) -> None:
         check_supported(base_layer)
         super().__init__(base_layer)
+        # Again, since older hosts have only now chosen the backend.
+        check_experts(self._host_experts, anatomy.routed(base_layer).apply_router_weight_on_input)
+
+    @property
+    def _host_experts(self) -> Any:
+        return anatomy.kernel(self.base_layer).fused_experts
 
     def _ep_check(self) -> None:
         """Shards follow the expert map, in any placement. No layout that we serve moves tokens."""
@@ -30,12 +36,15 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
     def create_lora_weights(
         self, max_loras: int, lora_config: Any, model_config: Any = None
     ) -> None:
-        routed, config = self.base_layer.routed_experts, self.moe_config
-        host_experts, experts = self._moe_kernel.fused_experts, len(routed.w2_weight)
-        hidden, width = padded_sizes(host_experts, routed.w13_weight, routed.w2_weight)
+        routed, config = anatomy.routed(self.base_layer), self.base_layer.moe_config
+        host_experts, experts = self._host_experts, len(routed.w2_weight)
+        settings = anatomy.activation_settings(host_experts)
+        activation = describe_activation(routed.activation, settings)
+        hidden, width = padded_sizes(
+            host_experts, routed.w13_weight, routed.w2_weight, activation.gated
+        )
         weights = weight_kind(host_experts)
         assert weights is not None  # or __init__ would have refused
-        activation = describe_activation(routed.activation, host_experts.activation_config)
         self.shape = LayerShape(
             experts,
             config.experts_per_token,
@@ -46,10 +55,10 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
             routed.apply_router_weight_on_input,
             weights,
         )
-        stride = config.intermediate_size_per_partition_unpadded
+        unpadded_hidden, stride = anatomy.unpadded_sizes(config)
         self.geometry = ExpertGeometry(
-            config.num_logical_experts,
-            config.hidden_dim_unpadded,
+            getattr(config, "num_logical_experts", config.num_experts),
+            unpadded_hidden,
             stride * self.tp_size,
             activation,
             family=getattr(model_config, "model_type", ""),
@@ -71,24 +80,14 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
     def base_weights(self) -> BaseWeights | None:
         if self.shape.weights == "packed":
             return None
-        routed = self.base_layer.routed_experts
-        return readable_weights(self._moe_kernel.fused_experts, routed.w13_weight, routed.w2_weight)
+        routed = anatomy.routed(self.base_layer)
+        return readable_weights(self._host_experts, routed.w13_weight, routed.w2_weight)
 
     def set_mapping(self, punica_wrapper: Any) -> None:
         self.punica_wrapper = punica_wrapper
 
     def bind(self, context: ExpertContext) -> None:
-        self._moe_kernel.fused_experts.set_lora_context(context)
-        # The host hangs a wrapped router on this wrapper, but the runner calls its own
-        # attribute, which would drop router LoRA.
-        for name, child in list(self._modules.items()):
-            if name != "base_layer" and isinstance(child, stock.BaseLayerWithLoRA):
-                setattr(self.base_layer, name, child)
-
-    def bypassed_modules(self) -> list[nn.Module]:
-        """Routers whose weights the runner reads directly, so that LoRA cannot reach them."""
-        runner = self.base_layer
-        return [runner.gate, runner.shared_expert_gate] if runner._fse_fuse_gate else []
+        self._host_experts._lora_context = context
 
     def set_lora(self, index: int, lora_a: Any, lora_b: Any) -> None:
         raise NotImplementedError(_NO_SLOT_WEIGHTS)

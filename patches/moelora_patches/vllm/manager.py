@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from vllm.logger import init_logger
+from vllm.lora import utils as host_utils
 from vllm.lora.layers import LoRAMapping, LoRAMappingType
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.model_manager import LRUCacheLoRAModelManager
@@ -11,11 +12,14 @@ from vllm.lora.model_manager import LRUCacheLoRAModelManager
 from moelora_kernels.dense_layer import DenseLora
 from moelora_kernels.layer import LayerShape, LoraLayer
 from moelora_kernels.paths import TORCH, TRITON, Kernels, compile_plan
+from moelora_patches.vllm import anatomy
 from moelora_patches.vllm.dense_layers import PooledLinear, keep_stock
 from moelora_patches.vllm.dense_ops import DenseContext
 from moelora_patches.vllm.dense_slicing import slice_layer
 from moelora_patches.vllm.layers import PooledMoELayer
+from moelora_patches.vllm.release import since
 from moelora_patches.vllm.stages import ExpertContext
+from moelora_patches.vllm.stock_metadata import StockMetadata
 from moelora_patches.vllm.support import refusal
 from moelora_plugin import settings
 from moelora_plugin.adapters.packing import PackedAdapter, Shards
@@ -32,6 +36,7 @@ class PooledAdapter(LoRAModel):
     """`loras` holds only the modules that stay stock."""
 
     packed: PackedAdapter | None = None
+    linear_names: frozenset[str]  # of the pooled layers, or their parts, that it adapts
     shard: Shard
 
 
@@ -42,10 +47,12 @@ class Manager(LRUCacheLoRAModelManager):
         self.linear_layers: dict[str, PooledLinear] = {}
         self.linear_parts: dict[str, list[str]] = {}  # as `self.packed_modules` is for the host's
         self._hiding_pooled = False
+        self._second_names: set[str] = set()
         super().__init__(*args, **kwargs)
 
         config = self.lora_config
-        self.rank_limits, _ = expert_rank_limits(config.max_lora_rank, config.max_expert_lora_rank)
+        self.max_expert_rank = config.max_expert_lora_rank if since("0.35") else None
+        self.rank_limits, _ = expert_rank_limits(config.max_lora_rank, self.max_expert_rank)
         self._slicings = {
             name: slice_layer(layer.base_layer, self.linear_parts[name], config.fully_sharded_loras)
             for name, layer in self.linear_layers.items()
@@ -55,7 +62,9 @@ class Manager(LRUCacheLoRAModelManager):
         }
         # Those under which an adapter addresses our linear layers.
         self.pooled_names = set(self.linear_layers).union(*self.linear_parts.values())
-        self._stock_reads_language = any(map(self._is_language, self.modules))
+        stock_layers = [one for name, one in self.modules.items() if self._is_language(name)]
+        self._stock_metadata = StockMetadata(stock_layers)
+        self._dense_contexts: dict[str, DenseContext] = {}
         grouped_slots = self.lora_slots if self.linear_layers else 0
         self._token_slots = TokenSlots(self.max_num_batched_tokens, self.device, grouped_slots)
         self.pool: Pool | None = None
@@ -74,7 +83,20 @@ class Manager(LRUCacheLoRAModelManager):
         for name, module in self.model.named_modules(remove_duplicate=False):
             if self._get_punica_wrapper(name) is not None and not self._is_language(name):
                 keep_stock(module)
+        if not since("0.22"):  # it would wrap a module again under each of its names
+            self._second_names = anatomy.second_names(self.model)
+        moe_layers = [one for one in self.model.modules() if isinstance(one, anatomy.MoELayer)]
         super()._create_lora_modules()
+        wrappers = [*self.modules.values(), *self.linear_layers.values()]
+        for layer in moe_layers:
+            anatomy.call_wrappers(layer, wrappers)
+
+    def is_targeted(self, name: str) -> bool:
+        """Whether --lora-target-modules lets the module in, be there a LoRA layer for it or not."""
+        if not since("0.19"):
+            return True
+        packing = [self.packed_modules_mapping] if since("0.20") else []
+        return host_utils.is_in_target_modules(name, self.lora_config.target_modules, *packing)
 
     def _create_pool(self) -> Pool:
         config, budget = self.lora_config, settings.pool_bytes()
@@ -90,7 +112,8 @@ class Manager(LRUCacheLoRAModelManager):
         for name, slicing in self._slicings.items():
             rank = self.lora_config.max_lora_rank
             layer = DenseLora(slicing.shard.shape, pool.arena, pool.tables[name], rank)
-            self.linear_layers[name].bind(DenseContext(layer, slicing, self._token_slots, kernels))
+            self._dense_contexts[name] = DenseContext(layer, slicing, self._token_slots, kernels)
+            self.linear_layers[name].bind(self._dense_contexts[name])
         plans = self._bind_experts(pool, kernels)
         classes = sorted({type(layer).__name__ for layer in self.expert_layers.values()})
         logger.info(
@@ -137,16 +160,17 @@ class Manager(LRUCacheLoRAModelManager):
         else:
             super().register_module(module_name, module)
 
-    def _register_packed_modules(self, module_full_name: str, module: Any) -> None:
+    def _register_packed_modules(self, module_full_name: str, *module: Any) -> None:
         if module_full_name not in self.expert_layers:
-            super()._register_packed_modules(module_full_name, module)
+            super()._register_packed_modules(module_full_name, *module)
         if module_full_name in self.linear_layers:
             self.linear_parts[module_full_name] = self.packed_modules.pop(module_full_name, [])
 
-    def _match_target_modules(self, module_name: str) -> bool:
-        if self._hiding_pooled and module_name not in self.modules:
+    def _match_target_modules(self, module_name: str, *module: Any) -> bool:
+        is_hidden = self._hiding_pooled and module_name not in self.modules
+        if is_hidden or module_name in self._second_names:
             return False
-        return super()._match_target_modules(module_name)
+        return super()._match_target_modules(module_name, *module)
 
     def create_dummy_lora(self, *args: Any, **kwargs: Any) -> LoRAModel:
         """The warm-up adapter needs nothing in the pool: no launch depends on what a slot holds."""
@@ -167,6 +191,12 @@ class Manager(LRUCacheLoRAModelManager):
         if self.pool is not None and adapter.packed is not None:
             self.pool.place(self.lora_index_to_id.index(adapter.id), adapter.packed, background)
 
+    def activate_adapter(self, lora_id: int) -> bool:
+        if is_new := super().activate_adapter(lora_id):
+            # Before 0.26 the host keeps the last batch's slots, though an adapter has moved.
+            self._last_mapping = None
+        return is_new
+
     def has_arrived(self, number: int) -> bool:
         if self.pool is None or number not in self.lora_index_to_id:
             return True
@@ -185,7 +215,17 @@ class Manager(LRUCacheLoRAModelManager):
 
     def _set_adapter_mapping(self, mapping: LoRAMapping) -> None:
         if mapping.type == LoRAMappingType.LANGUAGE:
+            before = self._token_slots.adapters
             self._token_slots.update(mapping.index_mapping, self.lora_index_to_id)
-            if not self._stock_reads_language:  # the host's metadata costs a GPU sync
-                return
-        super()._set_adapter_mapping(mapping)
+            adapters = [self.get_adapter(number) for number in self._token_slots.adapters]
+            if self._token_slots.adapters != before:
+                self._mark_adapted_layers(adapters)
+            mapping = self._stock_metadata.mapping_for(mapping, adapters)
+        if mapping is not None:
+            super()._set_adapter_mapping(mapping)
+
+    def _mark_adapted_layers(self, adapters: list[LoRAModel]) -> None:
+        # A warm-up adapter has no list, and stands for any other.
+        names = set().union(*(getattr(one, "linear_names", self.pooled_names) for one in adapters))
+        for name, context in self._dense_contexts.items():
+            context.is_adapted = name in names or not names.isdisjoint(self.linear_parts[name])

@@ -15,6 +15,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from moelora_patches.patching import HostMethod
+from moelora_patches.vllm.frontend import ask_every_engine
 from moelora_plugin.residency.statistics import BUCKET_SECONDS
 
 _PATIENCE_SECONDS = 1.0  # then the scrape gets the last figures
@@ -89,7 +90,7 @@ class _RefreshBeforeScrape:
 
     async def _ask(self, client: Any) -> None:
         try:
-            answers = await client.call_utility_all_async("moelora_call", "statistics", ())
+            answers = await ask_every_engine(client, "statistics", ())
         except Exception:  # a dead engine has no figures, and the host reports its death
             answers = []
         _figures.by_engine = tuple(answers)

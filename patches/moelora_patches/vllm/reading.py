@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from vllm import envs
-from vllm.exceptions import LoRAAdapterNotFoundError
+from vllm import envs, exceptions
 from vllm.lora.utils import get_adapter_absolute_path
 
 from moelora_patches.vllm.dense import host_heads, host_weights
 from moelora_patches.vllm.manager import Manager, PooledAdapter, logger
+from moelora_patches.vllm.release import since
 from moelora_patches.vllm.running_model import RunningModel
 from moelora_plugin.adapters.files import SavedAdapter, locate, read_saved
 from moelora_plugin.adapters.loading import Adapter, read_adapter
@@ -31,6 +31,15 @@ def _find(path: str) -> Path:
         raise AdapterNotFoundError("It came from memory, and has been removed. Load it again.")
     is_on_modelscope = envs.VLLM_USE_MODELSCOPE and not os.path.lexists(path)
     return Path(get_adapter_absolute_path(path)) if is_on_modelscope else locate(path)
+
+
+def _not_found(source: Source, cause: Exception) -> Exception:
+    """The host's server answers 404 when it finds its own sentence in the message."""
+    if not since("0.18"):
+        return AdapterNotFoundError(f"No adapter found for {source.path}. {cause}")
+    missing = exceptions.LoRAAdapterNotFoundError(source.name, source.path)
+    missing.message += f". {cause}"
+    return missing
 
 
 def _warn(name: str, adapter: Adapter) -> None:
@@ -96,24 +105,23 @@ class Reader:
                 del saved  # freeing thousands of tensors is work too
             return loaded
         except AdapterNotFoundError as error:
-            # The host's server answers 404 when it finds its own sentence in the message.
-            missing = LoRAAdapterNotFoundError(source.name, source.path)
-            missing.message += f". {error}"
-            raise missing from error
+            raise _not_found(source, error) from error
 
     def _convert(self, name: str, saved: SavedAdapter, is_asleep: bool) -> PooledAdapter:
         manager, config = self._manager, self._manager.lora_config
         model: Any = _SleepingModel(self._model) if is_asleep else self._model
         adapter, dtype = read_adapter(saved.fields, saved.tensors, model), config.lora_dtype
-        check_ranks(adapter, config.max_lora_rank, config.max_expert_lora_rank)
+        check_ranks(adapter, config.max_lora_rank, manager.max_expert_rank)
 
         rank = max((factors.rank for factors in adapter.dense.values()), default=1)
         pooled = {key: one for key, one in adapter.dense.items() if key in manager.pooled_names}
         others = {key: one for key, one in adapter.dense.items() if key not in pooled}
-        weights, heads = host_weights(others, manager, dtype), host_heads(adapter.heads)
-        loaded = PooledAdapter(1, rank, weights, modules_to_save=heads)
+        loaded = PooledAdapter(1, rank, host_weights(others, manager, dtype))
+        loaded.linear_names = frozenset(pooled)
+        heads = loaded.modules_to_save = host_heads(adapter.heads) if adapter.heads else {}
         try:
-            manager._validate_classification_head_lora(loaded)
+            if since("0.33"):
+                manager._validate_classification_head_lora(loaded)
         except ValueError as error:
             raise AdapterError(f"{error} Serve the model that it was trained on.") from error
         if adapter.experts or pooled:

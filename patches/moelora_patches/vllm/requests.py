@@ -1,7 +1,9 @@
 """Between the host's LoRA requests and our versions."""
 
-from vllm.lora.request import LoRARequest, _TensorLoRARequest
+from vllm.lora import request as host_requests
+from vllm.lora.request import LoRARequest
 
+from moelora_patches.vllm.release import since
 from moelora_plugin.adapters.files import SavedAdapter
 from moelora_plugin.residency.orders import Source
 
@@ -21,6 +23,6 @@ class VersionRequest(LoRARequest):
 
 
 def source_of(request: LoRARequest) -> Source:
-    has_tensors = isinstance(request, _TensorLoRARequest)
+    has_tensors = since("0.35") and isinstance(request, host_requests._TensorLoRARequest)
     tensors = SavedAdapter(request._peft_config, request._lora_tensors) if has_tensors else None
     return Source(request.lora_name, request.lora_path, tensors)

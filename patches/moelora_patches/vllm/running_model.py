@@ -1,13 +1,16 @@
 """Match the module names in an adapter to the modules of the running model."""
 
+from typing import Any
+
 import torch
 from vllm.lora.lora_model import LoRAModel
-from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import PPMissingLayer
 
+from moelora_patches.vllm import anatomy
 from moelora_patches.vllm.dense import describe
 from moelora_patches.vllm.manager import Manager
+from moelora_patches.vllm.release import since
 from moelora_plugin.adapters.base_model import DenseLayer, ExpertLayer, Unserved, unknown_layer
 from moelora_plugin.adapters.spelling import by_standard_name, standard_name, without_trunk
 
@@ -20,22 +23,28 @@ def _outward(name: str) -> list[str]:
     return [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
 
 
+def _renames_only(mapper: Any) -> Any:
+    if since("0.29"):
+        return mapper.get_rename_mapper()
+    return mapper.get_unstacked_mapper() if since("0.25") else mapper
+
+
 class RunningModel:
     def __init__(self, manager: Manager) -> None:
         self._manager, model = manager, manager.model
         mapper = getattr(model, "hf_to_vllm_mapper", None)
-        self._mapper = mapper and mapper.get_rename_mapper()
+        self._mapper = mapper and _renames_only(mapper)
         self._skipped_prefixes = getattr(model, "lora_skip_prefixes", None) or []
         modules = dict(model.named_modules(remove_duplicate=False))
 
         self._other_ranks = {
             _outward(name)[0] for name, m in modules.items() if isinstance(m, PPMissingLayer)
         }
-        unwrapped = [name for name, module in modules.items() if isinstance(module, MoERunner)]
+        moe_layers = {name: m for name, m in modules.items() if isinstance(m, anatomy.MoELayer)}
         self._runners = {  # by the block around each
-            name.rpartition(".")[0]: name for name in (*unwrapped, *manager.expert_layers)
+            name.rpartition(".")[0]: name for name in (*moe_layers, *manager.expert_layers)
         }
-        bypassed = [m for layer in manager.expert_layers.values() for m in layer.bypassed_modules()]
+        bypassed = [m for layer in moe_layers.values() for m in anatomy.bypassed_routers(layer)]
         wrapped = manager.modules | manager.linear_layers
         parts = manager.packed_modules | manager.linear_parts
         self._dense = {
@@ -64,7 +73,7 @@ class RunningModel:
 
     def _renamed(self, saved: str) -> str | None:
         """In vLLM's spelling, or None for a part that the model leaves out (such as MTP)."""
-        if LoRAModel._should_skip_module(saved, self._skipped_prefixes):
+        if self._skipped_prefixes and LoRAModel._should_skip_module(saved, self._skipped_prefixes):
             return None
         # Renames are written for the names of tensors, so they may need a following dot.
         name = self._mapper._map_name(f"{saved}.") if self._mapper else saved
@@ -93,7 +102,7 @@ class RunningModel:
         runner, manager = self._runners.get(block), self._manager
         if runner in manager.expert_layers:
             return ExpertLayer(runner, manager.expert_layers[runner].geometry)
-        is_excluded = runner is not None and not manager._match_target_modules(runner)
+        is_excluded = runner is not None and not manager.is_targeted(runner)
         return self._unserved(f"{saved_block}.experts", block, is_excluded)
 
     def dense_layer(self, saved: str) -> DenseLayer | Unserved:
@@ -103,8 +112,8 @@ class RunningModel:
             return self._dense[name]
         manager = self._manager
         is_excluded = name in self._known and (
-            name.rpartition(".")[2] in manager.disabled_embedding_modules
-            or not manager._match_target_modules(name)
+            name.rpartition(".")[2] in getattr(manager, "disabled_embedding_modules", ())
+            or not manager.is_targeted(name)
             or not manager._get_punica_wrapper(name)
         )
         return self._unserved(saved, name, is_excluded)

@@ -91,7 +91,7 @@ def decorate_apply(host_apply: HostMethod) -> HostMethod:
         context = experts._lora_context
         if not isinstance(context, ExpertContext):
             return host_apply(experts, *positional, **call)
-        if positional or experts.post_gemm2_hook is not None:
+        if positional or getattr(experts, "post_gemm2_hook", None) is not None:
             raise NotImplementedError(
                 "This model drives its experts in a way that moelora cannot add LoRA to. "
                 "Serve it without --enable-lora."

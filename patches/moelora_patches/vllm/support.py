@@ -1,12 +1,15 @@
 """What moelora serves of vLLM's MoE layers. Everything else is refused at start, by name."""
 
+import os
 from typing import Any
 
 from vllm import envs
-from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 
 from moelora_kernels.layer import GPT_OSS_SWIGLU, Activation
-from moelora_patches.vllm.backends import SERVED, weight_kind
+from moelora_patches.vllm import anatomy
+from moelora_patches.vllm.backends import SERVED, is_marlin, weight_kind
+from moelora_patches.vllm.release import installed, since
 from moelora_plugin.errors import SetupError
 
 
@@ -34,47 +37,60 @@ def check_experts(experts: Any, weight_on_input: bool) -> None:
             f"on {type(experts).__name__}",
             "Serve an unquantised, FP8 (e4m3fn) or weight-only quantised model",
         )
-    if weight_on_input and type(experts) is MarlinExperts:
+    if weight_on_input and is_marlin(experts):
         raise refusal(
             "MarlinExperts with the router weight on the input, where vLLM applies it twice",
             "Serve an unquantised or FP8 model with --moe-backend triton",
         )
 
 
-def check_supported(runner: Any) -> None:
-    routed = runner.routed_experts
-    method = routed.quant_method
-    if method.moe_kernel is None:
+def is_batch_invariant() -> bool:
+    if since("0.19"):
+        return envs.VLLM_BATCH_INVARIANT
+    return os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0"
+
+
+def check_supported(layer: Any) -> None:
+    """Before the host's LoRA layer meets it, which would only assert."""
+    routed, parallel = anatomy.routed(layer), layer.moe_config.moe_parallel_config
+    method = type(routed.quant_method)
+    if not (since("0.24") or method is UnquantizedFusedMoEMethod):
         raise refusal(
-            f"experts that {type(method).__name__} runs without a modular kernel",
+            f"quantised experts ({method.__name__}) on vLLM {installed()}", "Install 0.24 or later"
+        )
+    if parallel.use_ep and not since("0.21"):
+        raise refusal(f"expert parallelism on vLLM {installed()}", "Install 0.21 or later")
+    if kernel := anatomy.kernel(layer):
+        check_experts(kernel.fused_experts, routed.apply_router_weight_on_input)
+    elif since("0.24"):
+        raise refusal(
+            f"experts that {method.__name__} runs without a modular kernel",
             "Serve another quantisation of the model",
         )
-    check_experts(method.moe_kernel.fused_experts, routed.apply_router_weight_on_input)
-    parallel = runner.moe_config.moe_parallel_config
     # Under these, the experts see other ranks' tokens, or change places while serving.
     for is_used, name in (
         (parallel.dp_size > 1, "data parallelism"),
         (parallel.pcp_size > 1, "prefill context parallelism"),
-        (parallel.is_sequence_parallel, "sequence-parallel MoE"),
+        (since("0.16") and parallel.is_sequence_parallel, "sequence-parallel MoE"),
         (parallel.enable_eplb, "expert load balancing (EPLB)"),
     ):
         if is_used:
             raise refusal(f"expert LoRA under {name}", "Turn it off")
-    if envs.VLLM_BATCH_INVARIANT:
+    if is_batch_invariant():
         raise refusal("VLLM_BATCH_INVARIANT=1: its kernels change with the batch size", "Unset it")
 
 
 def describe_activation(activation: Any, config: Any) -> Activation:
-    """From the host's MoEActivation and its ApplyMoEActivationConfig."""
-    match activation.value:
+    """From the host's MoEActivation, a string before 0.17, and its settings."""
+    match name := getattr(activation, "value", activation):
         case "silu":
             return Activation(limit=config.clamp_limit)
         case "gelu" | "gelu_tanh":
-            return Activation(activation.value)
+            return Activation(name)
         case "swigluoai":
             return GPT_OSS_SWIGLU
         case "swigluoai_uninterleave":
             return Activation(limit=config.clamp_limit, alpha=config.alpha, beta=config.beta)
         case "silu_no_mul" | "gelu_no_mul" | "gelu_tanh_no_mul" | "relu2_no_mul":
-            return Activation(activation.value.removesuffix("_no_mul"), gated=False)
-    raise refusal(f"experts with the activation {activation.value}", "Serve without expert LoRA")
+            return Activation(name.removesuffix("_no_mul"), gated=False)
+    raise refusal(f"experts with the activation {name}", "Serve without expert LoRA")

@@ -8,19 +8,18 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-import psutil
 import torch
-from vllm.exceptions import LoRAAdapterNotFoundError
+from vllm import exceptions
 from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
-from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit
-from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from moelora_patches.vllm.dense import undeclared_embeddings
 from moelora_patches.vllm.manager import Manager, PooledAdapter, logger
 from moelora_patches.vllm.reading import Reader
+from moelora_patches.vllm.release import since
 from moelora_patches.vllm.requests import VersionRequest, source_of
 from moelora_plugin import settings
+from moelora_plugin.adapters import host_memory
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.residency import refusals
 from moelora_plugin.residency.loader import Loader
@@ -39,6 +38,11 @@ from moelora_plugin.residency.orders import (
 )
 from moelora_plugin.residency.parcel import Inbox
 
+if since("0.25"):
+    from vllm.utils.gpu_sync_debug import gpu_sync_allowed
+else:
+    from contextlib import nullcontext as gpu_sync_allowed
+
 
 @dataclass
 class _Changes:
@@ -50,7 +54,8 @@ class _Changes:
 
 
 def _as_failure(error: Exception) -> Failure:
-    if isinstance(error, AdapterError | LoRAAdapterNotFoundError):
+    is_missing = since("0.18") and isinstance(error, exceptions.LoRAAdapterNotFoundError)
+    if is_missing or isinstance(error, AdapterError):
         return Failure(str(error))
     logger.exception("Loading an adapter failed.")
     return Failure(repr(error), is_adapters_fault=False)
@@ -89,8 +94,7 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
 
     def capacity(self) -> tuple[int, int]:
         """The bytes for adapters in the pool, and in host memory."""
-        pool, machine = self._adapter_manager.pool, psutil.virtual_memory().total
-        share = min(machine, get_cgroup_memory_limit() or machine) // (2 * self._neighbours)
+        pool, share = self._adapter_manager.pool, host_memory.limit() // (2 * self._neighbours)
         return pool.arena.nbytes if pool else 0, settings.host_bytes() or share
 
     def take_changes(self) -> _Changes:

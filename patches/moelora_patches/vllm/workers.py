@@ -63,7 +63,7 @@ class Workers:
 
     def _take_answers(self) -> None:
         while self._unanswered:
-            # Only the futures of worker processes can be unfinished, and they have `poll`.
+            # Only the futures of worker processes can be unfinished. Since 0.34 they have `poll`.
             if not (self.waits or getattr(self._unanswered[0], "poll", lambda: True)()):
                 return
             for rank, report in enumerate(self._unanswered.popleft().result()):

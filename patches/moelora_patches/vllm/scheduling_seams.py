@@ -1,0 +1,58 @@
+"""Where the gate attaches to the engine's loop and scheduler. Importing this changes nothing."""
+
+from moelora_patches.patching import Patches, Seam
+from moelora_patches.vllm.release import present
+
+_CORE = Seam("vllm.v1.engine.core:EngineCore")
+_LOOP = "vllm.v1.engine.core:EngineCoreProc"
+_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
+_REQUEST = "vllm.v1.request:Request"
+_HASH_KEYS = "vllm.v1.core.kv_cache_utils:_gen_lora_extra_hash_keys"
+
+_ADD_LORA = Seam(f"{_CORE.path}.add_lora", ("lora_request",))
+_REMOVE_LORA = Seam(f"{_CORE.path}.remove_lora", ("lora_id",))
+_PIN_LORA = Seam(f"{_CORE.path}.pin_lora", ("lora_id",))
+_LIST_LORAS = Seam(f"{_CORE.path}.list_loras")
+_WORKER_CALL = Seam(f"{_CORE.path}.collective_rpc")
+_ADD_REQUEST = Seam(f"{_CORE.path}.add_request", ("request",))
+_POST_STEP = Seam(f"{_CORE.path}.post_step", ("model_executed",))
+_HAS_WORK = Seam(f"{_LOOP}.has_work", since="0.17")
+_IS_READY = Seam(f"{_SCHEDULER}._handle_blocked_waiting_request", ("request",), since="0.31")
+_FREE_REQUEST = Seam(f"{_SCHEDULER}._free_request", ("request",))
+_SCHEDULE = Seam(f"{_SCHEDULER}.schedule", before="0.31")
+_UPDATE = Seam(f"{_SCHEDULER}.update_from_output", before="0.33")
+_NAME_ONLY_HASH_KEYS = Seam(_HASH_KEYS, ("request",), before="0.31")
+
+SEAMS = (
+    *(_CORE, _ADD_LORA, _REMOVE_LORA, _PIN_LORA, _LIST_LORAS, _WORKER_CALL, _ADD_REQUEST),
+    *(_POST_STEP, _HAS_WORK, _IS_READY, _FREE_REQUEST, _SCHEDULE, _UPDATE, _NAME_ONLY_HASH_KEYS),
+    Seam(_HASH_KEYS, since="0.31"),
+    Seam(f"{_LOOP}.is_running", since="0.18"),
+    Seam(f"{_LOOP}._invoke_utility_method", since="0.17"),
+    Seam(f"{_REQUEST}.update_block_hashes", since="0.16"),
+    Seam(f"{_REQUEST}Status.WAITING_FOR_STREAMING_REQ"),
+    Seam(f"{_SCHEDULER}.finish_requests", before="0.33"),
+    Seam("vllm.v1.core.sched.request_queue:create_request_queue", before="0.31"),
+    Seam("vllm.outputs:RequestError", ("code", "message"), since="0.33"),
+)
+
+
+def patch(patches: Patches) -> None:
+    from moelora_patches.vllm import engine_core, older_scheduler
+
+    patches.add(_CORE, "moelora_call", engine_core.moelora_call)
+    decorators = {
+        **dict.fromkeys((_REMOVE_LORA, _PIN_LORA, _LIST_LORAS), engine_core.decorate_lora_call),
+        _ADD_LORA: engine_core.decorate_add_lora,
+        _WORKER_CALL: engine_core.decorate_worker_call,
+        _ADD_REQUEST: engine_core.decorate_add_request,
+        _POST_STEP: engine_core.decorate_post_step,
+        _HAS_WORK: engine_core.decorate_has_work,
+        _IS_READY: engine_core.decorate_is_ready,
+        _FREE_REQUEST: engine_core.decorate_free_request,
+        _SCHEDULE: older_scheduler.decorate_schedule,
+        _UPDATE: older_scheduler.decorate_update,
+        _NAME_ONLY_HASH_KEYS: older_scheduler.decorate_hash_keys,
+    }
+    for seam in present(decorators):
+        patches.replace(seam, decorators[seam])

@@ -1,0 +1,61 @@
+"""vLLM 0.15 to 0.19, where the LoRA layer decorates its own kernel. Importing changes nothing."""
+
+import functools
+from typing import Any
+
+from moelora_patches.patching import HostMethod, Patches, Seam
+from moelora_patches.vllm import attachment, expert_seams
+from moelora_patches.vllm.expert_seams import MOE
+from moelora_patches.vllm.release import present
+
+_TRITON = Seam(f"{MOE}.fused_moe:TritonExperts")
+_DECORATED = expert_seams.stages(_TRITON.path)
+_CHUNKING = Seam(f"{_TRITON.path}.enable_chunking", before="0.18")
+_INJECT = Seam("vllm.lora.layers:FusedMoEWithLoRA._inject_lora_into_fused_moe")
+
+SEAMS = (
+    _TRITON,
+    *_DECORATED,
+    _CHUNKING,
+    _INJECT,
+    Seam(f"{MOE}:FusedMoE"),
+    Seam(f"{MOE}.modular_kernel:FusedMoEModularKernel.forward", before="0.17"),
+    Seam(f"{MOE}.modular_kernel:FusedMoEKernel.apply", since="0.17"),
+    *attachment.SHARED_SEAMS,
+)
+
+
+def _decorate_inject(host_inject: HostMethod) -> HostMethod:
+    """Our layers keep the kernel that the host builds, without the host's decorators on it."""
+    from moelora_patches.vllm import anatomy
+    from moelora_patches.vllm.layers import PooledMoELayer
+
+    @functools.wraps(host_inject)
+    def inject(layer: Any) -> None:
+        host_inject(layer)
+        if isinstance(layer, PooledMoELayer):
+            kernel = anatomy.kernel(layer.base_layer)
+            delattr(kernel, "forward" if "forward" in vars(kernel) else "apply")
+            del kernel.fused_experts.activation, kernel.fused_experts.moe_sum
+
+    return inject
+
+
+def _decorate_chunking(host_chunks: HostMethod) -> HostMethod:
+    """A chunk does not say which of the batch's tokens it holds, and so not their adapters."""
+    return lambda experts: experts._lora_context is None and host_chunks(experts)
+
+
+def _patch_experts(patches: Patches) -> None:
+    patches.add(_TRITON, "_lora_context", None)
+    patches.replace(_INJECT, _decorate_inject)
+    for seam in present([_CHUNKING]):
+        patches.replace(seam, _decorate_chunking)
+    expert_seams.decorate(patches, _DECORATED)
+
+
+def apply() -> None:
+    attachment.attach(SEAMS, _patch_experts)
+
+
+undo = attachment.detach
