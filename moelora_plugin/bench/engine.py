@@ -54,7 +54,7 @@ def _alternate(
 ) -> _Times:
     times: _Times = defaultdict(list)
     for case in _cases(wave):
-        for repeat in range(repeats):
+        for repeat in range(repeats * case.rounds):
             live = [one for one in wave if all(spec in fleet.running for spec in one.engines)]
             wanted = [turn for one in live if case in one.contender.cases for turn in _turns(one)]
             turns = list(dict.fromkeys(wanted))
@@ -88,7 +88,7 @@ def _summary(measured: dict[str, _Measured], fleet: Fleet, bandwidth: float) -> 
     against = "" if has_base else ", against base requests in the same engine"
     return EngineRun(
         *(spec.model.name, spec.model.layers, spec.adapter.rank, SLOTS),
-        repeats=len(ours.base(spec.cases[0])),
+        repeats=len(ours.base(spec.cases[0])) // spec.cases[0].rounds,
         rows=rows,
         facts={engine.kind: fleet.facts[engine] for engine in engines},
         loads=[row for engine in engines for row in fleet.loads.get(engine, [])],

@@ -30,6 +30,11 @@ class Case:
     # To decode: two generations that differ only in length, so the difference is pure decoding.
     lengths: tuple[int, int] | None = None
 
+    @property
+    def rounds(self) -> int:
+        """In each repeat. One request's turn is so short that the CPU's jitter shows."""
+        return 4 if self.requests == 1 else 1
+
 
 CASES = (
     *(Case(f"decode, batch {size}", size, 32, (8, 72)) for size in (1, 8, 32, 128)),
