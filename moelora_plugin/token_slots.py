@@ -19,14 +19,10 @@ class TokenSlots:
         self.groups = TokenGroups(tokens, bounds)
         self.adapters: set[int] = set()  # the ids in the batch
 
-    @property
-    def any_adapter(self) -> bool:
-        return bool(self.adapters)
-
     def update(self, token_adapters: Sequence[int], slot_adapters: Sequence[int | None]) -> None:
         """Take each token's adapter id (0 for base) and the id in each slot. Does not sync."""
         adapters = np.fromiter(token_adapters, np.int64, len(token_adapters))
-        if not adapters.any() and not self.any_adapter:
+        if not adapters.any() and not self.adapters:
             return
         # The whole buffer, so that the padding tokens of a CUDA graph are base tokens.
         staging = torch.empty(len(self._buffer), dtype=torch.int32, pin_memory=self.slots.is_cuda)

@@ -6,9 +6,11 @@ import pytest
 import worker_probes
 from launching import announcements
 from linear_cases import KINDS, check_every_kind
-from parity import assert_matches_peft
+from parity import NEW_TOKENS, assert_matches_peft
 from server import serve
 from toy_models import LAYERS
+
+from moelora_patches.vllm.release import since
 
 FAMILIES = ("qwen3_moe", "mixtral", "granitemoe")
 MIXED = ("per_expert", "fused_with_attention", "all_linear")
@@ -49,6 +51,12 @@ def test_offline(toys, start, family, mode):
             assert engine.call("compilation") == ("VLLM_COMPILE", "FULL_AND_PIECEWISE")
         check_mixed_batch_and_swaps(engine, toy)
         assert_matches_peft(engine, [toy.case(None)])
+        if since("0.35"):  # the runner now leaves out its LoRA steps, until an adapter comes
+            engine.call("on_workers", worker_probes.lora_steps)
+            assert_matches_peft(engine, [toy.case(None)] * 2)
+            assert engine.call("on_workers", worker_probes.lora_steps) == [0]
+            assert_matches_peft(engine, [toy.case(None), toy.case("all_linear")])
+            assert engine.call("on_workers", worker_probes.lora_steps) == [NEW_TOKENS]
 
 
 @pytest.mark.parametrize(("family", "mode"), list(matrix([("granitemoe", "interpret")])))

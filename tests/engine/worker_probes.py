@@ -40,12 +40,20 @@ def pooled_bytes(worker):
     return pool.arena.nbytes - pool.free_elements * pool.arena.itemsize
 
 
+def _calls(owner, method):
+    """Since the first time that it is asked."""
+    if not isinstance(getattr(owner, method), mock.Mock):
+        setattr(owner, method, mock.Mock(wraps=getattr(owner, method)))
+    return getattr(owner, method).call_count
+
+
 def host_metadata_updates(worker):
-    """Since the first call."""
     (punica,) = worker.model_runner.lora_manager._adapter_manager.punica_wrapper_mapping.values()
-    if not isinstance(punica.update_metadata, mock.Mock):
-        punica.update_metadata = mock.Mock(wraps=punica.update_metadata)
-    return punica.update_metadata.call_count
+    return _calls(punica, "update_metadata")
+
+
+def lora_steps(worker):
+    return _calls(worker.model_runner, "_set_active_loras")
 
 
 def adapted_linear_layers(worker):

@@ -81,9 +81,9 @@ class PooledLinear(BaseLinearLayerWithLoRA):
             out = self._base_output(x, bias).contiguous()
             torch.ops.moelora.expand(self._handle, tip, x, out)
         else:  # spares the dispatcher's time
-            shrunk = self._context.shrink(x)
+            begun = self._context.begin(x)
             out = self._base_output(x, bias)
-            self._context.expand(shrunk, x, out)
+            self._context.finish(begun, x, out)
         return out
 
     def _apply_lora_to_output(self, x: torch.Tensor, output: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,9 @@ A graph knows a layer only by a one-element tensor, which is one of its inputs. 
 nothing of one layer, one process or one pool size, and can be shared and cached.
 """
 
+import bisect
 import weakref
+from typing import Any
 
 import torch
 from vllm.distributed import tensor_model_parallel_all_reduce
@@ -13,11 +15,12 @@ from moelora_kernels import dense_path
 from moelora_kernels.dense_layer import DenseLora, TokenGroups
 from moelora_kernels.paths import Kernels
 from moelora_kernels.side_stream import DENSE_SIDE
+from moelora_kernels.tiles import DensePlan
 from moelora_patches.vllm.dense_slicing import Slicing
 from moelora_plugin.dense_rule import BATCH_SIZES, dense_plan
 from moelora_plugin.token_slots import TokenSlots
 
-_by_handle: "weakref.WeakValueDictionary[int, DenseContext]" = weakref.WeakValueDictionary()
+_by_handle: dict[int, "weakref.ref[DenseContext]"] = {}
 
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -39,49 +42,62 @@ class DenseContext:
         self._layer, self._slicing, self._kernels = layer, slicing, kernels
         self._token_slots, self._outputs = token_slots, sum(layer.shape.outputs)
         self._shrunk_from = 0  # the address of the last input
-        plans = [dense_plan(layer, size) for size in BATCH_SIZES]
-        one_token = torch.empty(1, device="meta")
-        self._shrunk_rows = {p.splits: dense_path.new_shrunk(layer, p, one_token) for p in plans}
+        self._plans = [dense_plan(layer, size) for size in BATCH_SIZES]
+        one = torch.empty(1, device="meta")
+        self._shrunk_rows = {p.splits: dense_path.new_shrunk(layer, p, one) for p in self._plans}
         self.needs_compiling = layer.arena.is_cuda
         self.is_adapted = True  # by any adapter in the batch
-        self.handle = torch.zeros(1, device=layer.arena.device)
-        _by_handle[self.handle.data_ptr()] = self
+        self.handle = torch.zeros(1, dtype=torch.float32, device=layer.arena.device)
+        _by_handle[self.handle.data_ptr()] = weakref.ref(self)
 
-    def _tokens(self, x: torch.Tensor) -> int:
-        """0 for a batch with nothing to add. A CUDA graph must also serve later adapters."""
-        has_work = self._token_slots.any_adapter and (
+    def _plan(self, x: torch.Tensor) -> DensePlan | None:
+        """None for a batch with nothing to add. A CUDA graph must also serve later adapters."""
+        has_work = self._token_slots.adapters and (
             self.is_adapted or (x.is_cuda and torch.cuda.is_current_stream_capturing())
         )
-        return x.numel() // x.shape[-1] if has_work else 0
-
-    def shrink(self, x: torch.Tensor, into: torch.Tensor | None = None) -> torch.Tensor | None:
-        if not (tokens := self._tokens(x)):
+        if not (has_work and (tokens := x.numel() // x.shape[-1])):
             return None
-        layer, rows, self._shrunk_from = self._layer, _rows(x), x.data_ptr()
-        plan, groups = dense_plan(layer, tokens), self._token_slots.groups
-        shrunk = dense_path.new_shrunk(layer, plan, rows) if into is None else into
-        dense_path.shrink(self._kernels, plan, layer, groups, self._own_inputs(rows), shrunk)
-        if plan.overlap and rows.data_ptr() != self._shrunk_from:
-            DENSE_SIDE.join(x.device)  # before the copy is freed
-        return shrunk
+        return self._plans[bisect.bisect_left(BATCH_SIZES, tokens, hi=len(BATCH_SIZES) - 1)]
 
-    def expand(self, shrunk: torch.Tensor | None, x: torch.Tensor, out: torch.Tensor) -> None:
+    def begin(self, x: torch.Tensor) -> torch.Tensor | None:
+        """Before the GEMM: a shrink that runs beside it. Any other costs the CPU less after it."""
+        if (plan := self._plan(x)) and plan.overlap:
+            self._shrunk_from = x.data_ptr()
+            return self._shrink(plan, x)
+        return None
+
+    def finish(self, begun: torch.Tensor | None, x: torch.Tensor, out: torch.Tensor) -> None:
+        """`begun` may be a view of the first element of what `begin` returned."""
         if self.needs_compiling and x.numel():
             self._compile(_rows(x), _rows(out))
-        if shrunk is None:
+        if not (plan := self._plan(x)):
             return
-        if x.data_ptr() != self._shrunk_from:
-            # The compiler gave each op its own copy of x, and may have reused the first too early.
-            self.shrink(x, into=shrunk)
-        layer, rows = self._layer, _rows(out)
-        plan, groups = dense_plan(layer, len(shrunk)), self._token_slots.groups
+        rows, groups = _rows(out), self._token_slots.groups
+        if begun is None or not plan.overlap:
+            shrunk = self._shrink(plan, x)
+        else:
+            row = self._shrunk_rows[plan.splits]
+            shrunk = begun.as_strided((rows.shape[0], *row.shape[1:]), row.stride())
+            if x.data_ptr() != self._shrunk_from:
+                # The compiler gave each op its own copy of x, and may have reused the first early.
+                self._shrink(plan, x, into=shrunk)
         if self._slicing.is_reduced:
             if plan.overlap:
                 DENSE_SIDE.join(x.device)
             shrunk = tensor_model_parallel_all_reduce(shrunk)
-        dense_path.expand(self._kernels, plan, layer, groups, shrunk, self._own_outputs(rows))
-        if rows.data_ptr() != out.data_ptr():
+        dense_path.expand(self._kernels, plan, self._layer, groups, shrunk, self._own_outputs(rows))
+        if rows is not out and rows.data_ptr() != out.data_ptr():
             out.copy_(rows.view_as(out))
+
+    def _shrink(
+        self, plan: DensePlan, x: torch.Tensor, into: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        layer, rows, groups = self._layer, _rows(x), self._token_slots.groups
+        shrunk = dense_path.new_shrunk(layer, plan, rows) if into is None else into
+        dense_path.shrink(self._kernels, plan, layer, groups, self._own_inputs(rows), shrunk)
+        if plan.overlap and rows.data_ptr() != x.data_ptr():
+            DENSE_SIDE.join(x.device)  # before the copy is freed
+        return shrunk
 
     def _own_inputs(self, rows: torch.Tensor) -> torch.Tensor:
         return _window(rows, self._slicing.first_input, self._layer.shape.inputs)
@@ -97,34 +113,27 @@ class DenseContext:
         layer, groups = self._layer, self._token_slots.groups
         nobody = TokenGroups(groups.tokens, torch.zeros_like(groups.bounds))
         x, out = self._own_inputs(x)[:1], self._own_outputs(out)[:1]
-        for size in BATCH_SIZES:
-            plan = dense_plan(layer, size)
+        for plan in self._plans:
             shrunk = dense_path.new_shrunk(layer, plan, x)
             dense_path.shrink(self._kernels, plan, layer, nobody, x, shrunk)
             dense_path.expand(self._kernels, plan, layer, nobody, shrunk, out)
         self.needs_compiling = False
 
-    def whole(self, tip: torch.Tensor, x: torch.Tensor) -> torch.Tensor | None:
-        """What `shrink` returned, from a view of its first element."""
-        if not (tokens := self._tokens(x)):
-            return None
-        row = self._shrunk_rows[dense_plan(self._layer, tokens).splits]
-        return tip.as_strided((tokens, *row.shape[1:]), row.stride())
-
 
 def _new_tip(handle: torch.Tensor, x: torch.Tensor) -> list[torch.Tensor]:
-    return [x.new_empty(1, dtype=torch.float32)]
+    return [torch.empty_like(handle)]
 
 
 def _shrink(handle: torch.Tensor, x: torch.Tensor) -> list[torch.Tensor]:
     """The result's size follows the plan. So a graph sees only a view of its first element."""
-    shrunk = _by_handle[handle.data_ptr()].shrink(x)
+    context: Any = _by_handle[handle.data_ptr()]()
+    shrunk = context.begin(x)
     return _new_tip(handle, x) if shrunk is None else [shrunk.as_strided((1,), (1,))]
 
 
 def _expand(handle: torch.Tensor, tip: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> None:
-    context = _by_handle[handle.data_ptr()]
-    context.expand(context.whole(tip, x), x, out)
+    context: Any = _by_handle[handle.data_ptr()]()
+    context.finish(tip, x, out)
 
 
 _library = torch.library.Library("moelora", "FRAGMENT")

@@ -1,6 +1,7 @@
 """Where our layers and managers attach to the host's. Importing this changes nothing."""
 
 from moelora_patches.patching import Patches, Seam
+from moelora_patches.vllm.release import present
 
 _MANAGER = "vllm.lora.model_manager:LRUCacheLoRAModelManager"
 _LINEAR = "vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA"
@@ -11,6 +12,14 @@ _WORKER_MANAGER = "vllm.lora.worker_manager:LRUCacheWorkerLoRAManager"
 _LAYER_CLASSES = Seam("vllm.lora.utils:_all_lora_classes")
 _RUNNER_MANAGER = Seam("vllm.v1.worker.lora_model_runner_mixin:LRUCacheWorkerLoRAManager")
 _CACHE_FACTORS = Seam("vllm.envs:environment_variables")
+_LOAD_MODEL = Seam(
+    "vllm.v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin.load_lora_model", since="0.35"
+)
+_RUNNER_INPUTS = Seam(
+    "vllm.v1.worker.gpu.lora_utils:LoraState.make_lora_inputs",
+    ("req_ids", "idx_mapping", "num_scheduled_tokens"),
+    since="0.35",
+)
 
 # What we replace, then what our subclasses override or call. An override whose original has
 # been renamed would never run, and would raise no error.
@@ -18,6 +27,8 @@ SEAMS = (
     _LAYER_CLASSES,
     _RUNNER_MANAGER,
     _CACHE_FACTORS,
+    _LOAD_MODEL,
+    _RUNNER_INPUTS,
     Seam("vllm.lora.layers:FusedMoEWithLoRA.create_lora_weights", ("max_loras", "lora_config")),
     Seam("vllm.lora.layers:FusedMoEWithLoRA.set_mapping"),
     Seam("vllm.lora.layers:FusedMoE3DWithLoRA.can_replace_layer", ("source_layer",)),
@@ -73,9 +84,13 @@ SEAMS = (
 
 
 def patch(patches: Patches, classes: list[type], salt: str) -> None:
+    from moelora_patches.vllm import runner
     from moelora_patches.vllm.worker_manager import WorkerManager
 
     # vLLM's compile cache is keyed on its environment variables, not on which layers it traced.
     patches.replace(_CACHE_FACTORS, lambda known: {**known, "MOELORA_BUILD": lambda: salt})
     patches.replace(_LAYER_CLASSES, lambda stock: (*classes, *stock))
     patches.replace(_RUNNER_MANAGER, lambda _: WorkerManager)
+    decorators = {_LOAD_MODEL: runner.decorate_load, _RUNNER_INPUTS: runner.decorate_inputs}
+    for seam in present(decorators):
+        patches.replace(seam, decorators[seam])

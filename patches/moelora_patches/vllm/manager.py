@@ -64,6 +64,7 @@ class Manager(LRUCacheLoRAModelManager):
         self.pooled_names = set(self.linear_layers).union(*self.linear_parts.values())
         stock_layers = [one for name, one in self.modules.items() if self._is_language(name)]
         self._stock_metadata = StockMetadata(stock_layers)
+        self.is_idle = False  # whether the layers are ready for any batch without an adapter
         self._dense_contexts: dict[str, DenseContext] = {}
         grouped_slots = self.lora_slots if self.linear_layers else 0
         self._token_slots = TokenSlots(self.max_num_batched_tokens, self.device, grouped_slots)
@@ -221,6 +222,7 @@ class Manager(LRUCacheLoRAModelManager):
             if self._token_slots.adapters != before:
                 self._mark_adapted_layers(adapters)
             mapping = self._stock_metadata.mapping_for(mapping, adapters)
+            self.is_idle = not adapters and self._stock_metadata.is_idle
         if mapping is not None:
             super()._set_adapter_mapping(mapping)
 

@@ -98,7 +98,7 @@ def decorate_apply(host_apply: HostMethod) -> HostMethod:
             )
         tokens, shape = len(call["hidden_states"]), context.layer.shape
         # The host captures separate CUDA graphs with and without adapters, so this may branch.
-        if not context.token_slots.any_adapter or tokens == 0:
+        if not context.token_slots.adapters or tokens == 0:
             return run_host(experts, None, call)
         plan = context.plans[tokens]
         if isinstance(plan, FusedPlan):

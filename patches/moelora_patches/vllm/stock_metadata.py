@@ -22,14 +22,14 @@ class StockMetadata:
     def __init__(self, layers: Sequence[Any]) -> None:
         """`layers` are those that follow the language model's tokens."""
         self._can_idle = all(map(_can_idle, layers))
-        self._has_layers, self._is_idle = bool(layers), False
+        self._has_layers, self.is_idle = bool(layers), not layers
 
     def mapping_for(self, mapping: LoRAMapping, adapters: Sequence[Any]) -> LoRAMapping | None:
         """What to tell the host of a batch with these adapters, if anything."""
         if not self._has_layers:
             return None
-        was_idle = self._is_idle
-        self._is_idle = self._can_idle and not any(adapter.loras for adapter in adapters)
-        if not self._is_idle:
+        was_idle = self.is_idle
+        self.is_idle = self._can_idle and not any(adapter.loras for adapter in adapters)
+        if not self.is_idle:
             return mapping
         return None if was_idle else _NO_ADAPTER
