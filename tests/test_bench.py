@@ -87,9 +87,11 @@ def test_json_round_trip(bench, tmp_path, results):
     assert sorted(os.listdir()) == ["copy.json", "saved.json"]
 
 
-@pytest.mark.parametrize("name", ["engine-h100", "layer-h200"])
+@pytest.mark.parametrize(
+    "name", ["docs/results/engine-h100", "docs/results/layer-h200", "tests/stored/engine-0.1"]
+)
 def test_the_published_results_open_whole(bench, name):
-    text = (Path(__file__).parents[1] / "docs" / "results" / f"{name}.json").read_text()
+    text = (Path(__file__).parents[1] / f"{name}.json").read_text()
     status, out, _ = bench("--json", saved=text)
     assert (status, json.loads(out)) == (0, json.loads(text))
 
@@ -269,7 +271,7 @@ def test_waves_hold_each_pairing_once_and_fit(can_share):
 
 
 def test_the_memory_estimate_covers_what_engines_have_held():
-    run = Results.load(Path(__file__).parents[1] / "docs" / "results" / "engine-h100.json").engine
+    run = Results.load(Path(__file__).with_name("stored") / "engine-0.1.json").engine
     for one in standard_pairings(["experts"]):
         held = sum(run.facts[spec.kind].gpu_bytes for spec in one.engines)
         assert held < waves.needed_bytes([one], None) < 1.1 * held

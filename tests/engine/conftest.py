@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from hosts import workarounds
 from offline import Launcher
 from parity import Toy
 
@@ -57,6 +58,7 @@ def start(launchers, tmp_path_factory):
 
     def start_engine(toy, mode, selected=True, **options):
         log = tmp_path_factory.mktemp("engine") / "engine.log"
+        options = workarounds(toy.family) | options
         return launchers(mode).engine(toy.path, toy.family, log, selected, **options)
 
     return start_engine

@@ -102,7 +102,7 @@ class Commands:
             lora_request=[adapter and LoRARequest(*adapter) for adapter in adapters],
             use_tqdm=False,
         )
-        return [r.error.message if r.error else r.outputs.embedding for r in results]
+        return [r.error.message if getattr(r, "error", 0) else r.outputs.embedding for r in results]
 
     def classify(self, prompt, adapter):
         from vllm.lora.request import LoRARequest

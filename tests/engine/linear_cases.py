@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 
+from moelora_patches.vllm.release import since
 from moelora_plugin.adapters.canonical import DenseFactors
 from moelora_plugin.adapters.packing import pack
 from moelora_plugin.pool import Pool, RankLimits, largest_adapter
@@ -77,6 +78,9 @@ KINDS = {
         {"whole": 8},
     ),
 }
+for _kind, _first in (("router", "0.17"), ("merged, padded", "0.35")):
+    if not since(_first):
+        del KINDS[_kind]
 
 
 def _trained(kind):
@@ -96,9 +100,11 @@ def _trained(kind):
 
 def _host_layer(kind, modules, device):
     from vllm.model_executor.layers import linear
-    from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 
-    host_class = GateLinear if kind.host == "GateLinear" else getattr(linear, kind.host)
+    if kind.host == "GateLinear":
+        from vllm.model_executor.layers.fused_moe.router import gate_linear as linear
+
+    host_class = getattr(linear, kind.host)
     with torch.device(device):
         layer = host_class(INPUTS, params_dtype=torch.float16, **kind.options)
     for name, parameter in layer.named_parameters():
@@ -198,7 +204,7 @@ def check_every_kind(worker):
     from moelora_kernels.paths import TORCH
 
     cut = []
-    with set_current_vllm_config(worker.vllm_config):
+    with set_current_vllm_config(worker.vllm_config), torch.no_grad():
         for name in KINDS:
             for is_fully_sharded in (False, True):
                 if is_fully_sharded and name.startswith("variable"):  # the host has no such form

@@ -12,6 +12,10 @@ from parity import NEW_TOKENS, TOP_LOGPROBS
 class EngineError(Exception):
     """An exception that the engine raised, with its type and message."""
 
+    def __init__(self, message, log):
+        super().__init__(message)
+        self.log = log  # which has the cause, if another worker raised it
+
 
 class Launcher:
     """Starts engines of one mode. Importing vLLM takes longer than starting a tiny engine."""
@@ -72,7 +76,7 @@ class Engine:
             logs = f"{tail(self._import_log)}\n{tail(self.log)}"
             raise ConnectionError(f"the engine is gone:\n{logs}") from error
         if not succeeded:
-            raise EngineError(value)
+            raise EngineError(value, self.log.read_text(errors="replace"))
         return value
 
     def number(self, name):

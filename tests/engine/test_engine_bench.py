@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from hosts import needs
 
 from moelora_plugin.bench import engine, report, scenarios, waves
 from moelora_plugin.bench.presets import Model, Preset, Trunk
@@ -12,6 +13,7 @@ CASES = (scenarios.Case("decode", 2, 8, (2, 10)), scenarios.Case("prefill", 2, 3
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="`moelora bench engine` runs it on a GPU")
+@needs("0.24")
 def test_a_wave_is_saved_and_survives_a_later_failure(monkeypatch, capsys):
     # Stock has no expert LoRA in this mode, so its engine stops.
     monkeypatch.setenv("MOELORA_CPU", "1")

@@ -9,6 +9,8 @@ from offline import EngineError
 from parity import assert_matches_peft
 from safetensors.torch import load_file, save_file
 
+from moelora_patches.vllm.release import since
+
 PARALLEL = {
     "one": {},
     "tensor": {"tensor_parallel_size": 2},
@@ -117,7 +119,10 @@ def test_a_pooling_model(toy, start, tmp_path):
     adapters = [(case.adapter, number, case.path) for number, case in enumerate((bad, bare), 1)]
     with start(toy, "torch", runner="pooling", convert="embed") as engine:
         error, adapted, base = engine.call("embed", bare.prompt, [*adapters, None])
-    assert "NaN" in error
+    if since("0.33"):
+        assert "NaN" in error
+    else:  # the host's output has no place for an error
+        assert error == [] and "NaN" in engine.log.read_text()
     for name, vector in (("fused_with_attention", adapted), (None, base)):
         assert last_state_distance(toy.model(name), bare.prompt, vector) < 0.002
     assert last_state_distance(toy.model(None), bare.prompt, adapted) > 0.05

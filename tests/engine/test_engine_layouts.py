@@ -5,10 +5,13 @@ import re
 import pytest
 import torch
 import worker_probes
+from hosts import needs
 from merging import Merged
 from offline import EngineError
 from parity import TOLERANCE, assert_matches_peft
 from trainers import PREFIX, TRAINERS
+
+from moelora_patches.vllm.release import since
 
 LAYERS = ("model.layers.0", "model.layers.1")
 
@@ -50,6 +53,7 @@ class TestQwen3:
             adapter.add(f"{layer}.mlp.gate", strength=1)
         assert_matches_peft(engine, [adapter.case("router"), toy.case(None)])
 
+    @needs("0.35")
     def test_weights_that_a_flag_leaves_out_are_named(self, toy, engine, tmp_path):
         saved = Merged(toy, "tinker").add("model.unembed_tokens", "lm_head").saved
         engine.add("with_head", saved.write(tmp_path))
@@ -107,7 +111,8 @@ def test_the_head_and_the_embedding(toys, start, family, mode):
             assert case.reference.distance(logprobs) < TOLERANCE
             assert case.base_reference.distance(logprobs) > 10 * TOLERANCE
 
-    with start(toy, mode, enable_lora_embedding_modules=True) as engine:
+    options = {"enable_lora_embedding_modules": True} if since("0.35") else {}
+    with start(toy, mode, **options) as engine:
         check(cases)
         engine.call("on_workers", worker_probes.host_metadata_updates)
         check(others * 2)

@@ -6,6 +6,7 @@ import re
 import shutil
 
 import pytest
+from hosts import needs
 from offline import EngineError
 from parity import TOLERANCE, assert_matches_peft
 
@@ -96,6 +97,7 @@ class TestCache:
         assert_matches_peft(engine, [new])
 
     @pytest.mark.parametrize("adapter", ["per_expert", "all_linear"])
+    @needs("0.35")
     def test_a_request_of_tensors_needs_no_file(self, toy, engine, adapter):
         case = toy.case(adapter)
         request = adapter, engine.number(adapter), case.path
@@ -112,6 +114,7 @@ class TestCache:
         assert_matches_peft(engine, [toy.case("fused")])
 
 
+@needs("0.35")
 def test_max_expert_lora_rank_is_strict(toy, start):
     with start(toy, "torch", max_lora_rank=32, max_expert_lora_rank=16) as engine:
         engine.assert_moelora_serves()
@@ -135,6 +138,7 @@ def test_lora_dtype_is_the_precision_of_the_weights(toy, start):
 @pytest.mark.parametrize(
     ("targets", "excluded"), [(["experts"], "self_attn"), (["qkv_proj", "o_proj"], "experts")]
 )
+@needs("0.19")
 def test_target_modules_leaves_the_rest_out_with_one_warning(toy, start, targets, excluded):
     adapter = "fused_with_attention"
     case = toy.case_against(changed(toy, adapter, excluded, lambda weight: 0 * weight), adapter)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import worker_probes
+from hosts import needs
 from offline import EngineError
 from parity import assert_matches_peft
 from safetensors.torch import load_file
@@ -39,6 +40,7 @@ def measure(engine, probe):
     ],
     ids=["2d-default", "2d-expert-rank", "3d-default", "3d-expert-rank"],
 )
+@needs("0.35")
 def test_no_more_than_stock_needs_for_the_same_adapters(
     toys, start, family, our_flags, stock_flags
 ):

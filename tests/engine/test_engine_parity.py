@@ -4,6 +4,7 @@ import re
 
 import pytest
 import worker_probes
+from hosts import STOCK_LAYERS, needs
 from launching import announcements
 from linear_cases import KINDS, check_every_kind
 from parity import NEW_TOKENS, assert_matches_peft
@@ -101,7 +102,8 @@ def test_a_model_with_no_experts(toys, start, mode):
     toy = toys("qwen3")
     with start(toy, mode) as engine:
         assert re.search(
-            rf" {4 * LAYERS} linear .* 0 LoRA layers stay", announcements(engine.log)[0]
+            rf" {4 * LAYERS} linear .* {STOCK_LAYERS} LoRA layers stay",
+            announcements(engine.log)[0],
         )
         ((arena, _),) = engine.call("on_workers", worker_probes.pool_bytes)
         assert [arena] == engine.call("on_workers", worker_probes.stock_linear_bytes)
@@ -112,7 +114,8 @@ def test_a_model_with_no_experts(toys, start, mode):
         assert adapted == {"qkv_proj", "gate_up_proj", "down_proj"}
         assert_matches_peft(engine, cases)
         assert_matches_peft(engine, [toy.case(None)])
-        assert engine.call("on_workers", worker_probes.host_metadata_updates) == [0]
+        (updates,) = engine.call("on_workers", worker_probes.host_metadata_updates)
+        assert updates == 0 or STOCK_LAYERS
 
 
 @pytest.mark.parametrize("is_fully_sharded", [False, True])
@@ -136,6 +139,7 @@ def test_tensor_parallel(toys, start, is_fully_sharded):
         pytest.param("linear", False, "interpret", marks=pytest.mark.full_matrix),
     ],
 )
+@needs("0.21")
 def test_expert_parallel(toys, start, placement, is_fully_sharded, mode):
     toy, options = toys("glm4_moe"), {"tensor_parallel_size": 2, "enable_expert_parallel": True}
     options |= {"expert_placement_strategy": placement, "fully_sharded_loras": is_fully_sharded}

@@ -2,28 +2,51 @@
 
 import pytest
 import worker_probes
+from hosts import needs
 from offline import EngineError
+from parity import assert_matches_peft
+
+from moelora_patches.vllm.release import since
 
 
 def refused(what):
     return pytest.raises(EngineError, match=f"SetupError: moelora does not serve {what}.*MOELORA=0")
 
 
+@needs("0.22")
 def test_batch_invariance(toys, start):
     variables = {"VLLM_BATCH_INVARIANT": "1"}
     with refused("VLLM_BATCH_INVARIANT"), start(toys("qwen3_moe"), "torch", variables=variables):
         pass
 
 
-def test_an_activation_that_the_kernels_lack():
-    from vllm.model_executor.layers.fused_moe import activation as host
+@pytest.mark.skipif(since("0.21"), reason="this vLLM serves it")
+def test_expert_parallelism_on_an_older_host(toys, start):
+    options = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+    with pytest.raises(EngineError) as error, start(toys("qwen3_moe"), "torch", **options):
+        pass
+    assert "does not serve expert parallelism" in error.value.log
 
+
+@pytest.mark.full_matrix
+def test_weights_that_latent_attention_would_leave_out(toys, start):
+    """From 0.35 the host has a class of its own for that layer, which then stays stock."""
+    toy = toys("deepseek_v3")
+    with start(toy, "torch", variables={"VLLM_MLA_DISABLE": "1"}) as engine:
+        engine.call("on_workers", worker_probes.pretend_latent_attention)
+        with pytest.raises(EngineError, match=r"kv_b_proj.*leave out when decoding"):
+            engine.add("all_linear", toy.adapter_path("all_linear"))
+        assert_matches_peft(engine, [toy.case("fused")])
+
+
+def test_an_activation_that_the_kernels_lack():
     from moelora_patches.vllm.support import describe_activation
 
     with pytest.raises(RuntimeError, match=r"activation swiglustep.*MOELORA=0"):
-        describe_activation(host.MoEActivation.SWIGLUSTEP, host.ApplyMoEActivationConfig())
+        describe_activation("swiglustep", None)
 
 
+@needs("0.24")
 class TestWhatOnlyGpusStartWith:
     """No CPU engine gets as far as its LoRA layers with these, so they are set on a live one."""
 

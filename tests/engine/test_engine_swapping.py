@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from hosts import needs
 from launching import PREFIX_CACHING, TIMEOUT_SECONDS
 from parity import assert_matches_peft, matches
 from safetensors.torch import load_file, save_file
@@ -117,6 +118,7 @@ def test_a_replacement_gets_no_cached_block_of_the_old_version(server, cases, ba
     assert "Reloaded LoRA adapter" not in server.log.read_text()
 
 
+@needs("0.17")
 def test_only_the_client_that_loads_waits_for_a_slow_download(server, cases):
     SlowHub.asked.clear()
     SlowHub.may_answer.clear()

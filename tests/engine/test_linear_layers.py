@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from hosts import needs
 from linear_cases import INPUTS, KINDS, LinearCase
 
 from moelora_kernels.paths import TORCH, TRITON
@@ -83,7 +84,9 @@ def test_the_expand_does_not_trust_a_shrink_of_another_copy(device):
     case.check(out, x)
 
 
-@pytest.mark.parametrize("reason", ["mla", "tower", "batch invariance"])
+@pytest.mark.parametrize(
+    "reason", [pytest.param("mla", marks=needs("0.35")), "tower", "batch invariance"]
+)
 def test_the_host_keeps_some_layers(monkeypatch, reason):
     from vllm import envs
     from vllm.config.lora import LoRAConfig
@@ -98,6 +101,7 @@ def test_the_host_keeps_some_layers(monkeypatch, reason):
         keep_stock(base)
     else:
         monkeypatch.setitem(vars(envs), "VLLM_BATCH_INVARIANT", True)
+        monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")  # older releases read it themselves
     layer = from_layer(base, 1, LoRAConfig(lora_dtype=torch.float16), [])
     assert type(layer).__module__.startswith("vllm.lora.")
 

@@ -81,6 +81,11 @@ def run_the_tower_in_torch(worker):
             module._forward_method = module.forward_native
 
 
+def pretend_latent_attention(worker):
+    """The CPU platform has none, and moelora knows it by the name of its class."""
+    worker.get_model().latent = type("MLAAttention", (torch.nn.Module,), {})()
+
+
 def layer_buffer_bytes(worker):
     """Of the tensors that the MoE LoRA layers hold themselves, apart from the base model's."""
 

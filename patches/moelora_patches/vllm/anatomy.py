@@ -62,10 +62,10 @@ def second_names(model: nn.Module) -> set[str]:
     return {name for name, one in modules.items() if name.startswith(layers) and one in outside}
 
 
-def call_wrappers(layer: Any, wrappers: Iterable[Any]) -> None:
-    """A layer keeps its own references to routers and projections, which would skip their LoRA."""
+def call_wrappers(block: nn.Module, layer: Any, wrappers: Iterable[Any]) -> None:
+    """A MoE block keeps second references to routers and gates, which would skip their LoRA."""
     by_base = {id(wrapper.base_layer): wrapper for wrapper in wrappers}
-    for holder in (layer, _runner(layer)):
+    for holder in (*block.modules(), _runner(layer)):
         for name, value in (vars(holder) | getattr(holder, "_modules", {})).items():
-            if id(value) in by_base:
+            if by_base.get(id(value), holder) is not holder:
                 setattr(holder, name, by_base[id(value)])

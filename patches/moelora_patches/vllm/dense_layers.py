@@ -131,6 +131,12 @@ class ReplicatedLinearWithLoRA(PooledLinear, stock.ReplicatedLinearWithLoRA):
     if hasattr(stock, "GateLinearWithLoRA"):  # 0.19 has a class of its own for routers
         replaces += (stock.GateLinearWithLoRA,)
 
+    def _base_output(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if since("0.20"):
+            return super()._base_output(x, bias)
+        answer = self.base_layer(x)  # a router's own forward may choose another dtype
+        return answer[0] if self.base_layer.return_bias else answer
+
 
 CLASSES = (
     ColumnParallelLinearWithLoRA,

@@ -63,7 +63,7 @@ class Manager(LRUCacheLoRAModelManager):
         # Those under which an adapter addresses our linear layers.
         self.pooled_names = set(self.linear_layers).union(*self.linear_parts.values())
         stock_layers = [one for name, one in self.modules.items() if self._is_language(name)]
-        self._stock_metadata = StockMetadata(stock_layers)
+        self._stock_metadata = StockMetadata(stock_layers, self.max_num_batched_tokens)
         self.is_idle = False  # whether the layers are ready for any batch without an adapter
         self._dense_contexts: dict[str, DenseContext] = {}
         grouped_slots = self.lora_slots if self.linear_layers else 0
@@ -86,11 +86,16 @@ class Manager(LRUCacheLoRAModelManager):
                 keep_stock(module)
         if not since("0.22"):  # it would wrap a module again under each of its names
             self._second_names = anatomy.second_names(self.model)
-        moe_layers = [one for one in self.model.modules() if isinstance(one, anatomy.MoELayer)]
+        moe_layers = [
+            (block, one)
+            for block in self.model.modules()
+            for one in block.children()
+            if isinstance(one, anatomy.MoELayer)
+        ]
         super()._create_lora_modules()
         wrappers = [*self.modules.values(), *self.linear_layers.values()]
-        for layer in moe_layers:
-            anatomy.call_wrappers(layer, wrappers)
+        for block, layer in moe_layers:
+            anatomy.call_wrappers(block, layer, wrappers)
 
     def is_targeted(self, name: str) -> bool:
         """Whether --lora-target-modules lets the module in, be there a LoRA layer for it or not."""

@@ -10,9 +10,10 @@ from vllm.model_executor.models.utils import PPMissingLayer
 from moelora_patches.vllm import anatomy
 from moelora_patches.vllm.dense import describe
 from moelora_patches.vllm.manager import Manager
-from moelora_patches.vllm.release import since
+from moelora_patches.vllm.release import installed, since
 from moelora_plugin.adapters.base_model import DenseLayer, ExpertLayer, Unserved, unknown_layer
 from moelora_plugin.adapters.spelling import by_standard_name, standard_name, without_trunk
+from moelora_plugin.errors import AdapterError
 
 _COMPARED_ROWS = 4096  # at a time
 
@@ -37,6 +38,7 @@ class RunningModel:
         self._skipped_prefixes = getattr(model, "lora_skip_prefixes", None) or []
         modules = dict(model.named_modules(remove_duplicate=False))
 
+        self._has_mla = any(type(module).__name__ == "MLAAttention" for module in modules.values())
         self._other_ranks = {
             _outward(name)[0] for name, m in modules.items() if isinstance(m, PPMissingLayer)
         }
@@ -108,6 +110,12 @@ class RunningModel:
     def dense_layer(self, saved: str) -> DenseLayer | Unserved:
         if (name := self._own_name(saved)) is None:
             return Unserved.EXCLUDED
+        if self._has_mla and name.endswith(".kv_b_proj") and name in self._manager.linear_layers:
+            raise AdapterError(
+                f"The adapter has weights for {saved!r}, which the latent attention of vLLM "
+                f"{installed()} would leave out when decoding. Install 0.35 or later, or set "
+                "VLLM_MLA_DISABLE=1."
+            )
         if name in self._dense:
             return self._dense[name]
         manager = self._manager

@@ -9,8 +9,6 @@ from vllm.lora.layers import (
     VocabParallelEmbeddingWithLoRA,
 )
 
-_NO_ADAPTER = LoRAMapping((0,), (0,), is_prefill=True)
-
 
 def _can_idle(layer: Any) -> bool:
     """Whether it then serves a batch of any size. vLLM's torch LoRA counts the tokens."""
@@ -19,10 +17,11 @@ def _can_idle(layer: Any) -> bool:
 
 
 class StockMetadata:
-    def __init__(self, layers: Sequence[Any]) -> None:
+    def __init__(self, layers: Sequence[Any], max_tokens: int) -> None:
         """`layers` are those that follow the language model's tokens."""
         self._can_idle = all(map(_can_idle, layers))
         self._has_layers, self.is_idle = bool(layers), not layers
+        self._unwritten = max_tokens  # of the embedding's offsets, which it reads even when idle
 
     def mapping_for(self, mapping: LoRAMapping, adapters: Sequence[Any]) -> LoRAMapping | None:
         """What to tell the host of a batch with these adapters, if anything."""
@@ -32,4 +31,7 @@ class StockMetadata:
         self.is_idle = self._can_idle and not any(adapter.loras for adapter in adapters)
         if not self.is_idle:
             return mapping
-        return None if was_idle else _NO_ADAPTER
+        if was_idle:
+            return None
+        tokens, self._unwritten = max(1, self._unwritten), 0
+        return LoRAMapping((0,) * tokens, (0,), is_prefill=True)

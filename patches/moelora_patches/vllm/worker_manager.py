@@ -78,6 +78,10 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
     def create_lora_manager(self, model: Any, vllm_config: Any) -> Any:
         if embeddings := undeclared_embeddings(model):
             model.embedding_modules = self.embedding_modules = embeddings
+        is_listed = any(hasattr(one, "get_expert_mapping") for one in (model, *model.children()))
+        if not (since("0.26") or is_listed):
+            # The host insists on a list of the experts' names, which our readers have no use for.
+            model.get_expert_mapping = lambda: [("experts.w13_", "experts.0.w1.", 0, "w1")]
         return super().create_lora_manager(model, vllm_config)
 
     @cached_property

@@ -1,0 +1,21 @@
+"""How the tests differ between releases of vLLM."""
+
+import pytest
+
+from moelora_patches.vllm.release import since
+
+# The embedding and the head, where a flag does not leave them out.
+STOCK_LAYERS = 0 if since("0.35") else 2
+
+
+def needs(first):
+    return pytest.mark.skipif(not since(first), reason=f"needs vLLM {first} or later")
+
+
+def workarounds(family):
+    """Engine options without which an older release cannot serve the base toy."""
+    if family == "gpt_oss" and not since("0.22"):  # it asks for tokens that ours lacks
+        return {"skip_tokenizer_init": True}
+    if family == "glm4_moe" and not since("0.33"):  # in float16 it scales the wrong experts
+        return {"dtype": "float32", "lora_dtype": "float16"}
+    return {}
