@@ -41,3 +41,9 @@ def beside_lasting(size: Room, room: Room) -> Failure:
         f"The adapter would never be dropped, and needs {needed:,} bytes of host memory, of which "
         f"{free:,} are left. Raise MOELORA_HOST_GB, or remove an adapter."
     )
+
+
+FIXED_AT_START = (
+    "Under data parallelism, every rank loads the same adapters before the first request, and "
+    "keeps them. Name them in --lora-modules, or pass them to add_lora on each rank."
+)

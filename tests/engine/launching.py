@@ -60,6 +60,8 @@ def launch(arguments, mode, log, variables, **popen_options):
         "MOELORA_CPU": _MODES[mode],
         "HF_HUB_OFFLINE": "1",
         "PYTHONUNBUFFERED": "1",
+        # Threads only slow tensors this small, above all when test workers share the cores.
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
         # One cache for the test session, beside the folders of its tests.
         "VLLM_CACHE_ROOT": str(log.parent.parent / "vllm-cache"),
         "VLLM_HOST_IP": "127.0.0.1",

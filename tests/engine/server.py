@@ -1,6 +1,7 @@
 """`vllm serve` on a loopback port, driven from a test."""
 
 import contextlib
+import copy
 import json
 import socket
 import time
@@ -55,13 +56,19 @@ class Server:
         self.label = label
         self.log = log
         self._url = f"http://127.0.0.1:{port}"
+        self._headers = {"Content-Type": "application/json"}
+
+    def on_rank(self, rank):
+        """A client whose requests all go to one data-parallel rank."""
+        client = copy.copy(self)
+        client.label = f"{self.label}, rank {rank}"
+        client._headers = self._headers | {"X-data-parallel-rank": str(rank)}
+        return client
 
     def request(self, route, **body):
         """(status, text). Posts when there is a body."""
         data = json.dumps(body).encode() if body else None
-        request = urllib.request.Request(
-            self._url + route, data, {"Content-Type": "application/json"}
-        )
+        request = urllib.request.Request(self._url + route, data, self._headers)
         try:
             with _DIRECT.open(request, timeout=TIMEOUT_SECONDS) as response:
                 return response.status, response.read().decode()

@@ -59,7 +59,6 @@ class TestWhatOnlyGpusStartWith:
     @pytest.mark.parametrize(
         ("field", "value", "name"),
         [
-            ("dp_size", 2, "data parallelism"),
             ("pcp_size", 2, "prefill context parallelism"),
             ("sp_size", 2, "sequence-parallel MoE"),
             ("enable_eplb", True, "expert load balancing"),
@@ -68,6 +67,10 @@ class TestWhatOnlyGpusStartWith:
     def test_parallelism_that_moves_tokens_or_experts(self, engine, field, value, name):
         with refused(f"expert LoRA under {name}"):
             engine.call("on_workers", worker_probes.wrap_again_with_parallelism, field, value)
+
+    def test_data_parallel_tokens_that_come_without_their_slots(self, engine):
+        with refused("(expert LoRA over the all-to-all backend|data parallelism on vLLM)"):
+            engine.call("on_workers", worker_probes.wrap_again_with_parallelism, "dp_size", 2)
 
     def test_int8_activations(self, engine):
         with refused("torch.int8 weights with torch.int8 activations on TritonExperts"):

@@ -10,6 +10,8 @@ from vllm.v1.engine.core import EngineCoreProc
 from moelora_patches.patching import HostMethod
 from moelora_patches.vllm.gate import Gate
 from moelora_patches.vllm.release import since
+from moelora_patches.vllm.shared_gate import SharedGate
+from moelora_patches.vllm.workers import Workers
 from moelora_plugin.errors import SetupError
 
 _CALLS = ("statistics", "deliver", "load_delivered")
@@ -29,7 +31,10 @@ def _gate_of(core: Any) -> Gate | None:
         # In the caller's process nothing runs between calls, and batches must be repeatable.
         # Before 0.17, the engine's loop cannot await an answer beside its steps.
         waits = not (isinstance(core, EngineCoreProc) and since("0.17"))
-        core.scheduler._moelora_gate = Gate(core.model_executor, core.scheduler, waits)
+        workers = Workers(core.model_executor, waits)
+        is_shared = workers.serve_other_engines()
+        gate = SharedGate(workers, core) if is_shared else Gate(workers, core.scheduler)
+        core.scheduler._moelora_gate = gate
     return core.scheduler._moelora_gate
 
 

@@ -70,7 +70,13 @@ def decorate_unload_route(host_unload: HostMethod) -> HostMethod:
         adapter = models.lora_requests.get(request.lora_name)
         response = await host_unload(models, request)
         if adapter and isinstance(response, str):
-            await models.engine_client.remove_lora(adapter.lora_int_id)
+            try:
+                await models.engine_client.remove_lora(adapter.lora_int_id)
+            except Exception as error:
+                if not (refusal := refusal_in(str(error))):
+                    raise
+                models.lora_requests[request.lora_name] = adapter
+                return _bad_request(refusal)
         return response
 
     return unload_lora_adapter

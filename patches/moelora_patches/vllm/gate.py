@@ -28,9 +28,8 @@ def _message(name: str, failure: Failure) -> str:
 
 
 class Gate:
-    def __init__(self, executor: Any, scheduler: Any, waits: bool) -> None:
-        """If it `waits`, each call ends its own loading."""
-        self.workers = Workers(executor, waits)
+    def __init__(self, workers: Workers, scheduler: Any) -> None:
+        self.workers = workers
         self._ledger, self._scheduler = self.workers.ledger, weakref.proxy(scheduler)
         self._tickets: dict[str, Ticket] = {}  # by request id
         self._logged: Failure | None = None

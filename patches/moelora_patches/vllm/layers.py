@@ -10,7 +10,7 @@ from vllm.lora import layers as stock
 from moelora_kernels.layer import BaseWeights, LayerShape
 from moelora_patches.vllm import anatomy
 from moelora_patches.vllm.backends import padded_sizes, readable_weights, weight_kind
-from moelora_patches.vllm.stages import ExpertContext
+from moelora_patches.vllm.stages import ExpertContext, GatheredSlots
 from moelora_patches.vllm.support import check_experts, check_supported, describe_activation
 from moelora_plugin.adapters.canonical import ExpertGeometry
 from moelora_plugin.adapters.packing import LayerShard
@@ -30,8 +30,12 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
     def _host_experts(self) -> Any:
         return anatomy.kernel(self.base_layer).fused_experts
 
+    @property
+    def gathers_tokens(self) -> bool:
+        return self.base_layer.moe_config.moe_parallel_config.dp_size > 1
+
     def _ep_check(self) -> None:
-        """Shards follow the expert map, in any placement. No layout that we serve moves tokens."""
+        """Shards follow the expert map, in any placement. `check_supported` has seen the rest."""
 
     def create_lora_weights(
         self, max_loras: int, lora_config: Any, model_config: Any = None
@@ -88,6 +92,9 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
 
     def bind(self, context: ExpertContext) -> None:
         self._host_experts._lora_context = context
+        if self.gathers_tokens:
+            context.gathered = GatheredSlots(context.token_slots.slots)
+            anatomy.kernel(self.base_layer).prepare_finalize.set_lora_context(context.gathered)
 
     def set_lora(self, index: int, lora_a: Any, lora_b: Any) -> None:
         raise NotImplementedError(_NO_SLOT_WEIGHTS)

@@ -76,6 +76,7 @@ SEAMS = (
     Seam(f"{_WORKER_MANAGER}.add_dummy_lora", ("lora_request", "rank")),
     Seam(f"{_WORKER_MANAGER}.add_adapter", ("lora_request",)),
     Seam(f"{_WORKER_MANAGER}.remove_adapter", ("adapter_id",)),
+    Seam(f"{_WORKER_MANAGER}.remove_all_adapters"),
     Seam(f"{_WORKER_MANAGER}.pin_adapter", ("adapter_id",)),
     Seam(f"{_WORKER_MANAGER}.list_adapters"),
     Seam(f"{_WORKER_MANAGER}._apply_adapters", ("lora_requests",)),

@@ -5,6 +5,7 @@ They act only on experts whose LoRA context is ours, and pass all others through
 
 import functools
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,6 +19,21 @@ from moelora_plugin.plans import PlanTable
 from moelora_plugin.token_slots import TokenSlots
 
 
+class GatheredSlots:
+    """In the form in which the host sends slots along with the tokens of data-parallel ranks."""
+
+    def __init__(self, own: torch.Tensor) -> None:
+        meta = SimpleNamespace(token_lora_mapping=own)
+        self.punica_wrapper = SimpleNamespace(token_mapping_meta=meta)
+        self.local_token_lora_mapping: torch.Tensor | None = None  # the host writes this
+
+    def take(self) -> torch.Tensor:
+        slots, self.local_token_lora_mapping = self.local_token_lora_mapping, None
+        if slots is None:
+            raise RuntimeError("vLLM gathered tokens without their adapters.")
+        return slots
+
+
 @dataclass
 class ExpertContext:
     """Stands where the host keeps its MoELoRAContext, so it survives a rebuild of the kernel."""
@@ -26,6 +42,7 @@ class ExpertContext:
     token_slots: TokenSlots
     plans: PlanTable | dict[int, Plan]  # by token count
     kernels: Kernels
+    gathered: GatheredSlots | None = None
     original_hidden_states: torch.Tensor | None = None  # the host writes this
     aux_stream: None = None  # the host reads this
 
@@ -35,7 +52,8 @@ def _routing(context: ExpertContext, call: dict[str, Any]) -> Routing:
     if expert_map is not None:
         experts = torch.where(experts >= 0, expert_map[experts], -1).to(torch.int32)
     weights = call["topk_weights"].float()
-    return Routing(experts.contiguous(), weights.contiguous(), context.token_slots.slots)
+    slots = context.gathered.take() if context.gathered else context.token_slots.slots
+    return Routing(experts.contiguous(), weights.contiguous(), slots)
 
 
 def _unquantised_input(context: ExpertContext, call: dict[str, Any]) -> torch.Tensor:
@@ -98,7 +116,8 @@ def decorate_apply(host_apply: HostMethod) -> HostMethod:
             )
         tokens, shape = len(call["hidden_states"]), context.layer.shape
         # The host captures separate CUDA graphs with and without adapters, so this may branch.
-        if not context.token_slots.adapters or tokens == 0:
+        # Other ranks' tokens may have adapters where ours have none.
+        if not (context.token_slots.adapters or context.gathered) or tokens == 0:
             return run_host(experts, None, call)
         plan = context.plans[tokens]
         if isinstance(plan, FusedPlan):

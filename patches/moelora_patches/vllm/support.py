@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 
 from moelora_kernels.layer import GPT_OSS_SWIGLU, Activation
@@ -50,6 +51,23 @@ def is_batch_invariant() -> bool:
     return os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0"
 
 
+def _check_data_parallel(kernel: Any, parallel: Any) -> None:
+    if not since("0.35"):
+        raise refusal(f"data parallelism on vLLM {installed()}", "Install 0.35 or later")
+    if not hasattr(kernel.prepare_finalize, "set_lora_context"):
+        raise refusal(
+            f"expert LoRA over the all-to-all backend {parallel.all2all_backend}",
+            "Pass --all2all-backend allgather_reducescatter",
+        )
+    if weight_kind(kernel.fused_experts) in ("fp8", "fp8_block"):
+        raise refusal(
+            "FP8 activations under data parallelism, where vLLM quantises before it gathers",
+            "Pass --moe-backend marlin",
+        )
+    if get_current_vllm_config().parallel_config.use_ubatching:
+        raise refusal("expert LoRA under microbatches", "Drop --enable-dbo and --ubatch-size")
+
+
 def check_supported(layer: Any) -> None:
     """Before the host's LoRA layer meets it, which would only assert."""
     routed, parallel = anatomy.routed(layer), layer.moe_config.moe_parallel_config
@@ -67,15 +85,16 @@ def check_supported(layer: Any) -> None:
             f"experts that {method.__name__} runs without a modular kernel",
             "Serve another quantisation of the model",
         )
-    # Under these, the experts see other ranks' tokens, or change places while serving.
+    # Under these, the experts see tokens without their slots, or change places while serving.
     for is_used, name in (
-        (parallel.dp_size > 1, "data parallelism"),
         (parallel.pcp_size > 1, "prefill context parallelism"),
         (since("0.16") and parallel.is_sequence_parallel, "sequence-parallel MoE"),
         (parallel.enable_eplb, "expert load balancing (EPLB)"),
     ):
         if is_used:
             raise refusal(f"expert LoRA under {name}", "Turn it off")
+    if parallel.dp_size > 1:
+        _check_data_parallel(kernel, parallel)
     if is_batch_invariant():
         raise refusal("VLLM_BATCH_INVARIANT=1: its kernels change with the batch size", "Unset it")
 

@@ -22,6 +22,10 @@ SEAMS = (
     _PREFERS_TRTLLM,
     Seam(f"{_MIXIN}._lora_context"),
     Seam(f"{MOE}:MoERunner"),
+    Seam(
+        f"{MOE}.prepare_finalize.naive_dp_ep:MoEPrepareAndFinalizeNaiveDPEPModular.set_lora_context",
+        since="0.35",
+    ),
     Seam(f"{MOE}.modular_kernel:FusedMoEKernel.fused_experts"),
     Seam("vllm.lora.layers:FusedMoEWithLoRA._ep_check"),
     *attachment.SHARED_SEAMS,

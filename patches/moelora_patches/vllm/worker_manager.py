@@ -101,6 +101,12 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
         pool, share = self._adapter_manager.pool, host_memory.limit() // (2 * self._neighbours)
         return pool.arena.nbytes if pool else 0, settings.host_bytes() or share
 
+    def serves_other_engines(self) -> bool:
+        return any(one.gathers_tokens for one in self._adapter_manager.expert_layers.values())
+
+    def slot_of(self, number: int) -> int:
+        return self._adapter_manager.lora_index_to_id.index(number)
+
     def take_changes(self) -> _Changes:
         changes, self._changes = self._changes, _Changes()
         return changes
@@ -182,7 +188,18 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
         manager = self._adapter_manager
         return {number for number in manager.list_adapters() if number <= manager.lora_slots}
 
+    @property
+    def _keeps_slots(self) -> bool:
+        """An idle engine's dummy steps would empty the slots that other engines' tokens need."""
+        return bool(self._held) and self.serves_other_engines()
+
+    def remove_all_adapters(self) -> None:
+        if not self._keeps_slots:
+            super().remove_all_adapters()
+
     def add_dummy_lora(self, lora_request: LoRARequest, rank: int) -> bool:
+        if self._keeps_slots:
+            return False
         users = self._listed, self._offers
         self._listed, self._offers = set(), {}  # the host would skip an id that a user has taken
         try:
@@ -192,6 +209,8 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
 
     def add_adapter(self, lora_request: LoRARequest) -> bool:
         key, source = lora_request.lora_int_id, source_of(lora_request)
+        if self.serves_other_engines():
+            raise AdapterError(refusals.FIXED_AT_START)
         if lora_request.load_inplace or key not in self.list_adapters():
             with gpu_sync_allowed():
                 loaded = self._reader.read(source)
@@ -203,6 +222,8 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
 
     def remove_adapter(self, adapter_id: int) -> bool:
         was_loaded = adapter_id in self.list_adapters()
+        if was_loaded and self.serves_other_engines():
+            raise AdapterError(refusals.FIXED_AT_START)
         self._listed.discard(adapter_id)
         self._offers.pop(adapter_id, None)
         self._changes.offered.pop(adapter_id, None)

@@ -1,7 +1,9 @@
 """Carry the ledger's orders to all workers, and their reports back, without waiting for a step."""
 
+import contextlib
 import time
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from typing import Any
 
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
@@ -21,6 +23,7 @@ def _on_worker(worker: Any, method: str, *arguments: object) -> object:
 
 class Workers:
     def __init__(self, executor: Any, waits: bool) -> None:
+        """If it `waits`, each call ends its own loading."""
         self._executor, self.waits = executor, waits
         pool_bytes, host_bytes = zip(*self._ask("capacity"), strict=True)
         config = executor.vllm_config.lora_config
@@ -34,6 +37,20 @@ class Workers:
     def _ask(self, method: str, *arguments: object, non_block: bool = False) -> Any:
         arguments = (method, *arguments)
         return self._executor.collective_rpc(_on_worker, args=arguments, non_block=non_block)
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        before, self.waits = self.waits, True
+        try:
+            yield
+        finally:
+            self.waits = before
+
+    def serve_other_engines(self) -> bool:
+        return any(self._ask("serves_other_engines"))
+
+    def slot_of(self, number: int) -> int:
+        return self._ask("slot_of", number)[0]
 
     @property
     def are_busy(self) -> bool:

@@ -56,6 +56,10 @@ class NoGpuPlatform(CpuPlatform):
         return "moelora_patches.vllm.cpu.attention.TorchAttentionBackend"
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "moelora_patches.vllm.cpu.communicator.GlooCommunicator"
+
+    @classmethod
     def get_punica_wrapper(cls) -> str:
         if cpu_mode() is CpuMode.INTERPRET:
             return "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"

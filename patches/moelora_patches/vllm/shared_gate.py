@@ -1,0 +1,85 @@
+"""The gate under data parallelism, where each engine's experts also serve the others' tokens.
+
+Tokens travel with their slot's number, so a slot must mean one adapter everywhere, at all times.
+Adapters are therefore pinned at start, and each engine posts its slots in the store that the
+engines share.
+"""
+
+import json
+import time
+from typing import Any
+
+from moelora_patches.vllm.frontend import refusal_message
+from moelora_patches.vllm.gate import Gate
+from moelora_patches.vllm.requests import VersionRequest
+from moelora_patches.vllm.workers import Workers
+from moelora_plugin.errors import AdapterError
+from moelora_plugin.residency.orders import Failure, Source
+from moelora_plugin.residency.refusals import FIXED_AT_START
+
+_PATIENCE_SECONDS = 60  # for an engine that is still loading
+
+
+class SharedGate(Gate):
+    def __init__(self, workers: Workers, core: Any) -> None:
+        super().__init__(workers, core.scheduler)
+        parallel = core.vllm_config.parallel_config
+        self._store, self._rank = getattr(core, "dp_store", None), parallel.data_parallel_rank
+        self._engines = parallel.data_parallel_size
+        self._agreed: set[int] = set()
+        self._first_asked: dict[int, float] = {}
+        self._has_served = False
+
+    def _load(self, key: int, source: Source, replace: bool, keep: bool = False) -> bool:
+        version = self._ledger.shelf.current.get(key)
+        if version and not replace:  # each API server loads the same list
+            return True
+        if version or self._has_served:
+            raise AdapterError(refusal_message(source.name, FIXED_AT_START))
+        if self._store is None:
+            reason = "Data parallelism needs engine processes. Use vllm serve, or the default LLM."
+            raise AdapterError(refusal_message(source.name, reason))
+        with self.workers.waiting():
+            super()._load(key, source, replace, keep)
+            try:
+                super().pin_lora(key)
+            except AdapterError as error:
+                super().remove_lora(key)
+                raise AdapterError(refusal_message(source.name, str(error))) from None
+        slot = self.workers.slot_of(self._ledger.shelf.current[key].number)
+        self._store.set(f"moelora/{key}/{self._rank}", json.dumps([source.name, source.path, slot]))
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        if version := self._ledger.shelf.current.get(lora_id):
+            raise AdapterError(refusal_message(version.origin[0], FIXED_AT_START))
+        return False
+
+    def admits(self, request: Any, step: int) -> bool:
+        self._has_served, adapter = True, request.lora_request
+        if not isinstance(adapter, VersionRequest):  # or it has been admitted before
+            key = adapter.lora_int_id
+            is_loaded = key in self._ledger.shelf.current and not adapter.load_inplace
+            if reason := self._compare(key) if is_loaded else FIXED_AT_START:
+                self._fail(request, adapter.lora_name, Failure(reason))
+            if reason or key not in self._agreed:
+                return False
+        return super().admits(request, step)
+
+    def _compare(self, key: int) -> str | None:
+        """Why the engines will not agree on the adapter. None if they do, or still may."""
+        if key in self._agreed:
+            return None
+        assert self._store is not None
+        posts = [f"moelora/{key}/{rank}" for rank in range(self._engines)]
+        if not self._store.check(posts):
+            waited = time.monotonic() - self._first_asked.setdefault(key, time.monotonic())
+            lacking = f"Not every data-parallel rank has loaded it. {FIXED_AT_START}"
+            return lacking if waited > _PATIENCE_SECONDS else None
+        if len({self._store.get(post) for post in posts}) > 1:
+            return (
+                "The data-parallel ranks hold it under different names, paths or slots. "
+                "Give each the same adapters, in the same order."
+            )
+        self._agreed.add(key)
+        return None
