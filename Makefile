@@ -11,8 +11,9 @@ OLD_PEFT := 0.17.1 0.18.1 0.19.0
 demo: $(READY)
 	@$(BIN)/moelora demo
 
+# The tests of a file share engines, so each file stays in one process.
 test: $(READY)
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu $(PYTEST_ARGS)

@@ -85,6 +85,13 @@ def patch_module_for(host: str, version: str) -> str:
     return found.range.patch_module
 
 
+def require_since(host: str, first: str, what: str) -> None:
+    """For a command that drives more of the host than serving does."""
+    patch_module_for(host, version := installed_version(host))
+    if not is_since(version, first):
+        raise SetupError(f"{what} needs {host} {first} or later, but {version} is installed.")
+
+
 def caution(host: str, version: str) -> str | None:
     """What to tell someone who serves on this version, or None if it is tested."""
     found = match(matrix.load(host).ranges, version)

@@ -9,6 +9,7 @@ import pytest
 
 from moelora_patches.vllm import release, v0_24
 from moelora_plugin import compat, settings
+from moelora_plugin.cli import main
 from moelora_plugin.entry import register_vllm
 from moelora_plugin.errors import SetupError
 from moelora_plugin.registry import plugin_manager
@@ -139,6 +140,13 @@ def test_a_host_that_is_not_tested_is_patched_with_a_warning(
     assert host_symbols() != before
     ours = {record.message for record in caplog.records if record.name == "vllm.moelora"}
     assert [warning in message for message in ours] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize("call", [["tune", "a-model"], ["bench", "layer"], ["bench", "engine"]])
+def test_commands_that_need_a_later_host_say_so(install, capsys, call):
+    install("vllm", "0.22.1")
+    assert main(call) == 2
+    assert "or later, but 0.22.1 is installed" in capsys.readouterr().err
 
 
 def test_an_import_that_fails_late_takes_the_earlier_patches_back(host, monkeypatch):

@@ -142,7 +142,8 @@ def _check_choices(arguments: argparse.Namespace) -> None:
 
 
 def _measure(arguments: argparse.Namespace) -> Results:
-    compat.patch_module_for("vllm", compat.installed_version("vllm"))
+    first = "0.24" if arguments.level == "engine" else "0.35"
+    compat.require_since("vllm", first, f"`moelora bench {arguments.level}`")
     import torch
 
     if not torch.cuda.is_available() or settings.cpu_mode() is not settings.CpuMode.OFF:

@@ -28,7 +28,7 @@ def _device(dtype: torch.dtype) -> torch.device:
 
 
 def tune_model(arguments: argparse.Namespace) -> list[session.Outcome]:
-    compat.patch_module_for("vllm", compat.installed_version("vllm"))
+    compat.require_since("vllm", "0.35", "Tuning")
     sizes = sorted({1 << (tokens - 1).bit_length() for tokens in arguments.tokens})
     if sizes[-1] > _MAX_TOKENS or max(arguments.max_lora_rank) > _MAX_RANK:
         raise SetupError(f"--tokens goes up to {_MAX_TOKENS}, and --max-lora-rank to {_MAX_RANK}.")

@@ -14,8 +14,6 @@ def needs(first):
 
 def workarounds(family):
     """Engine options without which an older release cannot serve the base toy."""
-    if family == "gpt_oss" and not since("0.22"):  # it asks for tokens that ours lacks
-        return {"skip_tokenizer_init": True}
     if family == "glm4_moe" and not since("0.33"):  # in float16 it scales the wrong experts
         return {"dtype": "float32", "lora_dtype": "float16"}
     return {}

@@ -61,7 +61,9 @@ class Soak:
         tenant.watch()
         status, answer = self._server.complete(tenant.name, self._prompt)
         possible = tenant.versions_since_watched()
-        if status == 404 and None in possible:
+        # Older hosts look the name up twice, and answer 400 if it goes in between.
+        is_gone = status == 404 or (status == 400 and "does not exist" in answer)
+        if is_gone and None in possible:
             return "not loaded"
         assert status == 200, answer
         found = {version for version, case in self._cases.items() if matches(case, answer)}

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from hosts import needs
 
 from moelora_plugin.bench import report, worker
 from moelora_plugin.bench.presets import Model, Preset, Trunk
@@ -60,6 +61,7 @@ def check_moelora(swap):
     assert len(ours.tokens_per_second) == len(swap.stalls["moelora"].gap_ms) == PLAN.repeats
 
 
+@needs("0.35")
 def test_moelora_is_measured_though_stock_stops(measure, monkeypatch, capsys):
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")  # spares the cores their imports
     results = measure(PLAN, "1")  # in which stock has no expert LoRA
@@ -71,6 +73,7 @@ def test_moelora_is_measured_though_stock_stops(measure, monkeypatch, capsys):
 
 
 @pytest.mark.full_matrix
+@needs("0.35")
 def test_both_engines(measure):
     results = measure(PLAN, "interpret")
     assert results.faults() == []

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from hosts import needs
 from launching import launch, tail
 from parity import assert_matches_peft
 
@@ -15,6 +16,7 @@ from parity import assert_matches_peft
         pytest.param("gpu", marks=pytest.mark.gpu),
     ],
 )
+@needs("0.35")
 def test_an_engine_serves_on_tuned_configs(toys, start, tmp_path, mode):
     toy, folder, log = toys("qwen3_moe"), tmp_path / "tuned configs", tmp_path / "tune.log"
     call = ["-m", "moelora_plugin.cli", "tune", toy.path, "--dtype", "float16", "--json"]

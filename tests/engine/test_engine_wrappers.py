@@ -84,6 +84,7 @@ def with_a_tower(language, family, **special_tokens):
     return model
 
 
+@needs("0.19")
 def test_a_tower_and_its_connector_stay_stock_beside_our_layers(toys, start, tmp_path):
     torch.manual_seed(0)
     tokenizer = make_tokenizer()
@@ -133,6 +134,7 @@ def test_a_tower_and_its_connector_stay_stock_beside_our_layers(toys, start, tmp
     assert min(without_a_part) > 10 * TOLERANCE
 
 
+@needs("0.19")
 def test_a_multimodal_model_takes_adapters_under_each_spelling(toys, start, tmp_path):
     torch.manual_seed(0)
     model = with_a_tower(toys("qwen3_moe").model(None), "qwen3_vl_moe")

@@ -107,5 +107,10 @@ def make_model(family, path):
             torch.nn.init.normal_(weight, std=config.hidden_size**-0.5)
         weight.data = weight.data.half().float()
     copy.deepcopy(model).half().save_pretrained(path)
-    make_tokenizer().save_pretrained(path)
+    tokenizer = make_tokenizer()
+    if family == "gpt_oss":  # older releases of vLLM look it up
+        tokenizer.add_tokens(["<|end|>"])
+    tokenizer.save_pretrained(path)
+    if family == "llama4_text":  # one chunk is the same as none, which older transformers refuse
+        model.config.attention_chunk_size = MAX_LENGTH
     return model.eval()

@@ -1,4 +1,4 @@
-"""`moelora compat`, on small wheels and a small checkout. Nothing is downloaded."""
+"""`moelora compat`, on small wheels and a small checkout. One test downloads real wheels."""
 
 import json
 import shutil
@@ -13,7 +13,7 @@ import pytest
 
 from moelora_patches.patching import Seam
 from moelora_patches.vllm.release import present
-from moelora_plugin import compat
+from moelora_plugin import compat, matrix
 from moelora_plugin.tools.compat import suite, wheel_seams
 from moelora_plugin.tools.compat.releases import Release
 
@@ -142,6 +142,13 @@ def test_the_installed_host_has_every_seam_in_its_source():
     absent = Seam("vllm.lora.layers:FusedMoEWithLoRA.set_mapping", ("absent",))
     faults = wheel_seams.faults(distribution("vllm").locate_file(""), "vllm", [*seams, absent])
     assert faults == [f"{absent.path} has no parameter absent"]
+
+
+@pytest.mark.parametrize("row", matrix.load("vllm").ranges[:-1], ids=lambda row: row.versions)
+def test_a_release_of_each_older_era_has_every_seam(moelora, monkeypatch, row):
+    monkeypatch.delenv("UV_OFFLINE")
+    status, out, err = moelora("compat", "--quick", list(row.tested)[-1])
+    assert (status, " OK " in out) == (0, True), out + err
 
 
 def test_quick_judges_each_release_and_one_that_is_not_there_fails(moelora, tmp_path, monkeypatch):

@@ -159,6 +159,9 @@ class Manager(LRUCacheLoRAModelManager):
         return list(plans.values())
 
     def register_module(self, module_name: str, module: Any) -> None:
+        # Older hosts meet shared experts again, inside the kernel that they have just built.
+        if module in self.linear_layers.values():
+            return
         if isinstance(module, PooledMoELayer):
             self.expert_layers[module_name] = module
         elif isinstance(module, PooledLinear):
@@ -167,7 +170,7 @@ class Manager(LRUCacheLoRAModelManager):
             super().register_module(module_name, module)
 
     def _register_packed_modules(self, module_full_name: str, *module: Any) -> None:
-        if module_full_name not in self.expert_layers:
+        if module_full_name in self.modules or module_full_name in self.linear_layers:
             super()._register_packed_modules(module_full_name, *module)
         if module_full_name in self.linear_layers:
             self.linear_parts[module_full_name] = self.packed_modules.pop(module_full_name, [])
