@@ -69,5 +69,17 @@ class Merged:
             self.saved.add(saved_name, a, b)
         return self
 
+    def add_fused_qkv(self, saved_name, own_attention):
+        """One pair of factors over the three projections that transformers keeps apart."""
+        attention, trained = self.model.get_submodule(own_attention), self.trained
+        weights = [attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight]
+        scale = trained.alpha / trained.rank ** (0.5 if trained.rslora else 1)
+        a = torch.randn(trained.rank, weights[0].shape[1]) / 16
+        parts = [torch.randn(len(weight), trained.rank) / 2 for weight in weights]
+        for weight, b in zip(weights, parts, strict=True):
+            weight.data += b @ a
+        self.saved.add(saved_name, a, torch.cat(parts) / scale)
+        return self
+
     def case(self, name=None, length=10):
         return self.toy.case(self.toy.adopt(name or self.trainer, self.saved, self.model), length)

@@ -3,7 +3,6 @@
 import re
 
 import pytest
-import torch
 import worker_probes
 from hosts import needs
 from merging import Merged
@@ -62,13 +61,7 @@ class TestQwen3:
 
     def test_a_projection_trained_whole_where_the_host_has_slices(self, toy, engine):
         adapter = Merged(toy, "tinker").silence_experts()
-        attention, rank = adapter.model.model.layers[0].self_attn, adapter.trained.rank
-        weights = [attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight]
-        a, parts = torch.randn(rank, 128) / 16, [torch.randn(len(w), rank) / 2 for w in weights]
-        for weight, b in zip(weights, parts, strict=True):
-            weight.data += b @ a
-        adapter.saved.config |= {"lora_alpha": rank, "use_rslora": False}
-        adapter.saved.add("model.layers.0.self_attn.qkv_proj", a, torch.cat(parts))
+        adapter.add_fused_qkv("model.layers.0.self_attn.qkv_proj", "model.layers.0.self_attn")
         assert_matches_peft(engine, [adapter.case("qkv")])
 
     @pytest.mark.parametrize(

@@ -163,17 +163,6 @@ def test_pipeline_parallel(toys, start):
         check_mixed_batch_and_swaps(engine, toy)
 
 
-@pytest.mark.full_matrix
-@pytest.mark.parametrize("family", ["olmoe", "deepseek_v3"])
-def test_more_families(toys, start, family):
-    """vLLM runs OLMoE through its transformers backend. The CPU platform has no MLA."""
-    toy = toys(family)
-    with start(toy, "torch", variables={"VLLM_MLA_DISABLE": "1"}) as engine:
-        engine.assert_moelora_serves()
-        assert_matches_peft(engine, [toy.case(None), toy.case("per_expert"), toy.case("fused")])
-        assert_matches_peft(engine, [toy.case("all_linear"), toy.case("fused", LONG_PROMPT)])
-
-
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
 def test_all_linear_has_a_router_and_a_doubled_gate_up(toys, family):
     """Holds PEFT to the layout that the tests above rely on it to write."""

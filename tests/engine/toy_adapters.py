@@ -25,7 +25,11 @@ def make_adapter(name, base, path):
         if name == "shared_and_routed":
             # For a family that they know, PEFT 0.19 and 0.20 mangle the target regex.
             model.config.model_type = "unconverted"
-        return _saved(model, LoraConfig(**_fused_settings(name, family)), path)
+        settings = _fused_settings(name, family)
+        if family == "nemotron_h" and settings.get("target_parameters"):  # it has no gate
+            names = settings["target_parameters"]
+            settings["target_parameters"] = [one.replace("gate_up", "up") for one in names]
+        return _saved(model, LoraConfig(**settings), path)
 
 
 def _fused_settings(name, family):
@@ -80,13 +84,19 @@ def _per_expert(adapter, model, path):
     if model.config.model_type in ("mixtral", "granitemoe"):
         block, (gate, up, down) = "block_sparse_moe", ("w1", "w3", "w2")
     else:
-        block, (gate, up, down) = "mlp", ("gate_proj", "up_proj", "down_proj")
+        block = "mixer" if model.config.model_type == "nemotron_h" else "mlp"
+        gate, up, down = "gate_proj", "up_proj", "down_proj"
     unfused, views = torch.nn.Module(), {}
     for index, layer in enumerate(model.model.layers):
-        experts = (getattr(layer, "mlp", None) or layer.block_sparse_moe).experts
-        for expert, gate_up in enumerate(experts.gate_up_proj.data):
-            weights = (*gate_up.chunk(2), experts.down_proj.data[expert])
-            for projection, weight in zip((gate, up, down), weights, strict=True):
+        experts = next((m for key, m in layer.named_modules() if key.endswith(".experts")), None)
+        for expert, last in enumerate([] if experts is None else experts.down_proj.data):
+            if hasattr(experts, "gate_up_proj"):
+                weights = dict(
+                    zip((gate, up), experts.gate_up_proj.data[expert].chunk(2), strict=True)
+                )
+            else:
+                weights = {up: experts.up_proj.data[expert]}
+            for projection, weight in (weights | {down: last}).items():
                 name = f"model.layers.{index}.{block}.experts.{expert}.{projection}"
                 views[name] = weight
                 _add_linear(unfused, name, weight)

@@ -69,6 +69,19 @@ _FAMILIES = {
         "v_head_dim": 32,
         "routed_scaling_factor": 1.5,
     },
+    "qwen3_next": {
+        "num_experts": _EXPERTS,
+        "moe_intermediate_size": _WIDTH,
+        "shared_expert_intermediate_size": 160,
+        "layer_types": ["full_attention"] * LAYERS,
+    },
+    "nemotron_h": {
+        "n_routed_experts": _EXPERTS,
+        "moe_intermediate_size": _WIDTH,
+        "moe_shared_expert_intermediate_size": 160,
+        "num_hidden_layers": 2 * LAYERS,
+        "layers_block_type": ["full_attention", "moe"] * LAYERS,
+    },
     "llama4_text": {
         "num_local_experts": _EXPERTS,
         "num_experts_per_tok": 1,

@@ -1,8 +1,15 @@
 """Sends the MoE layer down its path for NVIDIA GPUs. vLLM chooses only for its own platforms."""
 
+from unittest import mock
+
 import torch
-from vllm.model_executor.layers.fused_moe import TritonExperts, unquantized_fused_moe_method
+from vllm.model_executor.layers.fused_moe import (
+    FusedMoEConfig,
+    TritonExperts,
+    unquantized_fused_moe_method,
+)
 from vllm.model_executor.layers.fused_moe.oracle import unquantized
+from vllm.platforms import current_platform
 
 from moelora_patches.vllm.release import since
 
@@ -11,6 +18,9 @@ _TRITON = unquantized.UnquantizedMoeBackend.TRITON
 
 def choose_triton() -> None:
     TritonExperts._supports_current_device = staticmethod(lambda: True)
+    if since("0.35"):  # the config allows experts with no gate only on the GPUs that it knows
+        as_on_a_gpu = mock.patch.object(type(current_platform), "is_xpu", lambda _: True)
+        FusedMoEConfig.__post_init__ = as_on_a_gpu(FusedMoEConfig.__post_init__)
     if since("0.20"):
         unquantized._get_priority_backends = lambda _: [_TRITON]
         return

@@ -96,6 +96,13 @@ class NoGpuPlatform(CpuPlatform):
             _refuse_what_the_mode_lacks(vllm_config)
 
 
+def _is_recurrent(model: Any) -> bool:
+    """A model of a hybrid family may still have no such layer."""
+    kinds = getattr(model.hf_text_config, "layer_types", None) or ["unknown"]
+    is_plain = set(kinds) <= {"attention", "full_attention", "mlp", "moe"}
+    return model.is_attention_free or (model.is_hybrid and not is_plain)
+
+
 def _refuse_what_needs_a_gpu(config: "VllmConfig") -> None:
     model = config.model_config
     cache_dtype = config.cache_config.cache_dtype
@@ -103,7 +110,7 @@ def _refuse_what_needs_a_gpu(config: "VllmConfig") -> None:
         f"{model.quantization} quantisation": model.quantization is not None,
         f"a {cache_dtype} KV cache": cache_dtype != "auto",
         "multi-head latent attention (MLA)": model.use_mla,
-        "Mamba or linear-attention layers": model.is_hybrid or model.is_attention_free,
+        "Mamba or linear-attention layers": _is_recurrent(model),
         "speculative decoding": config.speculative_config is not None,
     }
     for feature, wanted in features.items():
