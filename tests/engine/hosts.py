@@ -14,6 +14,6 @@ def needs(first):
 
 def workarounds(family):
     """Engine options without which an older release cannot serve the base toy."""
-    if family == "glm4_moe" and not since("0.33"):  # in float16 it scales the wrong experts
+    if family == "glm4_moe" and not since("0.35"):  # in float16 it scales the wrong experts
         return {"dtype": "float32", "lora_dtype": "float16"}
     return {}
