@@ -122,7 +122,13 @@ def test_gpt_oss(toys, start):
     router = Merged(toy, "tinker").silence_experts().add(f"{LAYERS[0]}.mlp.router", strength=1)
     cases = [Merged(toy, name).case() for name in ("unsloth_4bit", "bridge_stacked", "bridge_0.6")]
     with start(toy, "torch") as engine:
-        assert_matches_peft(engine, [*cases, tinker.case(), router.case("router")])
+        assert_matches_peft(engine, [*cases, tinker.case()])
+        if since("0.19"):
+            assert_matches_peft(engine, [router.case("router"), toy.case(None)])
+        else:  # the host's router is a plain torch layer
+            assert (
+                "mlp.router', which is not a layer" in engine.outcomes([router.case("router")])[0]
+            )
 
 
 def test_the_shared_experts_gate(toys, start):
