@@ -52,3 +52,14 @@ hosts:
         note: Two processes; linear and round-robin placement
       - {name: Data parallel, note: Refused at start}
       - {name: Expert load balancing, note: Refused at start}
+
+  sglang:
+    ranges:
+      - versions: ">=0.5.23,<1.1"
+        patch_module: moelora_patches.sglang.v0_5
+        features: [expert LoRA, linear LoRA, diffusion models]
+        tested:
+          "0.5.23": {}
+          "1.0.1": {}
+    families: []
+    layouts: []

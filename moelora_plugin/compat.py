@@ -97,9 +97,9 @@ def caution(host: str, version: str) -> str | None:
     found = match(matrix.load(host).ranges, version)
     if found.standing is Standing.TESTED:
         return None
+    check = "with `moelora verify`" if host == "vllm" else "against transformers"
     advice = (
-        "Check your adapters with `moelora verify`, or install "
-        f"{host}=={max(found.range.tested, key=Version)}."
+        f"Check your adapters {check}, or install {host}=={max(found.range.tested, key=Version)}."
     )
     if found.standing is Standing.UNTESTED:
         return f"moelora has not been tested on {host} {version}. {advice}"

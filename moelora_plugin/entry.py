@@ -1,7 +1,7 @@
-"""vLLM's general entry point.
+"""The hosts' general entry points.
 
-vLLM only logs a failed import and then serves stock, but stops on an error from the call. So
-this module imports nothing that can fail, and everything else is imported in the call.
+A host only logs a failed import, and then serves stock. So this module imports nothing that can
+fail, and everything else is imported in the call.
 """
 
 import importlib
@@ -34,3 +34,14 @@ def register_vllm() -> None:
         settings.pool_bytes()  # likewise, before the model takes minutes to load
         settings.host_bytes()
         apply_patches("vllm")
+
+
+def register_sglang() -> None:
+    """SGLang only logs a plugin's exception, and would then serve with its own LoRA."""
+    try:
+        if settings.is_selected("sglang"):
+            settings.cpu_mode()
+            settings.pool_bytes()
+            apply_patches("sglang")
+    except Exception as error:
+        raise SystemExit(f"moelora stops the start: {error}") from error

@@ -15,7 +15,7 @@ import torch
 
 from moelora_kernels.layer import LayerShape
 from moelora_kernels.precompile import precompile
-from moelora_kernels.tiles import Plan
+from moelora_kernels.tiles import FusedPlan, Plan
 from moelora_plugin.registry import plugin_manager
 
 logger = logging.getLogger("vllm.moelora")  # the host's handlers, where there is a host
@@ -69,24 +69,34 @@ class PlanQuery:
 
 class PlanTable:
     def __init__(
-        self, shape: LayerShape, max_rank: int, max_tokens: int, device: torch.device
+        self,
+        shape: LayerShape,
+        max_rank: int,
+        max_tokens: int,
+        device: torch.device,
+        only_fused: bool = False,
     ) -> None:
+        """`only_fused` is for a host whose GEMMs have no stages to decorate."""
+        from moelora_plugin import plan_rule
+
+        self._rule = plan_rule.fused_plan if only_fused else plan_rule.moelora_kernel_plan
         card, buckets = Card.of(device), range((max_tokens - 1).bit_length() + 1)
         self._queries = [PlanQuery(shape, 1 << bucket, max_rank, card) for bucket in buckets]
         ask = plugin_manager().hook.moelora_kernel_plan
         self._plans: list[Plan] = [ask(query=query) for query in self._queries]
+        for bucket, plan in enumerate(self._plans):
+            if only_fused and not isinstance(plan, FusedPlan):
+                self._plans[bucket] = self._rule(self._queries[bucket])
 
     def compile(self, compile_plan: Callable[[Plan], None]) -> None:
         """A tuned plan that does not build, as under another Triton, gives way to the rule's."""
-        from moelora_plugin.plan_rule import moelora_kernel_plan as rule
-
         precompile(partial(compile_plan, plan) for plan in self.distinct())
         for plan in self.distinct():
             try:
                 compile_plan(plan)
             except Exception as error:
                 users = [bucket for bucket, one in enumerate(self._plans) if one == plan]
-                if any(rule(self._queries[bucket]) == plan for bucket in users):
+                if any(self._rule(self._queries[bucket]) == plan for bucket in users):
                     raise
                 logger.warning(
                     "A tuned plan of moelora's does not build here (%r), so its untuned one "
@@ -94,7 +104,7 @@ class PlanTable:
                     str(error)[:200],
                 )
                 for bucket in users:
-                    self._plans[bucket] = rule(self._queries[bucket])
+                    self._plans[bucket] = self._rule(self._queries[bucket])
                     compile_plan(self._plans[bucket])
 
     def __getitem__(self, tokens: int) -> Plan:

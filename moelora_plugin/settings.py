@@ -7,6 +7,7 @@ from pathlib import Path
 
 from moelora_plugin.errors import SetupError
 
+HOSTS = {"vllm": "vLLM", "sglang": "SGLang"}  # by distribution
 OPT_IN = "MOELORA_ALLOW_UNSUPPORTED"
 _ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off")
@@ -31,9 +32,15 @@ def _switch(name: str, default: bool) -> bool:
     return value in _ON
 
 
-def is_selected() -> bool:
-    """Whether the user asked for moelora, by MOELORA or by naming it in VLLM_PLUGINS."""
-    return _switch("MOELORA", "moelora" in os.environ.get("VLLM_PLUGINS", "").split(","))
+def listed_plugins(host: str) -> list[str]:
+    """As the host splits its list. To vLLM, a space is part of a name."""
+    names = os.environ.get(f"{host.upper()}_PLUGINS", "").split(",")
+    return names if host == "vllm" else [name.strip() for name in names]
+
+
+def is_selected(host: str = "vllm") -> bool:
+    """Whether the user asked for moelora, by MOELORA or by naming it in the host's plugin list."""
+    return _switch("MOELORA", "moelora" in listed_plugins(host))
 
 
 def allows_unsupported() -> bool:

@@ -27,14 +27,17 @@ assert importlib.import_module(sys.argv[1]).SEAMS
 """
 
 
-def test_the_readme_holds_the_tables():
-    readme = (ROOT / "README.md").read_text()
-    shown = re.search(r"<!-- moelora compat --tables -->\n(.*)\n<!-- end -->", readme, re.DOTALL)
-    assert shown[1].strip() == tables.markdown(DECLARED), "paste in `moelora compat --tables`"
+@pytest.mark.parametrize(("host", "page"), [("vllm", "README.md"), ("sglang", "docs/sglang.md")])
+def test_the_docs_hold_the_tables(host, page):
+    text = (ROOT / page).read_text()
+    shown = re.search(r"<!-- (moelora compat .*?) -->\n(.*)\n<!-- end -->", text, re.DOTALL)
+    expected = tables.markdown(matrix.load(host), settings.HOSTS[host])
+    assert shown[2].strip() == expected, f"paste in `{shown[1]}`"
 
 
-def test_the_vllm_extra_installs_the_newest_tested_release():
-    assert f'"vllm=={DECLARED.tested[-1]}"' in (ROOT / "pyproject.toml").read_text()
+@pytest.mark.parametrize("host", settings.HOSTS)
+def test_a_hosts_extra_installs_the_newest_tested_release(host):
+    assert f'"{host}=={matrix.load(host).tested[-1]}"' in (ROOT / "pyproject.toml").read_text()
 
 
 @pytest.mark.parametrize("row", DECLARED.ranges, ids=lambda row: row.versions)

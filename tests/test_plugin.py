@@ -10,7 +10,7 @@ import pytest
 from moelora_patches.vllm import release, v0_24
 from moelora_plugin import compat, settings
 from moelora_plugin.cli import main
-from moelora_plugin.entry import register_vllm
+from moelora_plugin.entry import register_sglang, register_vllm
 from moelora_plugin.errors import SetupError
 from moelora_plugin.registry import plugin_manager
 
@@ -19,7 +19,7 @@ import os, sys
 from importlib.metadata import entry_points
 
 before = dict(os.environ)
-for group in ("vllm.platform_plugins", "vllm.general_plugins"):
+for group in ("vllm.platform_plugins", "vllm.general_plugins", "sglang.srt.plugins"):
     assert entry_points(group=group)["moelora"].load()() is None
 assert dict(os.environ) == before
 heavy = {"torch", "triton", "vllm", "moelora_patches"} & set(sys.modules)
@@ -147,6 +147,14 @@ def test_commands_that_need_a_later_host_say_so(install, capsys, call):
     install("vllm", "0.22.1")
     assert main(call) == 2
     assert "or later, but 0.22.1 is installed" in capsys.readouterr().err
+
+
+def test_a_failure_on_sglang_is_not_one_that_it_would_only_log(install, monkeypatch):
+    install("sglang", "0.4.0")
+    monkeypatch.setenv("MOELORA", "1")
+    monkeypatch.delenv(settings.OPT_IN, raising=False)
+    with pytest.raises(SystemExit, match=r"0\.4\.0 is installed\. Install sglang=="):
+        register_sglang()
 
 
 def test_an_import_that_fails_late_takes_the_earlier_patches_back(host, monkeypatch):

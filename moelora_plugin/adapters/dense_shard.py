@@ -1,7 +1,7 @@
 """What this rank holds of a linear layer, and which of an adapter's factors go where in it."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,6 +18,21 @@ class Slice:
 
     size: int  # whole, as a trainer saw it
     rows: range  # this rank's
+
+
+def share(size: int, index: int, shares: int) -> range:
+    return range(index * size // shares, (index + 1) * size // shares)
+
+
+def column_slices(
+    sizes: Sequence[int], copies: Mapping[int, int], rank: int, ranks: int
+) -> list[Slice]:
+    """Hosts count a slice's rows once for each of its `copies`, as with repeated KV heads."""
+    counts = [copies.get(index, 1) for index in range(len(sizes))]
+    return [
+        Slice(size // count, share(size // count, rank // count, ranks // count))
+        for size, count in zip(sizes, counts, strict=True)
+    ]
 
 
 def adapted_twice(whole: str, part: str) -> AdapterError:
@@ -87,3 +102,11 @@ class DenseShard:
                 f"of this model's {name!r}. Serve the base model that the adapter was trained on."
             )
         return list(zip(given.values(), fitting.pop(), strict=True))
+
+
+@dataclass(frozen=True)
+class Slicing:
+    shard: DenseShard
+    first_input: int = 0  # where the shard's columns start in this rank's input
+    first_output: int = 0  # and its rows in this rank's output
+    is_reduced: bool = False  # whether the ranks add up their shrinks before they expand

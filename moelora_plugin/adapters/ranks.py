@@ -52,3 +52,11 @@ def check_ranks(adapter: Adapter, max_rank: int, max_expert_rank: int | None) ->
             raise _too_high(factors.source, factors.rank, max_rank, "max_lora_rank", max_rank)
     for layer in adapter.experts.values():
         check_expert_ranks(layer, *expert_rank_limits(max_rank, max_expert_rank))
+
+
+def least_rank_limit(adapter: Adapter) -> int:
+    """The lowest `max_lora_rank` that admits it."""
+    ranks = [factors.rank for factors in adapter.dense.values()]
+    for layer in adapter.experts.values():
+        ranks += [-(-one.rank // 2) if _is_fused(one, layer) else one.rank for one in layer]
+    return max(ranks, default=1)

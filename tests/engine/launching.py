@@ -17,6 +17,7 @@ _MODES = {"torch": "1", "interpret": "interpret", "gpu": "0"}
 # In-process tests leave these behind, and each engine must set up its own.
 _NOT_INHERITED = (
     "MOELORA",
+    "SGLANG_PLUGINS",
     "TRITON_INTERPRET",
     "VLLM_DISABLE_SHARED_EXPERTS_STREAM",
     "VLLM_PLUGINS",

@@ -144,10 +144,16 @@ def test_the_installed_host_has_every_seam_in_its_source():
     assert faults == [f"{absent.path} has no parameter absent"]
 
 
-@pytest.mark.parametrize("row", matrix.load("vllm").ranges[:-1], ids=lambda row: row.versions)
-def test_a_release_of_each_older_era_has_every_seam(moelora, monkeypatch, row):
+@pytest.mark.parametrize(
+    ("host", "version"),
+    [
+        *(("vllm", list(row.tested)[-1]) for row in matrix.load("vllm").ranges[:-1]),
+        ("sglang", matrix.load("sglang").tested[-1]),
+    ],
+)
+def test_a_release_for_each_other_patch_module_has_every_seam(moelora, monkeypatch, host, version):
     monkeypatch.delenv("UV_OFFLINE")
-    status, out, err = moelora("compat", "--quick", list(row.tested)[-1])
+    status, out, err = moelora("compat", "--quick", "--host", host, version)
     assert (status, " OK " in out) == (0, True), out + err
 
 

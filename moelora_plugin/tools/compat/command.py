@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from moelora_plugin.errors import SetupError
+from moelora_plugin.settings import HOSTS
 from moelora_plugin.tools import arguments as shared
 from moelora_plugin.tools.packages import require
 
@@ -15,8 +16,8 @@ from moelora_plugin.tools.packages import require
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "compat",
-        help="test moelora against vLLM releases",
-        description="Builds a cached environment for each vLLM release, runs the engine tests of "
+        help="test moelora against releases of vLLM or SGLang",
+        description="Builds a cached environment for each release, runs the engine tests of "
         "a moelora checkout in it, and prints the matrix. Exits with 1 if a release fails, or "
         "cannot be installed.",
         epilog="example: moelora compat --quick 0.35.0 0.34.0",
@@ -25,8 +26,9 @@ def add_parser(commands: Any) -> None:
         "hosts",
         nargs="*",
         metavar="VERSION",
-        help="a vLLM release, or a wheel file (default: every tested release)",
+        help="a release of the host, or a wheel file (default: every tested release)",
     )
+    parser.add_argument("--host", choices=HOSTS, default="vllm", help="default: vllm")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
         "--quick",
@@ -60,6 +62,8 @@ def _check_flags(arguments: argparse.Namespace) -> None:
     for_suite = ("selection", "gpu", "full_matrix", "checkout", "cache_dir")
     if (arguments.quick or arguments.tables) and any(getattr(arguments, n) for n in for_suite):
         raise SetupError("--quick and --tables run no engine tests: drop the flags for those.")
+    if arguments.host == "sglang" and (arguments.gpu or arguments.full_matrix):
+        raise SetupError("SGLang's tests all run on the CPU: drop --gpu and --full-matrix.")
     if arguments.tables and arguments.hosts:
         raise SetupError("--tables shows every version: name none.")
 
@@ -72,13 +76,14 @@ def run(arguments: argparse.Namespace) -> int:
     from moelora_plugin.tools.compat.releases import Release
 
     _check_flags(arguments)
-    declared = matrix.load("vllm")
+    declared, title = matrix.load(arguments.host), HOSTS[arguments.host]
     if arguments.tables:
         as_json = json.dumps(msgspec.to_builtins(declared), indent=2)
-        print(as_json if arguments.json else tables.markdown(declared))
+        print(as_json if arguments.json else tables.markdown(declared, title))
         return 0
 
-    releases = [Release.named(one) for one in dict.fromkeys(arguments.hosts or declared.tested)]
+    names = dict.fromkeys(arguments.hosts or declared.tested)
+    releases = [Release.named(one, arguments.host) for one in names]
     require("moelora compat", "uv")
     if arguments.quick:
         require("moelora compat --quick", "griffe")
@@ -92,5 +97,5 @@ def run(arguments: argparse.Namespace) -> int:
             suite.Options(arguments.selection, arguments.gpu, arguments.full_matrix),
         )
     as_json = json.dumps({"results": [asdict(one) for one in results]}, indent=2)
-    print(as_json if arguments.json else report.as_text(results))
+    print(as_json if arguments.json else report.as_text(results, title))
     return 0 if all(one.passed for one in results) else 1

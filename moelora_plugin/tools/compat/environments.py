@@ -3,7 +3,11 @@
 import hashlib
 import sys
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from moelora_plugin.tools.compat import disk
 from moelora_plugin.tools.compat.releases import Release, uv
@@ -12,6 +16,13 @@ from moelora_plugin.tools.compat.releases import Release, uv
 _GIBIBYTES = 12
 # The tests' reference needs fused experts, and releases that ask for 4 fail on a later 5.
 _TRANSFORMERS_5 = "transformers>=5.6,<5.21"
+# What SGLang asks for and its CPU engine never imports: gigabytes, and most of it needs a GPU.
+_NOT_FOR_THE_CPU = (
+    *("sgl-", "sglang-", "flash", "cuda-", "nvidia-cutlass", "nvidia-mathdx", "nvshmem", "smg-"),
+    *("humming-", "quack-", "tilelang", "kernels", "torch-memory-saver", "torchaudio"),
+    *("torchcodec", "tml-", "deepseek-", "datasets", "modelscope", "outlines", "numba", "timm"),
+)
+_UNDECLARED = ("jsonschema", "dill")  # it counts on getting them through those
 
 
 @dataclass(frozen=True)
@@ -22,7 +33,7 @@ class Environment:
 
     @property
     def folder(self) -> Path:
-        return self.cache / f"vllm-{self.release.version}"
+        return self.cache / f"{self.release.host}-{self.release.version}"
 
     @property
     def python(self) -> Path:
@@ -48,12 +59,26 @@ class Environment:
         """The stamp is written last, so that an interrupted build starts again."""
         uv("venv", "--clear", "--python", sys.executable, self.folder)
         # Without bytecode, every engine process would compile its imports again.
-        self.release.install(
-            "--python", self.python, "--compile-bytecode", "--editable", f"{self.checkout}[test]"
-        )
+        into = "--python", str(self.python), "--compile-bytecode"
+        project = "--editable", f"{self.checkout}[test]"
+        if self.release.host == "sglang":
+            self.release.install(*into, "--no-deps")
+            uv("pip", "install", *into, *project, *self._needs_of_sglang(), *_UNDECLARED)
+        else:
+            self.release.install(*into, *project)
         if any(self.folder.glob("lib/*/site-packages/transformers-4.*.dist-info")):
-            uv("pip", "install", "--python", self.python, "--compile-bytecode", _TRANSFORMERS_5)
+            uv("pip", "install", *into, _TRANSFORMERS_5)
         self._stamp.write_text(self._recipe())
+
+    def _needs_of_sglang(self) -> list[str]:
+        (info,) = self.folder.glob("lib/*/site-packages/sglang-*.dist-info")
+        needs = map(Requirement, metadata.PathDistribution(info).requires or ())
+        return [
+            str(one)
+            for one in needs
+            if not canonicalize_name(one.name).startswith(_NOT_FOR_THE_CPU)
+            and (one.marker is None or one.marker.evaluate({"extra": ""}))
+        ]
 
 
 def require_room(environments: list[Environment]) -> None:

@@ -1,4 +1,4 @@
-"""A vLLM release as the user names it, and fetching it with uv."""
+"""A host's release as the user names it, and fetching it with uv."""
 
 import subprocess
 import sys
@@ -9,6 +9,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
 from moelora_plugin.errors import MoeLoraError, SetupError
+from moelora_plugin.settings import HOSTS
 
 _CAUSE_LENGTH = 400
 
@@ -21,14 +22,15 @@ class UnavailableError(MoeLoraError):
 class Release:
     version: str
     wheel: Path | None = None
+    host: str = "vllm"
 
     @classmethod
-    def named(cls, text: str) -> "Release":
+    def named(cls, text: str, host: str = "vllm") -> "Release":
         try:
             if not text.endswith(".whl"):
                 parsed = Version(text)
                 is_short = len(parsed.release) == 2 and str(parsed) == parsed.base_version
-                return cls(f"{parsed}.0" if is_short else str(parsed))
+                return cls(f"{parsed}.0" if is_short else str(parsed), host=host)
             path = Path(text).expanduser().absolute()
             name, version, *_ = parse_wheel_filename(path.name)
         except (InvalidVersion, InvalidWheelFilename) as error:
@@ -36,17 +38,19 @@ class Release:
                 f"{text!r} names no release: give a version such as 0.35.0, or a wheel under "
                 "its original file name."
             ) from error
-        if name != "vllm" or not path.is_file():
-            raise SetupError(f"There is no vLLM wheel at {text!r}: give one, or a version.")
-        return cls(str(version), path)
+        if name != host or not path.is_file():
+            raise SetupError(
+                f"There is no {HOSTS[host]} wheel at {text!r}: give one, or a version."
+            )
+        return cls(str(version), path, host)
 
     @property
     def requirement(self) -> str:
-        return f"vllm @ {self.wheel.as_uri()}" if self.wheel else f"vllm=={self.version}"
+        return self.host + (f" @ {self.wheel.as_uri()}" if self.wheel else f"=={self.version}")
 
     def install(self, *options: str | Path) -> None:
         """Only from a wheel: a source archive would run its own code, and build for hours."""
-        uv("pip", "install", "--quiet", "--only-binary", "vllm", self.requirement, *options)
+        uv("pip", "install", "--quiet", "--only-binary", self.host, self.requirement, *options)
 
     def unpack(self, folder: Path) -> None:
         """Its files alone, outside any environment and uv's cache."""

@@ -22,7 +22,7 @@ class Result:
     faults: list[str]
 
 
-def as_text(results: Sequence[Result]) -> str:
+def as_text(results: Sequence[Result], title: str) -> str:
     rows = [
         (
             one.version,
@@ -33,7 +33,7 @@ def as_text(results: Sequence[Result]) -> str:
         )
         for one in results
     ]
-    lines = table([("vLLM", "declared", "patches", "result", ""), *rows])
+    lines = table([(title, "declared", "patches", "result", ""), *rows])
     for one in results:
         if one.faults:
             lines += ["", f"{one.version}:", *(f"  {printable(fault)}" for fault in one.faults)]

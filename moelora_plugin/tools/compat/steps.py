@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from moelora_plugin import compat, matrix
 from moelora_plugin.errors import SetupError
+from moelora_plugin.settings import HOSTS
 from moelora_plugin.tools.compat import disk, suite
 from moelora_plugin.tools.compat.environments import Environment, require_room
 from moelora_plugin.tools.compat.releases import Release, UnavailableError
@@ -19,7 +20,7 @@ _WHEEL_GIBIBYTES = 2  # unpacked
 
 
 def _judge(release: Release, check: Callable[[Release, str], Verdict]) -> Result:
-    found = compat.match(matrix.load("vllm").ranges, release.version)
+    found = compat.match(matrix.load(release.host).ranges, release.version)
     module = found.range.patch_module
     try:
         summary, faults = check(release, module)
@@ -37,7 +38,7 @@ def check_seams(releases: Sequence[Release]) -> list[Result]:
         seams = [seam for seam in declared if seam.is_in(release.version)]
         with tempfile.TemporaryDirectory(prefix="moelora-compat-") as folder:
             release.unpack(Path(folder))
-            faults = wheel_seams.faults(Path(folder), "vllm", seams)
+            faults = wheel_seams.faults(Path(folder), release.host, seams)
         return Verdict(f"{len(seams) - len(faults)} of {len(seams)} seams", faults)
 
     disk.require_free(Path(tempfile.gettempdir()), _WHEEL_GIBIBYTES, "set TMPDIR to another disk")
@@ -52,8 +53,9 @@ def run_suites(
         if not environment.is_ready:
             print(f"Building {environment.folder}, which takes minutes.", file=sys.stderr)
             environment.build()
-        print(f"Testing vLLM {release.version} in {environment.folder}.", file=sys.stderr)
-        return suite.run(environment.python, checkout, options)
+        title = f"{HOSTS[release.host]} {release.version}"
+        print(f"Testing {title} in {environment.folder}.", file=sys.stderr)
+        return suite.run(environment.python, checkout, options, release.host)
 
     try:
         require_room([Environment(one, checkout, cache) for one in releases])

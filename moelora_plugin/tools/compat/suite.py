@@ -12,9 +12,16 @@ from moelora_plugin.errors import SetupError
 from moelora_plugin.settings import OPT_IN
 from moelora_plugin.tools.compat.report import Verdict
 
-_TESTS = Path("tests", "engine")
+_TESTS = {"vllm": Path("tests", "engine"), "sglang": Path("tests", "sglang")}
 # These would point the tests at other code, or at the user's own settings.
-_NOT_INHERITED = ("MOELORA", "PYTEST_", "PYTHONPATH", "VIRTUAL_ENV", "VLLM_PLUGINS")
+_NOT_INHERITED = (
+    "MOELORA",
+    "PYTEST_",
+    "PYTHONPATH",
+    "VIRTUAL_ENV",
+    "VLLM_PLUGINS",
+    "SGLANG_PLUGINS",
+)
 _STDERR = 2
 
 
@@ -34,20 +41,20 @@ class Options:
 
 def find_checkout(given: Path | None) -> Path:
     for folder in [given] if given else [Path(moelora_plugin.__file__).parents[1], Path()]:
-        if (folder / _TESTS).is_dir() and (folder / "pyproject.toml").is_file():
+        if (folder / _TESTS["vllm"]).is_dir() and (folder / "pyproject.toml").is_file():
             return folder.resolve()
     raise SetupError(
         "The engine tests are in moelora's source: give --checkout a clone of it, or use --quick."
     )
 
 
-def run(python: Path, checkout: Path, options: Options) -> Verdict:
+def run(python: Path, checkout: Path, options: Options, host: str = "vllm") -> Verdict:
     variables = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
     variables |= {OPT_IN: "1", "PATH": os.pathsep.join([str(python.parent), *os.get_exec_path()])}
     with tempfile.TemporaryDirectory(prefix="moelora-compat-") as folder:
         report = Path(folder, "report.xml")
         status = subprocess.run(
-            [python, "-m", "pytest", _TESTS, f"--junit-xml={report}", *options.for_pytest()],
+            [python, "-m", "pytest", _TESTS[host], f"--junit-xml={report}", *options.for_pytest()],
             cwd=checkout,
             env=variables,
             stdout=_STDERR,  # pytest shows its own progress, and stdout is for results

@@ -20,7 +20,7 @@ def _tested_table(title: str, rows: list[Row]) -> str:
     return _table((title, "CPU", "GPU", "Notes"), cells)
 
 
-def markdown(declared: HostMatrix) -> str:
+def markdown(declared: HostMatrix, title: str = "vLLM") -> str:
     versions = [
         (
             f"`{row.versions}`",
@@ -35,7 +35,7 @@ def markdown(declared: HostMatrix) -> str:
     ]
     return "\n\n".join(
         [
-            _table(("vLLM", "Patches", "Features", "Tested", "CPU", "GPU"), versions),
+            _table((title, "Patches", "Features", "Tested", "CPU", "GPU"), versions),
             _tested_table("Family", declared.families),
             _tested_table("Layout", declared.layouts),
         ]

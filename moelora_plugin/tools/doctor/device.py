@@ -20,14 +20,16 @@ def _wants_the_cpu() -> bool:
         return False
 
 
-def check(card: str | None) -> Finding:
+def check(card: str | None, host: str = "vllm") -> Finding:
     import torch
 
     try:
         stack = f"torch {torch.__version__}, Triton {metadata.version('triton')}"
     except metadata.PackageNotFoundError:
         return Finding("GPU", "fault", "Triton is not installed. Reinstall vLLM, which pins it.")
-    if _wants_the_cpu():
+    if host == "sglang" and card is None:  # MOELORA_CPU is for vLLM
+        return Finding("GPU", "fault", "torch finds no GPU. Check the driver with nvidia-smi.")
+    if host == "vllm" and _wants_the_cpu():
         if card:
             return Finding("GPU", "warning", f"The {card} stays unused. Unset MOELORA_CPU.")
         return Finding("GPU", "ok", f"none needed under MOELORA_CPU; {stack}")

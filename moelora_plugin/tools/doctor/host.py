@@ -1,4 +1,4 @@
-"""Checks of the installed vLLM, and of whether the patches attach to it."""
+"""Checks of the installed host, and of whether the patches attach to it."""
 
 import os
 import subprocess
@@ -9,37 +9,45 @@ from pathlib import Path
 
 from moelora_plugin import compat
 from moelora_plugin.errors import SetupError
+from moelora_plugin.settings import HOSTS
 from moelora_plugin.tools.doctor.finding import Finding
 
-_GROUPS = ("vllm.general_plugins", "vllm.platform_plugins")
+_GROUPS = {
+    "vllm": ("vllm.general_plugins", "vllm.platform_plugins"),
+    "sglang": ("sglang.srt.plugins",),
+}
 _PROBE = "moelora_plugin.tools.doctor.probe"
 _TIMEOUT_SECONDS = 600
 
 
-def check_entry_points() -> Finding:
+def check_entry_points(host: str) -> Finding:
     if missing := [
-        one for one in _GROUPS if "moelora" not in metadata.entry_points(group=one).names
+        one for one in _GROUPS[host] if "moelora" not in metadata.entry_points(group=one).names
     ]:
         message = f"moelora is not in {' or '.join(missing)}. In its checkout, run: pip install ."
         return Finding("plugin", "fault", message)
-    return Finding("plugin", "ok", f"moelora {metadata.version('moelora')}, where vLLM looks")
+    return Finding(
+        "plugin", "ok", f"moelora {metadata.version('moelora')}, where {HOSTS[host]} looks"
+    )
 
 
-def check_version() -> list[Finding]:
+def check_version(host: str) -> list[Finding]:
     try:
-        version = compat.installed_version("vllm")
-        module = compat.patch_module_for("vllm", version)
+        version = compat.installed_version(host)
+        module = compat.patch_module_for(host, version)
     except SetupError as error:
         return [Finding("host", "fault", str(error))]
-    caution = compat.caution("vllm", version)
+    caution = compat.caution(host, version)
     return [
-        Finding("host", "warning" if caution else "ok", caution or f"vLLM {version}, tested"),
+        Finding(
+            "host", "warning" if caution else "ok", caution or f"{HOSTS[host]} {version}, tested"
+        ),
         Finding("patch module", "ok", module),
     ]
 
 
-def check_seams(has_gpu: bool) -> Finding:
-    """Patches vLLM in another process, where its logs and crashes cannot spoil the report."""
+def check_seams(has_gpu: bool, host: str = "vllm") -> Finding:
+    """Patches the host in another process, where its logs and crashes cannot spoil the report."""
     variables = {k: v for k, v in os.environ.items() if k not in ("MOELORA", "VLLM_PLUGINS")}
     variables["MOELORA_CPU"] = "0" if has_gpu else "1"
     with tempfile.TemporaryDirectory(prefix="moelora-doctor-") as folder:
@@ -47,7 +55,7 @@ def check_seams(has_gpu: bool) -> Finding:
         try:
             done = subprocess.run(
                 # -P: a folder named vllm in the current one is not the host.
-                [sys.executable, "-P", "-m", _PROBE, answer],
+                [sys.executable, "-P", "-m", _PROBE, host, answer],
                 env=variables,
                 capture_output=True,
                 text=True,
@@ -55,10 +63,10 @@ def check_seams(has_gpu: bool) -> Finding:
                 timeout=_TIMEOUT_SECONDS,
             )
         except subprocess.TimeoutExpired:
-            message = "Importing vLLM hangs. Check the GPU's driver with nvidia-smi."
+            message = f"Importing {HOSTS[host]} hangs. Check the GPU's driver with nvidia-smi."
             return Finding("seams", "fault", message)
         if answer.exists():
             fault = answer.read_text("utf-8")
             return Finding("seams", "fault" if fault else "ok", fault or "all found and patched")
     last_line = done.stderr.strip().rpartition("\n")[2][:200] or f"status {done.returncode}"
-    return Finding("seams", "fault", f"vLLM fails to import ({last_line}). Reinstall it.")
+    return Finding("seams", "fault", f"{HOSTS[host]} fails to import ({last_line}). Reinstall it.")

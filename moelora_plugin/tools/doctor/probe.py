@@ -1,4 +1,4 @@
-"""Patches vLLM as a start does, and writes the refusal, if there is one, to the file named."""
+"""Patches a host as a start does, and writes the refusal, if there is one, to the file named."""
 
 import importlib
 import sys
@@ -7,16 +7,18 @@ from pathlib import Path
 from moelora_plugin.entry import apply_patches
 from moelora_plugin.errors import SetupError
 
+_FIRST_IMPORT = {"vllm": "vllm.config", "sglang": "sglang.srt.model_executor.model_runner"}
 
-def _refusal() -> str:
-    # First, so that a vLLM that cannot be imported does not pass for one with no seams.
-    importlib.import_module("vllm.config")
+
+def _refusal(host: str) -> str:
+    # First, so that a host that cannot be imported does not pass for one with no seams.
+    importlib.import_module(_FIRST_IMPORT[host])
     try:
-        apply_patches("vllm")
+        apply_patches(host)
     except SetupError as error:
         return str(error)
     return ""
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(_refusal(), "utf-8")
+    Path(sys.argv[2]).write_text(_refusal(sys.argv[1]), "utf-8")

@@ -5,20 +5,20 @@ from moelora_plugin.tools.doctor.finding import Finding
 from moelora_plugin.tools.terminal import cause
 
 
-def examine() -> list[Finding]:
+def examine(name: str) -> list[Finding]:
     findings = [
-        *variables.check_settings(),
-        variables.check_plugin_list(),
-        host.check_entry_points(),
+        *variables.check_settings(name),
+        variables.check_plugin_list(name),
+        host.check_entry_points(name),
     ]
     try:
         card = device.card_name()
     except Exception as error:  # a broken torch or driver can raise anything
-        message = f"torch does not start ({cause(error)}). Reinstall vLLM, and check the driver."
-        return [*findings, *host.check_version(), Finding("GPU", "fault", message)]
+        message = f"torch does not start ({cause(error)}). Reinstall it, and check the driver."
+        return [*findings, *host.check_version(name), Finding("GPU", "fault", message)]
     from moelora_plugin.tools.doctor import tuned_configs  # imports torch
 
-    of_host = host.check_version()
+    of_host = host.check_version(name)
     if all(one.status != "fault" for one in of_host):
-        of_host.append(host.check_seams(has_gpu=card is not None))
-    return [*findings, *of_host, device.check(card), *tuned_configs.check(card)]
+        of_host.append(host.check_seams(has_gpu=card is not None, host=name))
+    return [*findings, *of_host, device.check(card, name), *tuned_configs.check(card)]

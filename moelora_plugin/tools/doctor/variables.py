@@ -15,7 +15,7 @@ _READERS = (
 )
 
 
-def check_settings() -> list[Finding]:
+def check_settings(host: str = "vllm") -> list[Finding]:
     faults = []
     for read in _READERS:
         try:
@@ -24,11 +24,12 @@ def check_settings() -> list[Finding]:
             faults.append(Finding("settings", "fault", str(error)))
     if faults:
         return faults
-    if not settings.is_selected():
-        message = "moelora is not selected, so vLLM's own LoRA would serve. Set MOELORA=1."
+    if not settings.is_selected(host):
+        title = settings.HOSTS[host]
+        message = f"moelora is not selected, so {title}'s own LoRA would serve. Set MOELORA=1."
         return [Finding("settings", "warning", message)]
     ours = [f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith("MOELORA")]
-    return [Finding("settings", "ok", " ".join(ours) or "selected by VLLM_PLUGINS")]
+    return [Finding("settings", "ok", " ".join(ours) or f"selected by {host.upper()}_PLUGINS")]
 
 
 def _is_needed() -> bool:
@@ -38,15 +39,16 @@ def _is_needed() -> bool:
         return True
 
 
-def check_plugin_list() -> Finding:
-    value = os.environ.get("VLLM_PLUGINS")
-    if value is None:
-        return Finding("VLLM_PLUGINS", "ok", "unset, so vLLM loads every plugin")
-    if "moelora" in value.split(","):  # as vLLM splits it: a space is part of the name
-        return Finding("VLLM_PLUGINS", "ok", "names moelora")
+def check_plugin_list(host: str = "vllm") -> Finding:
+    name, title = f"{host.upper()}_PLUGINS", settings.HOSTS[host]
+    value = os.environ.get(name)
+    if value is None or (host == "sglang" and not value):
+        return Finding(name, "ok", f"unset, so {title} loads every plugin")
+    if "moelora" in settings.listed_plugins(host):
+        return Finding(name, "ok", "names moelora")
     return Finding(
-        "VLLM_PLUGINS",
+        name,
         "fault" if _is_needed() else "warning",
-        f"{value!r} keeps vLLM from loading moelora. Add moelora after a comma, with no space, "
+        f"{value!r} keeps {title} from loading moelora. Add moelora after a comma, with no space, "
         "or unset it.",
     )

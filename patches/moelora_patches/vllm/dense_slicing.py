@@ -1,7 +1,6 @@
 """How the host shards a linear layer, and so which share of the LoRA work falls to this rank."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from vllm.distributed import get_tensor_model_parallel_world_size
@@ -11,19 +10,7 @@ from vllm.model_executor.layers.linear import (
     RowParallelLinear,
 )
 
-from moelora_plugin.adapters.dense_shard import DenseShard, Slice
-
-
-@dataclass(frozen=True)
-class Slicing:
-    shard: DenseShard
-    first_input: int = 0  # where the shard's columns start in this rank's input
-    first_output: int = 0  # and its rows in this rank's output
-    is_reduced: bool = False  # whether the ranks add up their shrinks before they expand
-
-
-def _share(size: int, index: int, shares: int) -> range:
-    return range(index * size // shares, (index + 1) * size // shares)
+from moelora_plugin.adapters.dense_shard import DenseShard, Slice, Slicing, column_slices, share
 
 
 def output_slices(linear: Any) -> list[Slice]:
@@ -33,17 +20,11 @@ def output_slices(linear: Any) -> list[Slice]:
         sizes.pop()
     if not isinstance(linear, ColumnParallelLinear):
         return [Slice(size, range(size)) for size in sizes]
-    # The host's sizes count rows once for each rank that holds them.
     copies = dict.fromkeys(getattr(linear, "replicated_shard_ids", ()), linear.tp_size)
     if isinstance(linear, QKVParallelLinear):
         copies = dict.fromkeys((1, 2), linear.num_kv_head_replicas)
         del sizes[3:]  # what a subclass adds, only the host's wrapper for it can size
-    slices = []
-    for index, size in enumerate(sizes):
-        count = copies.get(index, 1)
-        rows = _share(size // count, linear.tp_rank // count, linear.tp_size // count)
-        slices.append(Slice(size // count, rows))
-    return slices
+    return column_slices(sizes, copies, linear.tp_rank, linear.tp_size)
 
 
 def slice_layer(linear: Any, parts: Sequence[str], is_fully_sharded: bool) -> Slicing:
@@ -56,12 +37,12 @@ def slice_layer(linear: Any, parts: Sequence[str], is_fully_sharded: bool) -> Sl
         return DenseShard(columns, tuple(slices), tuple(parts), linear.params_dtype)
 
     if isinstance(linear, RowParallelLinear):
-        columns = _share(linear.input_size, rank, ranks)
+        columns = share(linear.input_size, rank, ranks)
         if may_cut and linear.output_size % ranks == 0:
-            rows = _share(linear.output_size, rank, ranks)
+            rows = share(linear.output_size, rank, ranks)
             own = shard(columns, [Slice(linear.output_size, rows)])
             return Slicing(own, first_output=rows.start, is_reduced=True)
     elif isinstance(linear, ColumnParallelLinear) and may_cut and linear.input_size % ranks == 0:
-        columns = _share(linear.input_size, rank, ranks)
+        columns = share(linear.input_size, rank, ranks)
         return Slicing(shard(columns, slices), first_input=columns.start, is_reduced=True)
     return Slicing(shard(columns, slices))

@@ -13,6 +13,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import FinishReason
 
 from moelora_patches.patching import HostMethod
+from moelora_patches.quiet import WithoutWarning
 
 # Only text crosses from the engine's process, so the text marks a refusal.
 _MARK = "moelora refuses the adapter "
@@ -82,15 +83,9 @@ def decorate_unload_route(host_unload: HostMethod) -> HostMethod:
     return unload_lora_adapter
 
 
-class WithoutStaleCacheWarning(logging.LoggerAdapter):
+def without_stale_cache_warning(logger: logging.Logger) -> WithoutWarning:
     """The host warns that a reload reuses old prefix-cache blocks, which is untrue here."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.logger, name)
-
-    def warning(self, msg: object, *args: Any, **kwargs: Any) -> None:
-        if not str(msg).startswith("Reloaded LoRA adapter"):
-            self.logger.warning(msg, *args, **{"stacklevel": 2, **kwargs})
+    return WithoutWarning(logger, "Reloaded LoRA adapter")
 
 
 def decorate_offline_add(host_add_lora: HostMethod) -> HostMethod:

@@ -35,7 +35,7 @@ def patch(patches: Patches) -> None:
         _OFFLINE_ADD: frontend.decorate_offline_add,
         _LOAD_ROUTE: frontend.decorate_load_route,
         _UNLOAD_ROUTE: frontend.decorate_unload_route,
-        _MODELS_LOGGER: frontend.WithoutStaleCacheWarning,
+        _MODELS_LOGGER: frontend.without_stale_cache_warning,
         _METRICS_ROUTE: metrics.decorate_attach_router,
         _METRICS_REGISTRY: metrics.decorate_registry,
     }

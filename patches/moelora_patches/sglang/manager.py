@@ -1,0 +1,238 @@
+"""Stands in for SGLang's LoRA manager, with our readers and our pool."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from sglang.srt.managers.io_struct import LoRAUpdateOutput
+from sglang.srt.runtime_context import get_lora, get_parallel, get_schedule
+
+from moelora_patches.sglang.pooled_layers import PooledLayers
+from moelora_patches.sglang.running_model import RunningModel
+from moelora_patches.sglang.support import check_engine
+from moelora_plugin import settings
+from moelora_plugin.adapters.files import SavedAdapter, locate, read_saved
+from moelora_plugin.adapters.loading import Adapter, read_adapter
+from moelora_plugin.adapters.packing import PackedAdapter, pack
+from moelora_plugin.adapters.ranks import check_ranks, expert_rank_limits, least_rank_limit
+from moelora_plugin.errors import AdapterError
+from moelora_plugin.pool import Pool, largest_adapter
+from moelora_plugin.residency import refusals
+from moelora_plugin.residency.room import Room, fits, left
+from moelora_plugin.tools.terminal import printable
+
+logger = logging.getLogger("sglang.moelora")
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    number: int
+    packed: PackedAdapter
+    size: Room  # one slot, and its bytes on the rank that has most, so that all schedule alike
+    layers: frozenset[str]
+
+
+def _refusal(name: str, reason: object) -> str:
+    return f"moelora refuses the adapter {name!r}: {reason}"
+
+
+class Manager:
+    attn_dp_enabled = supports_prefill_cuda_graph = False
+    lora_backend = SimpleNamespace(skip_inactive_dense_lora=False)
+
+    def __init__(self, runner: Any) -> None:
+        check_engine(runner)
+        options, self._dtype = get_lora(), runner.dtype
+        slots = getattr(options, "max_device_loras", None) or options.max_loras_per_batch
+        self.memory_pool = SimpleNamespace(max_device_loras=slots, max_loras_per_batch=slots)
+        self.lora_refs: dict[str, Any] = {}
+        self._loaded: dict[str, _Loaded] = {}
+        self._by_slot: list[int | None] = [None] * slots
+        self._residents: dict[int, _Loaded] = {}  # by number, the least recently used first
+        self._numbers = itertools.count(1)
+        self._batch: object = None
+
+        self._model = model = RunningModel(runner.model, runner.model_config.hf_text_config)
+        self._shards = {name: one.shard for name, one in model.experts.items()}
+        self._shards |= model.linear_shards
+        first = [(ref, self._read_at_start(ref)) for ref in options.lora_paths or ()]
+        self._max_rank = options.max_lora_rank or max(least_rank_limit(one) for _, one in first)
+        limits, _ = expert_rank_limits(self._max_rank, None)
+        own = slots * largest_adapter(self._shards, limits, self._max_rank) * self._dtype.itemsize
+        self._capacity = slots, settings.pool_bytes() or max(self._from_every_rank(own))
+        device = next(runner.model.parameters()).device
+        elements = self._capacity[1] // self._dtype.itemsize
+        self._pool = Pool(self._shards, slots, elements, self._dtype, device)
+        self._layers = PooledLayers(model, self._pool, limits, slots, _most_tokens(runner))
+        self._layers.guard(runner.model)
+        for ref, adapter in first:
+            if not (result := self._load(ref, partial(lambda one: one, adapter))).success:
+                raise AdapterError(result.error_message)
+        logger.info(
+            "moelora replaced the LoRA manager, for %d MoE layers and %d linear layers; "
+            "%s kernels; adapter pool %.2f GiB.",
+            *(len(model.experts), len(model.linears), self._layers.kernels.name),
+            self._pool.arena.nbytes / 2**30,
+        )
+
+    # Loading. Every tensor-parallel rank gets each call.
+
+    @staticmethod
+    def _from_every_rank(value: Any) -> list[Any]:
+        group = get_parallel().tp_group
+        return group.all_gather_object(value) if group.world_size > 1 else [value]
+
+    def _read(self, saved: SavedAdapter) -> Adapter:
+        adapter = read_adapter(saved.fields, saved.tensors, self._model)
+        if adapter.heads:
+            raise AdapterError("It has a classifier head, which moelora serves only on vLLM.")
+        return adapter
+
+    def _read_file(self, ref: Any) -> Adapter:
+        return self._read(read_saved(locate(ref.lora_path)))
+
+    def _read_at_start(self, ref: Any) -> Adapter:
+        try:
+            return self._read_file(ref)
+        except AdapterError as error:
+            raise AdapterError(_refusal(ref.lora_name, error)) from None
+
+    def _result(self, error: str = "") -> Any:
+        loaded = {ref.lora_name: ref.lora_path for ref in self.lora_refs.values()}
+        return LoRAUpdateOutput(success=not error, error_message=error, loaded_adapters=loaded)
+
+    def _load(self, ref: Any, read: Callable[[], Adapter]) -> Any:
+        """On every rank, or on none."""
+        outcome: int | str
+        try:
+            if any(one.lora_name == ref.lora_name for one in self.lora_refs.values()):
+                raise AdapterError("That name is loaded already. Unload it first.")
+            adapter, is_on_gpu = read(), self._pool.arena.is_cuda
+            check_ranks(adapter, self._max_rank, None)
+            packed = pack(
+                adapter.experts,
+                self._shards,
+                self._dtype,
+                dense=adapter.dense,
+                pin_memory=is_on_gpu,
+            )
+            outcome = packed.nbytes
+        except Exception as error:  # or the other ranks would wait for ever
+            outcome = str(error) if isinstance(error, AdapterError) else repr(error)
+        outcomes = self._from_every_rank(outcome)
+        reason = next((one for one in outcomes if isinstance(one, str)), None)
+        if reason := reason or self._lack_of_room((1, max(outcomes)), ref.pinned):
+            logger.error("%s", printable(message := _refusal(ref.lora_name, reason)))
+            return self._result(message)
+        for sentence in adapter.findings.warnings:
+            logger.warning("Adapter %r: %s", ref.lora_name, sentence)
+        layers = {
+            name
+            for name, shard in self._model.linear_shards.items()
+            if not adapter.dense.keys().isdisjoint((name, *shard.parts))
+        }
+        size, names = (1, max(outcomes)), frozenset(layers.union(adapter.experts))
+        self._loaded[ref.lora_id] = _Loaded(next(self._numbers), packed, size, names)
+        self.lora_refs[ref.lora_id] = ref
+        return self._result()
+
+    def _lack_of_room(self, size: Room, is_pinned: bool) -> str | None:
+        """Every loaded adapter must fit beside the pinned ones, or its requests would starve."""
+        if not fits(size, self._capacity):
+            return refusals.larger_than_pool(size, self._capacity).message
+        room = left(self._capacity, (self._loaded[key].size for key in self._pinned))
+        if not fits(size, room):
+            return refusals.beside_pins(size, room).message
+        others = [one.size for key, one in self._loaded.items() if key not in self._pinned]
+        if is_pinned and not all(fits(one, left(room, [size])) for one in [(1, 0), *others]):
+            return "Pinned, it would leave no room for the other adapters. Load it unpinned."
+        return None
+
+    def load_lora_adapter(self, lora_ref: Any) -> Any:
+        return self._load(lora_ref, partial(self._read_file, lora_ref))
+
+    def load_lora_adapter_from_tensors(
+        self, lora_ref: Any, tensors: Any, config_dict: Any, added_tokens_config: Any = None
+    ) -> Any:
+        if added_tokens_config:
+            return self._result(_refusal(lora_ref.lora_name, "It adds tokens. Leave them out."))
+        return self._load(lora_ref, partial(self._read, SavedAdapter(config_dict, tensors)))
+
+    def unload_lora_adapter(self, lora_ref: Any) -> Any:
+        """It leaves the pool before the next batch, on the stream of the steps."""
+        self.lora_refs.pop(lora_ref.lora_id, None)
+        self._loaded.pop(lora_ref.lora_id, None)
+        return self._result()
+
+    # Scheduling
+
+    @property
+    def _pinned(self) -> set[str]:
+        return {key for key, ref in self.lora_refs.items() if ref.pinned}
+
+    @property
+    def num_pinned_loras(self) -> int:
+        return len(self._pinned)
+
+    def _adapters(self, lora_ids: Iterable[str | None]) -> list[_Loaded]:
+        return [self._loaded[key] for key in sorted(filter(None, set(lora_ids)))]
+
+    def validate_lora_batch(self, lora_ids: set[str | None]) -> bool:
+        sizes = (one.size for one in self._adapters(lora_ids | self._pinned))
+        return min(left(self._capacity, sizes)) >= 0
+
+    def fetch_new_loras(self, new_loras: set[str | None], pp_loras: Any = None) -> None:
+        needed = self._adapters(new_loras)
+        for adapter in needed:
+            if adapter.number not in self._residents:
+                self._place(adapter, {one.number for one in needed + self._adapters(self._pinned)})
+            self._residents[adapter.number] = self._residents.pop(adapter.number)
+
+    def _place(self, adapter: _Loaded, kept: set[int]) -> None:
+        loaded = {one.number for one in self._loaded.values()}
+        idle = [number for number in self._residents if number not in kept]
+        for number in sorted(idle, key=loaded.__contains__):  # the unloaded first
+            room = left(self._capacity, (one.size for one in self._residents.values()))
+            if number not in loaded or not fits(adapter.size, room):
+                slot = self._by_slot.index(number)
+                self._pool.release(slot)
+                self._by_slot[slot] = None
+                del self._residents[number]
+        slot = self._by_slot.index(None)
+        self._pool.place(slot, adapter.packed)
+        self._by_slot[slot], self._residents[adapter.number] = adapter.number, adapter
+
+    # A step
+
+    def prepare_lora_batch(self, forward_batch: Any) -> None:
+        if not any(keys := forward_batch.lora_ids):
+            return self.reset_lora_batch()
+        numbers = [self._loaded[key].number if key else 0 for key in keys]
+        is_decode = forward_batch.forward_mode.is_decode()
+        lengths = [1] * len(keys) if is_decode else list(forward_batch.extend_seq_lens_cpu)
+        if (batch := (numbers, lengths, list(self._by_slot))) != self._batch:
+            adapted = frozenset[str]().union(*(one.layers for one in self._adapters(keys)))
+            self._layers.assign(np.repeat(numbers, lengths).tolist(), self._by_slot, adapted)
+            self._batch = batch
+
+    def reset_lora_batch(self) -> None:
+        self._layers.assign([], self._by_slot, frozenset())
+        self._batch = None
+
+    def reset_routing_cache(self) -> None:
+        """Our layers keep nothing between steps."""
+
+    def init_decode_cuda_graph_batch_info(self, *sizes: int, **named: int) -> None:
+        """Our buffers never move."""
+
+
+def _most_tokens(runner: Any) -> int:
+    """One request may pass the limit on a prefill, and decoding requests may join a chunk."""
+    schedule = get_schedule()
+    chunk = schedule.chunked_prefill_size or 0
+    return (chunk if chunk > 0 else runner.model_config.context_len) + schedule.max_prefill_tokens

@@ -1,0 +1,47 @@
+"""The layers of the running model that take LoRA, under the names that adapters give them."""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+
+from moelora_patches.sglang import linears
+from moelora_patches.sglang.experts import Experts
+from moelora_plugin.adapters.base_model import DenseLayer, ExpertLayer, unknown_layer
+from moelora_plugin.adapters.spelling import by_standard_name, standard_name
+
+
+class RunningModel:
+    def __init__(self, model: torch.nn.Module, config: Any) -> None:
+        modules = dict(model.named_modules())
+        self.experts = {
+            name: Experts(one, config) for name, one in modules.items() if isinstance(one, FusedMoE)
+        }
+        self.linears = {name: one for name, one in modules.items() if type(one) in linears.CLASSES}
+        self.linear_shards = {
+            name: linears.shard_of(name, one) for name, one in self.linears.items()
+        }
+        self._blocks = {name.rpartition(".")[0]: name for name in self.experts}
+        self._dense: dict[str, DenseLayer] = {}
+        for name, shard in self.linear_shards.items():
+            sizes = [one.size for one in shard.slices]
+            outputs = {name: sum(sizes), **dict(zip(shard.parts, sizes, strict=False))}
+            inputs = self.linears[name].input_size
+            self._dense |= {one: DenseLayer(one, inputs, size) for one, size in outputs.items()}
+        self._by_standard_name = by_standard_name([*self._blocks, *self._dense])
+
+    def _own_name(self, saved: str) -> str:
+        return self._by_standard_name.get(standard_name(saved) or "", saved)
+
+    def expert_layer(self, saved_block: str) -> ExpertLayer:
+        if (name := self._blocks.get(self._own_name(saved_block))) is None:
+            raise unknown_layer(f"{saved_block}.experts")
+        return ExpertLayer(name, self.experts[name].geometry)
+
+    def dense_layer(self, saved: str) -> DenseLayer:
+        if (layer := self._dense.get(self._own_name(saved))) is None:
+            raise unknown_layer(saved)
+        return layer
+
+    def has_embedding(self, saved: str, weight: torch.Tensor) -> bool:
+        raise unknown_layer(saved)

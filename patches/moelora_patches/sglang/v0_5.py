@@ -1,0 +1,80 @@
+"""SGLang 0.5.23 to 1.0, whose LoRA manager ours replaces. Importing this changes nothing."""
+
+import functools
+from typing import Any
+
+from moelora_patches.patching import HostMethod, Patches, Seam, require
+from moelora_plugin import compat
+
+_SRT = "sglang.srt"
+_RUNNER = f"{_SRT}.model_executor.model_runner:ModelRunner"
+_MANAGER = f"{_SRT}.lora.lora_manager:LoRAManager"
+_DISPATCH = f"{_SRT}.layers.moe.token_dispatcher.standard"
+
+_INIT_MANAGER = Seam(f"{_RUNNER}.init_lora_manager")
+_DLLM_RESOLUTION = Seam(f"{_SRT}.arg_groups.dllm_hook:declare_resolution")
+_DLLM_LOGGER = Seam(f"{_SRT}.arg_groups.dllm_hook:logger")
+_DLLM_ADMISSION = Seam(f"{_SRT}.dllm.mixin.scheduler:SchedulerDllmMixin._fetch_waiting_reqs")
+
+# What we replace, what we call, and then what the host asks of a manager.
+SEAMS = (
+    *(_INIT_MANAGER, _DLLM_RESOLUTION, _DLLM_LOGGER, _DLLM_ADMISSION),
+    *(Seam(f"{_SRT}.runtime_context:get_{part}") for part in ("lora", "parallel", "schedule")),
+    Seam(f"{_SRT}.distributed.utils:get_group_rank_size"),
+    Seam(f"{_SRT}.managers.io_struct:LoRAUpdateOutput"),
+    *(
+        Seam(f"{_SRT}.layers.linear:{kind}Linear")
+        for kind in ("ColumnParallel", "MergedColumnParallel", "QKVParallel", "RowParallel")
+    ),
+    Seam(f"{_SRT}.layers.linear:ReplicatedLinear"),
+    Seam(f"{_SRT}.layers.moe.fused_moe_triton.layer:FusedMoE.run_moe_core", ("dispatch_output",)),
+    Seam(f"{_SRT}.layers.moe.utils:get_moe_a2a_backend"),
+    Seam(f"{_SRT}.layers.quantization.unquant:UnquantizedFusedMoEMethod"),
+    Seam(f"{_DISPATCH}:StandardDispatcher"),
+    Seam(f"{_DISPATCH}:StandardCombineInput"),
+    Seam(f"{_MANAGER}.load_lora_adapter", ("lora_ref",)),
+    Seam(f"{_MANAGER}.load_lora_adapter_from_tensors", ("lora_ref", "tensors", "config_dict")),
+    Seam(f"{_MANAGER}.unload_lora_adapter", ("lora_ref",)),
+    Seam(f"{_MANAGER}.validate_lora_batch", ("lora_ids",)),
+    Seam(f"{_MANAGER}.fetch_new_loras", ("new_loras",)),
+    Seam(f"{_MANAGER}.prepare_lora_batch", ("forward_batch",)),
+    Seam(f"{_MANAGER}.reset_lora_batch"),
+    Seam(f"{_MANAGER}.reset_routing_cache"),
+    Seam(f"{_MANAGER}.init_decode_cuda_graph_batch_info"),
+    Seam(f"{_MANAGER}.supports_prefill_cuda_graph"),
+)
+
+_patches = Patches()
+
+
+def _init_lora_manager(runner: Any) -> None:
+    from moelora_patches.sglang.manager import Manager
+
+    runner.lora_manager = Manager(runner)
+
+
+def _decorate_resolution(host_declare: HostMethod) -> HostMethod:
+    """The host turns LoRA off for diffusion models."""
+
+    @functools.wraps(host_declare)
+    def declare_resolution(*arguments: Any, **changes: Any) -> Any:
+        return None if changes == {"enable_lora": False} else host_declare(*arguments, **changes)
+
+    return declare_resolution
+
+
+def apply() -> None:
+    if _patches:
+        return
+    version = compat.installed_version("sglang")
+    require([seam for seam in SEAMS if seam.is_in(version)], compat.remedy("sglang"))
+    from moelora_patches.quiet import WithoutWarning
+    from moelora_patches.sglang import diffusion
+
+    _patches.replace(_INIT_MANAGER, lambda _: _init_lora_manager)
+    _patches.replace(_DLLM_RESOLUTION, _decorate_resolution)
+    _patches.replace(_DLLM_LOGGER, lambda host: WithoutWarning(host, "Currently LoRA is not"))
+    _patches.replace(_DLLM_ADMISSION, diffusion.decorate_admission)
+
+
+undo = _patches.undo

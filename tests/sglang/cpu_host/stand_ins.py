@@ -1,0 +1,36 @@
+"""A plugin of the tests, under which SGLang's CPU engine computes what its GPU engine does."""
+
+import torch
+import torch.nn.functional as F
+
+
+def base_experts(layer, x, choice, config):
+    """SGLang's own torch code leaves out the routed scale, and cannot take an expert map."""
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for expert, (gate_up, down) in enumerate(zip(layer.w13_weight, layer.w2_weight, strict=True)):
+        tokens, places = (choice.topk_ids == expert).nonzero().T
+        gate, up = F.linear(x[tokens], gate_up).chunk(2, 1)
+        rows = F.linear(F.silu(gate) * up, down).float()
+        out.index_add_(0, tokens, rows * choice.topk_weights[tokens, places, None])
+    return (out * (config.routed_scaling_factor or 1)).to(x.dtype)
+
+
+def route_in_blocks(logits, bias, block_size, capacity, top_k):
+    """Each block keeps the experts that any of its tokens likes best."""
+    scores, chosen = logits.float().sigmoid(), []
+    for block in (scores + bias).split(block_size):
+        allowed = block.amax(0).topk(capacity).indices
+        chosen.append(allowed[block[:, allowed].topk(top_k).indices])
+    experts = torch.cat(chosen)
+    return F.normalize(scores.gather(1, experts), p=1), experts.int()
+
+
+def install():
+    from sglang.srt.layers.moe import fused_moe_native
+    from sglang.srt.model_executor import model_runner
+    from sglang.srt.models import llada2
+
+    # It would pad the config's sizes for Intel's kernels.
+    model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
+    fused_moe_native.moe_forward_native = base_experts
+    llada2.block_topk_triton = route_in_blocks
