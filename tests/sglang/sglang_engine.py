@@ -72,6 +72,8 @@ def start(model, folder, mode="torch", variables=(), **overrides):
     ours = {
         "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
         "SGLANG_USE_CPU_ENGINE": "1",
+        # Or it wants a NUMA node for each rank.
+        "SGLANG_CPU_OMP_THREADS_BIND": "|".join(["0"] * overrides.get("tp_size", 1)),
         "SGLANG_HOST_IP": "127.0.0.1",
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder / 'store'}",
         "GLOO_SOCKET_IFNAME": "lo",

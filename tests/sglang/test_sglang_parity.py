@@ -85,7 +85,7 @@ def test_a_bad_adapter_fails_only_its_own_load(toy, engine, tmp_path):
     ("options", "words"),
     [
         ({"variables": {"MOELORA_POOL_GB": "lots"}}, "moelora stops the start: MOELORA_POOL_GB"),
-        ({"enable_deterministic_inference": True}, "does not serve --enable-deterministic"),
+        ({"enable_torch_compile": True}, "does not serve --enable-torch-compile"),
     ],
     ids=["plugin", "flag"],
 )

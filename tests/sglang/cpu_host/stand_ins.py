@@ -25,12 +25,23 @@ def route_in_blocks(logits, bias, block_size, capacity, top_k):
     return F.normalize(scores.gather(1, experts), p=1), experts.int()
 
 
+def over_gloo(host_init):
+    def init(group, *arguments, **options):
+        host_init(
+            group, *arguments, **options | {"use_pynccl": False, "use_custom_allreduce": False}
+        )
+
+    return init
+
+
 def install():
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
     from sglang.srt.layers.moe import fused_moe_native
     from sglang.srt.model_executor import model_runner
     from sglang.srt.models import llada2
 
     # It would pad the config's sizes for Intel's kernels.
     model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
+    GroupCoordinator.__init__ = over_gloo(GroupCoordinator.__init__)
     fused_moe_native.moe_forward_native = base_experts
     llada2.block_topk_triton = route_in_blocks
