@@ -1,5 +1,5 @@
 # What moelora serves, and what was tested where. Start-up, the tests and the README read this.
-# After a change, replace the README's tables with the output of `moelora compat --tables`.
+# After a change, paste `moelora compat --tables` into the README, or into docs/sglang.md.
 format: 2
 hosts:
   vllm:
@@ -7,50 +7,60 @@ hosts:
     ranges:
       - versions: ">=0.15.0,<0.20"
         patch_module: moelora_patches.vllm.v0_15
-        features: [expert LoRA, linear LoRA]
+        features: [expert LoRA, linear LoRA, pooling models]
         tested:
-          "0.15.1": {}
-          "0.19.1": {}
+          "0.15.1": {cpu: "torch 2.9, Triton 3.5"}
+          "0.19.1": {cpu: "torch 2.10, Triton 3.6"}
       - versions: ">=0.20.0,<0.24"
         patch_module: moelora_patches.vllm.v0_20
-        features: [expert LoRA, linear LoRA]
+        features: [expert LoRA, linear LoRA, pooling models, towers]
         tested:
-          "0.22.1": {}
+          "0.22.1": {cpu: "torch 2.11, Triton 3.6"}
       - versions: ">=0.24.0,<0.36"
         patch_module: moelora_patches.vllm.v0_24
-        features: [expert LoRA, linear LoRA, quantised bases, pooling models, towers]
+        features: [expert LoRA, linear LoRA, pooling models, towers, quantised bases]
         tested:
-          "0.26.0": {}
-          "0.33.0": {}
-          "0.35.0":
-            cpu: torch 2.14, Triton 3.8
-            gpu: H100, torch 2.11, Triton 3.6
+          "0.26.0": {cpu: "torch 2.11, Triton 3.6"}
+          "0.33.0": {cpu: "torch 2.14, Triton 3.8"}
+          "0.35.0": {cpu: "torch 2.14, Triton 3.8", gpu: "H100, torch 2.11, Triton 3.6"}
 
     # `cpu` and `gpu` list the versions on which a tiny random model matched PEFT.
     families:
-      - {name: Qwen3-MoE, model_type: qwen3_moe, cpu: ["0.35.0"]}
-      - {name: Mixtral, model_type: mixtral, cpu: ["0.35.0"]}
-      - {name: Granite MoE, model_type: granitemoe, cpu: ["0.35.0"]}
-      - {name: Qwen2-MoE, model_type: qwen2_moe, cpu: ["0.35.0"]}
-      - {name: GLM-4 MoE, model_type: glm4_moe, cpu: ["0.35.0"]}
-      - {name: OLMoE, model_type: olmoe, cpu: ["0.35.0"]}
-      - {name: DeepSeek-V3, model_type: deepseek_v3, cpu: ["0.35.0"], note: With MLA turned off}
-      - {name: GPT-OSS, model_type: gpt_oss, cpu: ["0.35.0"]}
-      - {name: Llama 4, model_type: llama4_text, cpu: ["0.35.0"], note: Text only}
-      - {name: Qwen3-VL-MoE, model_type: qwen3_vl_moe, cpu: ["0.35.0"], note: Text only}
-      - {name: Qwen3, model_type: qwen3, cpu: ["0.35.0"], note: No experts}
+      - name: Qwen3-MoE
+        model_type: qwen3_moe
+        cpu: &all ["0.15.1", "0.19.1", "0.22.1", "0.26.0", "0.33.0", "0.35.0"]
+        gpu: &newest ["0.35.0"]
+      - {name: Mixtral, model_type: mixtral, cpu: *all, gpu: *newest}
+      - {name: Granite MoE, model_type: granitemoe, cpu: *all, gpu: *newest}
+      - {name: Qwen2-MoE, model_type: qwen2_moe, cpu: *all}
+      - {name: GLM-4 MoE, model_type: glm4_moe, cpu: *all, note: In float32 before 0.35}
+      - {name: GPT-OSS, model_type: gpt_oss, cpu: *all}
+      - {name: Llama 4, model_type: llama4_text, cpu: *all, note: Text only}
+      - name: Qwen3-VL-MoE
+        model_type: qwen3_vl_moe
+        cpu: ["0.19.1", "0.22.1", "0.26.0", "0.33.0", "0.35.0"]
+        note: Text only. Tower and connector LoRA is tested on the dense Qwen3-VL
+      - {name: OLMoE, model_type: olmoe, cpu: *newest}
+      - {name: DeepSeek-V3, model_type: deepseek_v3, cpu: *newest, note: With MLA turned off}
+      - {name: Qwen3-Next, model_type: qwen3_next, cpu: *newest, note: With no linear attention}
+      - {name: Nemotron-H, model_type: nemotron_h, cpu: *newest, note: With no Mamba layers}
+      - name: Bailing
+        model_type: bailing_moe
+        cpu: *newest
+        note: Against GLM-4 MoE with the same weights
+      - {name: Qwen3, model_type: qwen3, cpu: *all, gpu: *newest, note: No experts}
 
     layouts:
-      - {name: One device, cpu: ["0.35.0"]}
-      - {name: Tensor parallel, cpu: ["0.35.0"], note: Two processes}
-      - name: Tensor parallel, fully sharded
-        cpu: ["0.35.0"]
-        note: Two processes
-      - {name: Pipeline parallel, cpu: ["0.35.0"], note: Two processes}
+      - {name: One device, cpu: *all, gpu: *newest}
+      - {name: Tensor parallel, cpu: *all, note: Two processes}
+      - {name: "Tensor parallel, fully sharded", cpu: *all, note: Two processes}
+      - {name: Pipeline parallel, cpu: *newest, note: Two processes}
       - name: Expert parallel
-        cpu: ["0.35.0"]
+        cpu: ["0.22.1", "0.26.0", "0.33.0", "0.35.0"]
         note: Two processes; linear and round-robin placement
-      - {name: Data parallel, note: Refused at start}
+      - name: Data parallel
+        cpu: *newest
+        note: Two processes, with and without expert parallelism; adapters are fixed at start
       - {name: Expert load balancing, note: Refused at start}
 
   sglang:
@@ -59,7 +69,12 @@ hosts:
         patch_module: moelora_patches.sglang.v0_5
         features: [expert LoRA, linear LoRA, diffusion models]
         tested:
-          "0.5.23": {}
-          "1.0.1": {}
-    families: []
-    layouts: []
+          "0.5.23": {cpu: "torch 2.14"}
+          "1.0.1": {cpu: "torch 2.15"}
+    families:
+      - {name: Qwen3-MoE, model_type: qwen3_moe, cpu: &both ["0.5.23", "1.0.1"]}
+      - {name: LLaDA2, model_type: llada2_moe, cpu: *both, note: Grouped and block routing}
+    layouts:
+      - {name: One device, cpu: *both}
+      - {name: Tensor parallel, cpu: *both, note: Two processes; Qwen3-MoE}
+      - {name: Expert parallel, cpu: *both, note: Two processes; Qwen3-MoE}
