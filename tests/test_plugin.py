@@ -143,7 +143,8 @@ def test_a_host_that_is_not_tested_is_patched_with_a_warning(
 
 
 @pytest.mark.parametrize("call", [["tune", "a-model"], ["bench", "layer"], ["bench", "engine"]])
-def test_commands_that_need_a_later_host_say_so(install, capsys, call):
+def test_commands_that_need_a_later_host_say_so(install, monkeypatch, capsys, call):
+    monkeypatch.setenv("MOELORA_CPU", "0")  # or this process would be set up for that release
     install("vllm", "0.22.1")
     assert main(call) == 2
     assert "or later, but 0.22.1 is installed" in capsys.readouterr().err

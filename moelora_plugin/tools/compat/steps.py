@@ -38,6 +38,7 @@ def check_seams(releases: Sequence[Release]) -> list[Result]:
         seams = [seam for seam in declared if seam.is_in(release.version)]
         with tempfile.TemporaryDirectory(prefix="moelora-compat-") as folder:
             release.unpack(Path(folder))
+            wheel_seams.mark_packages(Path(folder, release.host))
             faults = wheel_seams.faults(Path(folder), release.host, seams)
         return Verdict(f"{len(seams) - len(faults)} of {len(seams)} seams", faults)
 

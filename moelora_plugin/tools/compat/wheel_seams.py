@@ -15,6 +15,13 @@ class Seam(Protocol):
     parameters: tuple[str, ...]
 
 
+def mark_packages(root: Path) -> None:
+    """griffe skips folders with no __init__.py, which Python imports all the same."""
+    for module in list(root.rglob("*.py")):
+        for folder in module.relative_to(root).parents[:-1]:
+            (root / folder / "__init__.py").touch()
+
+
 def faults(folder: Path, package: str, seams: Sequence[Seam]) -> list[str]:
     """`folder` holds `package`. Follows re-exports and inheritance within that package."""
     if not (folder / package / "__init__.py").is_file():
