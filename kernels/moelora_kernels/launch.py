@@ -10,6 +10,8 @@ from triton.runtime import driver
 
 from moelora_kernels.chaining import chain_arguments
 
+_NO_HOOKS = None, None, None  # what a profiler is told of a launch, and its calls before and after
+
 
 def cdiv(size: int, step: int) -> int:
     """Outside a kernel, Triton's own arithmetic takes microseconds."""
@@ -20,13 +22,17 @@ def next_power_of_2(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-def _kind(value: Any) -> Hashable:
-    """Tells apart at least the values that Triton compiles apart."""
-    if isinstance(value, Tensor):
-        return value.dtype, value.data_ptr() % 16
-    if isinstance(value, int):
-        return value == 1, value % 16 == 0, abs(value) >> 31
-    return value and (value.base.dtype, *value.block_shape)  # None, or a tensor descriptor
+def _kinds(values: tuple[Any, ...]) -> tuple[Hashable, ...]:
+    """Tells apart at least the calls that Triton compiles apart."""
+    kinds: list[Hashable] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            kinds.append((value.dtype, value.data_ptr() % 16))
+        elif isinstance(value, int):
+            kinds.append((value == 1, value % 16 == 0, abs(value) >> 31))
+        else:  # None, or a tensor descriptor
+            kinds.append(value and (value.base.dtype, *value.block_shape))
+    return tuple(kinds)
 
 
 class Launch:
@@ -43,15 +49,18 @@ class Launch:
         self._compiled: dict[Hashable, CompiledKernel] = {}
 
     def __call__(self, programs: int, *values: Any) -> None:
+        kinds = _kinds(values)
         if self._compiled and self._is_direct:
-            device = driver.active.get_current_device()
-            if compiled := self._compiled.get((device, *map(_kind, values))):
-                stream = driver.active.get_current_stream(device)
-                compiled[programs, 1, 1](*values, *self._last, stream=stream)
+            active = driver.active
+            device = active.get_current_device()
+            if compiled := self._compiled.get((device, kinds)):
+                stream = active.get_current_stream(device)
+                handles = stream, compiled.function, compiled.packed_metadata
+                compiled.run(programs, 1, 1, *handles, *_NO_HOOKS, *values, *self._last)
                 return
         compiled = self._kernel[(programs,)](*values, **self._named)
         if isinstance(compiled, CompiledKernel):  # the interpreter gives none
-            self._compiled[driver.active.get_current_device(), *map(_kind, values)] = compiled
+            self._compiled[driver.active.get_current_device(), kinds] = compiled
 
     @classmethod
     @contextlib.contextmanager
