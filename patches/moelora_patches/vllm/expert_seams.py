@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from moelora_patches.patching import Patches, Seam
-from moelora_patches.vllm.release import present
+from moelora_patches.vllm.release import replace_present
 
 MOE = "vllm.model_executor.layers.fused_moe"
 _CALL = (
@@ -40,5 +40,4 @@ def decorate(patches: Patches, seams: Iterable[Seam]) -> None:
         "apply_w13_lora": stages.decorate_stock_lora,
         "apply_w2_lora": stages.decorate_stock_lora,
     }
-    for seam in present(seams):
-        patches.replace(seam, by_method[seam.path.rpartition(".")[2]])
+    replace_present(patches, {seam: by_method[seam.path.rpartition(".")[2]] for seam in seams})

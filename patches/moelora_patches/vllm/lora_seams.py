@@ -1,7 +1,7 @@
 """Where our layers and managers attach to the host's. Importing this changes nothing."""
 
 from moelora_patches.patching import Patches, Seam
-from moelora_patches.vllm.release import present
+from moelora_patches.vllm.release import replace_present
 
 _MANAGER = "vllm.lora.model_manager:LRUCacheLoRAModelManager"
 _LINEAR = "vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA"
@@ -93,5 +93,4 @@ def patch(patches: Patches, classes: list[type], salt: str) -> None:
     patches.replace(_LAYER_CLASSES, lambda stock: (*classes, *stock))
     patches.replace(_RUNNER_MANAGER, lambda _: WorkerManager)
     decorators = {_LOAD_MODEL: runner.decorate_load, _RUNNER_INPUTS: runner.decorate_inputs}
-    for seam in present(decorators):
-        patches.replace(seam, decorators[seam])
+    replace_present(patches, decorators)

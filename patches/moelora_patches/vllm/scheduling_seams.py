@@ -1,7 +1,7 @@
 """Where the gate attaches to the engine's loop and scheduler. Importing this changes nothing."""
 
 from moelora_patches.patching import Patches, Seam
-from moelora_patches.vllm.release import present
+from moelora_patches.vllm.release import replace_present
 
 _CORE = Seam("vllm.v1.engine.core:EngineCore")
 _LOOP = "vllm.v1.engine.core:EngineCoreProc"
@@ -54,5 +54,4 @@ def patch(patches: Patches) -> None:
         _UPDATE: older_scheduler.decorate_update,
         _NAME_ONLY_HASH_KEYS: older_scheduler.decorate_hash_keys,
     }
-    for seam in present(decorators):
-        patches.replace(seam, decorators[seam])
+    replace_present(patches, decorators)

@@ -1,7 +1,7 @@
 """Where refusals and metrics attach to the front end. Importing this changes nothing."""
 
 from moelora_patches.patching import HostMethod, Patches, Seam
-from moelora_patches.vllm.release import present
+from moelora_patches.vllm.release import replace_present
 
 _MODELS = "vllm.entrypoints.openai.models.serving"
 _METRICS = "vllm.entrypoints.serve.instrumentator.metrics"
@@ -39,5 +39,4 @@ def patch(patches: Patches) -> None:
         _METRICS_ROUTE: metrics.decorate_attach_router,
         _METRICS_REGISTRY: metrics.decorate_registry,
     }
-    for seam in present(decorators):
-        patches.replace(seam, decorators[seam])
+    replace_present(patches, decorators)

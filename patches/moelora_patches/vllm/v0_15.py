@@ -6,7 +6,7 @@ from typing import Any
 from moelora_patches.patching import HostMethod, Patches, Seam
 from moelora_patches.vllm import attachment, expert_seams
 from moelora_patches.vllm.expert_seams import MOE
-from moelora_patches.vllm.release import present
+from moelora_patches.vllm.release import replace_present
 
 _TRITON = Seam(f"{MOE}.fused_moe:TritonExperts")
 _DECORATED = expert_seams.stages(_TRITON.path)
@@ -49,8 +49,7 @@ def _decorate_chunking(host_chunks: HostMethod) -> HostMethod:
 def _patch_experts(patches: Patches) -> None:
     patches.add(_TRITON, "_lora_context", None)
     patches.replace(_INJECT, _decorate_inject)
-    for seam in present([_CHUNKING]):
-        patches.replace(seam, _decorate_chunking)
+    replace_present(patches, {_CHUNKING: _decorate_chunking})
     expert_seams.decorate(patches, _DECORATED)
 
 

@@ -3,7 +3,7 @@
 from moelora_patches.patching import Patches, Seam
 from moelora_patches.vllm import attachment, expert_seams
 from moelora_patches.vllm.expert_seams import MOE
-from moelora_patches.vllm.release import present
+from moelora_patches.vllm.release import replace_present
 
 _MIXIN = f"{MOE}.experts.lora_experts_mixin:LoRAExpertsMixin"
 _DECORATED = (
@@ -35,8 +35,7 @@ SEAMS = (
 def _patch_experts(patches: Patches) -> None:
     from moelora_patches.vllm import backends
 
-    for seam in present([_PREFERS_TRTLLM]):
-        patches.replace(seam, backends.decorate_prefers_trtllm)
+    replace_present(patches, {_PREFERS_TRTLLM: backends.decorate_prefers_trtllm})
     expert_seams.decorate(patches, _DECORATED)
 
 
