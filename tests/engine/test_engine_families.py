@@ -1,4 +1,4 @@
-"""Further families. Those with recurrent layers are built without them, which the CPU lacks."""
+"""Further families. The CPU lacks latent attention and recurrent layers, and goes without."""
 
 import json
 import shutil
@@ -11,10 +11,17 @@ from merging import Merged
 from parity import assert_matches_peft
 from safetensors.torch import load_file, save_file
 
-pytestmark = [pytest.mark.full_matrix, needs("0.35")]
+pytestmark = needs("0.35")
 LONG_PROMPT = 136
 
 
+def check_peft_adapters(engine, toy):
+    engine.assert_moelora_serves()
+    assert_matches_peft(engine, [toy.case(None), toy.case("per_expert"), toy.case("fused")])
+    assert_matches_peft(engine, [toy.case("all_linear"), toy.case("fused", LONG_PROMPT)])
+
+
+@pytest.mark.full_matrix
 @pytest.mark.parametrize(
     ("family", "mode"),
     [
@@ -26,9 +33,22 @@ LONG_PROMPT = 136
 def test_peft_adapters(toys, start, family, mode):
     toy = toys(family)
     with start(toy, mode, variables={"VLLM_MLA_DISABLE": "1"}) as engine:
-        engine.assert_moelora_serves()
-        assert_matches_peft(engine, [toy.case(None), toy.case("per_expert"), toy.case("fused")])
-        assert_matches_peft(engine, [toy.case("all_linear"), toy.case("fused", LONG_PROMPT)])
+        check_peft_adapters(engine, toy)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        pytest.param("deepseek_v3", {"attention_backend": "TRITON_MLA"}, id="latent"),
+        pytest.param("qwen3_next", {"gdn_prefill_backend": "triton"}, id="linear"),
+        pytest.param("nemotron_h", {}, id="mamba"),
+    ],
+)
+def test_attention_that_needs_a_gpu(toys, start, family, options):
+    toy = toys(f"{family}-whole")
+    with start(toy, "gpu", kv_cache_memory_bytes=256 * 2**20, **options) as engine:
+        check_peft_adapters(engine, toy)
 
 
 def as_bailing(toy, folder):
@@ -64,6 +84,7 @@ def as_bailing(toy, folder):
     return SimpleNamespace(path=str(folder), family="bailing_moe")
 
 
+@pytest.mark.full_matrix
 def test_bailing(toys, start, tmp_path):
     toy, layer = toys("glm4_moe"), "model.layers.0"
     attention = Merged(toy, "peft_per_expert").silence_experts()

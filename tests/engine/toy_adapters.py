@@ -29,6 +29,7 @@ def make_adapter(name, base, path):
         if family == "nemotron_h" and settings.get("target_parameters"):  # it has no gate
             names = settings["target_parameters"]
             settings["target_parameters"] = [one.replace("gate_up", "up") for one in names]
+            settings["exclude_modules"] = ["out_proj"]  # PEFT refuses it in a Mamba layer
         return _saved(model, LoraConfig(**settings), path)
 
 

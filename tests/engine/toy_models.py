@@ -102,22 +102,51 @@ _FAMILIES = {
         },
     },
 }
+# With the layers that only a GPU can serve, at sizes that vLLM's kernels for them take.
+_WHOLE = {
+    "deepseek_v3": {
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "head_dim": 64,
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+    },
+    "qwen3_next": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "moe"],
+        "mamba_num_heads": 4,
+        "n_groups": 2,
+        "chunk_size": 64,
+    },
+}
 
 
-def make_model(family, path):
+def make_model(name, path):
+    """`name` is a family, or one of `_WHOLE` followed by "-whole"."""
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **_COMMON | _FAMILIES[family])
+    family = name.removesuffix("-whole")
+    settings = _COMMON | _FAMILIES[family] | ({} if family == name else _WHOLE[family])
+    config = AutoConfig.for_model(family, **settings)
     model = AutoModelForCausalLM.from_config(
         config, attn_implementation="eager", experts_implementation="eager"
     )
     # The default weights are so small that experts would hardly touch the output.
-    for name, weight in model.named_parameters():
-        if "embed" in name or "sinks" in name:
+    for key, weight in model.named_parameters():
+        if "embed" in key or "sinks" in key:
             torch.nn.init.normal_(weight)
-        elif name.endswith("bias"):
+        elif key.endswith("bias"):
             torch.nn.init.normal_(weight, std=0.2)
-        elif "norm" not in name:
-            torch.nn.init.normal_(weight, std=config.hidden_size**-0.5)
+        elif "conv1d" in key:
+            torch.nn.init.normal_(weight, std=0.5)
+        elif "norm" not in key:
+            inputs = config.hidden_size if family == name else weight.shape[-1]
+            torch.nn.init.normal_(weight, std=inputs**-0.5)
         weight.data = weight.data.half().float()
     copy.deepcopy(model).half().save_pretrained(path)
     tokenizer = make_tokenizer()
