@@ -32,8 +32,8 @@ class Case:
 
     @property
     def rounds(self) -> int:
-        """In each repeat. One request's turn is so short that the CPU's jitter shows."""
-        return 4 if self.requests == 1 else 1
+        """In each repeat. These turns are so short that the CPU's jitter shows."""
+        return 4 if self.requests == 1 or not self.lengths else 1
 
 
 CASES = (
