@@ -1,8 +1,14 @@
-"""What users read when there is no room."""
+"""What users read when an adapter is refused, above all for lack of room."""
 
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.residency.orders import Failure
 from moelora_plugin.residency.room import Room, tightest_bytes
+
+MARK = "moelora refuses the adapter "
+
+
+def refusal_message(name: str, reason: object) -> str:
+    return f"{MARK}{name!r}: {reason}"
 
 
 def not_loaded(key: int) -> AdapterError:

@@ -15,6 +15,9 @@ from moelora_plugin.adapters.packing import LayerShard
 from moelora_plugin.plans import PlanTable
 from moelora_plugin.token_slots import TokenSlots
 
+# Off CUDA, these families multiply the layer's output by the routed scale themselves.
+_SCALED_OUTSIDE = ("glm4_moe", "deepseek_v2", "deepseek_v3")
+
 
 class Experts:
     def __init__(self, host: Any, model_config: Any) -> None:
@@ -26,17 +29,22 @@ class Experts:
         )
         # Not from the weights, which the host may pad.
         whole_width = model_config.moe_intermediate_size
-        self.geometry = ExpertGeometry(
-            host.num_experts, hidden, whole_width, activation, family=model_config.model_type
-        )
-        first, stride = host.moe_ep_rank * experts, whole_width // host.moe_tp_size
+        shared = host.num_fused_shared_experts  # every rank has it, after its routed ones
+        routed, own, family = host.num_experts - shared, experts - shared, model_config.model_type
+        self.has_shared_expert = bool(shared)
+        self.geometry = ExpertGeometry(routed, hidden, whole_width, activation, family=family)
+        first, stride = host.moe_ep_rank * own, whole_width // host.moe_tp_size
+        held = [*range(first, first + own), *range(routed, routed + shared)]
         self.shard = LayerShard(
             *(experts, hidden, width, activation.gated),
-            local_expert={first + local: local for local in range(experts)},
+            local_expert={expert: local for local, expert in enumerate(held)},
             columns=slice(host.moe_tp_rank * stride, (host.moe_tp_rank + 1) * stride),
         )
-        is_scaled_already = host.should_fuse_routed_scaling_factor_in_topk
-        self._scale = 1.0 if is_scaled_already else config.routed_scaling_factor or 1.0
+        is_on_cuda = torch.version.cuda and torch.cuda.is_available()  # as the host decides it
+        is_scaled_outside = family in _SCALED_OUTSIDE and not is_on_cuda
+        is_left_to_host = is_scaled_outside or host.should_fuse_routed_scaling_factor_in_topk
+        # On a fused shared expert too: the host has divided its routing weight by the scale.
+        self._scale = 1.0 if is_left_to_host else config.routed_scaling_factor or 1.0
 
     @property
     def base_weights(self) -> BaseWeights:

@@ -17,13 +17,16 @@ from moelora_patches.sglang.running_model import RunningModel
 from moelora_patches.sglang.support import check_engine
 from moelora_plugin import settings
 from moelora_plugin.adapters.files import SavedAdapter, locate, read_saved
-from moelora_plugin.adapters.loading import Adapter, read_adapter
+from moelora_plugin.adapters.loading import Adapter
 from moelora_plugin.adapters.packing import PackedAdapter, pack
 from moelora_plugin.adapters.ranks import check_ranks, expert_rank_limits, least_rank_limit
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.pool import Pool, largest_adapter
 from moelora_plugin.residency import refusals
+from moelora_plugin.residency.orders import Evict, Order, Place
+from moelora_plugin.residency.refusals import refusal_message
 from moelora_plugin.residency.room import Room, fits, left
+from moelora_plugin.residency.seating import Seating
 from moelora_plugin.tools.terminal import printable
 
 logger = logging.getLogger("sglang.moelora")
@@ -35,10 +38,6 @@ class _Loaded:
     packed: PackedAdapter
     size: Room  # one slot, and its bytes on the rank that has most, so that all schedule alike
     layers: frozenset[str]
-
-
-def _refusal(name: str, reason: object) -> str:
-    return f"moelora refuses the adapter {name!r}: {reason}"
 
 
 class Manager:
@@ -53,7 +52,8 @@ class Manager:
         self.lora_refs: dict[str, Any] = {}
         self._loaded: dict[str, _Loaded] = {}
         self._by_slot: list[int | None] = [None] * slots
-        self._residents: dict[int, _Loaded] = {}  # by number, the least recently used first
+        self._claimed: dict[int, _Loaded] = {}  # by number, those of the last batch
+        self._unloaded: list[int] = []
         self._numbers = itertools.count(1)
         self._batch: object = None
 
@@ -64,9 +64,10 @@ class Manager:
         self._max_rank = options.max_lora_rank or max(least_rank_limit(one) for _, one in first)
         limits, _ = expert_rank_limits(self._max_rank, None)
         own = slots * largest_adapter(self._shards, limits, self._max_rank) * self._dtype.itemsize
-        self._capacity = slots, settings.pool_bytes() or max(self._from_every_rank(own))
+        pool_bytes = settings.pool_bytes() or max(self._from_every_rank(own))
+        self._seating = Seating((slots, pool_bytes), self._carry_out)
         device = next(runner.model.parameters()).device
-        elements = self._capacity[1] // self._dtype.itemsize
+        elements = pool_bytes // self._dtype.itemsize
         self._pool = Pool(self._shards, slots, elements, self._dtype, device)
         self._layers = PooledLayers(model, self._pool, limits, slots, _most_tokens(runner))
         self._layers.guard(runner.model)
@@ -88,7 +89,7 @@ class Manager:
         return group.all_gather_object(value) if group.world_size > 1 else [value]
 
     def _read(self, saved: SavedAdapter) -> Adapter:
-        adapter = read_adapter(saved.fields, saved.tensors, self._model)
+        adapter = self._model.read(saved)
         if adapter.heads:
             raise AdapterError("It has a classifier head, which moelora serves only on vLLM.")
         return adapter
@@ -100,7 +101,7 @@ class Manager:
         try:
             return self._read_file(ref)
         except AdapterError as error:
-            raise AdapterError(_refusal(ref.lora_name, error)) from None
+            raise AdapterError(refusal_message(ref.lora_name, error)) from None
 
     def _result(self, error: str = "") -> Any:
         loaded = {ref.lora_name: ref.lora_path for ref in self.lora_refs.values()}
@@ -127,7 +128,7 @@ class Manager:
         outcomes = self._from_every_rank(outcome)
         reason = next((one for one in outcomes if isinstance(one, str)), None)
         if reason := reason or self._lack_of_room((1, max(outcomes)), ref.pinned):
-            logger.error("%s", printable(message := _refusal(ref.lora_name, reason)))
+            logger.error("%s", printable(message := refusal_message(ref.lora_name, reason)))
             return self._result(message)
         for sentence in adapter.findings.warnings:
             logger.warning("Adapter %r: %s", ref.lora_name, sentence)
@@ -137,18 +138,19 @@ class Manager:
             if not adapter.dense.keys().isdisjoint((name, *shard.parts))
         }
         size, names = (1, max(outcomes)), frozenset(layers.union(adapter.experts))
-        self._loaded[ref.lora_id] = _Loaded(next(self._numbers), packed, size, names)
+        self._loaded[ref.lora_id] = loaded = _Loaded(next(self._numbers), packed, size, names)
+        self._seating.set_pin(loaded.number, size if ref.pinned else None)
         self.lora_refs[ref.lora_id] = ref
         return self._result()
 
     def _lack_of_room(self, size: Room, is_pinned: bool) -> str | None:
         """Every loaded adapter must fit beside the pinned ones, or its requests would starve."""
-        if not fits(size, self._capacity):
-            return refusals.larger_than_pool(size, self._capacity).message
-        room = left(self._capacity, (self._loaded[key].size for key in self._pinned))
+        seating, room = self._seating, self._seating.beside_pins
+        if not fits(size, seating.capacity):
+            return refusals.larger_than_pool(size, seating.capacity).message
         if not fits(size, room):
             return refusals.beside_pins(size, room).message
-        others = [one.size for key, one in self._loaded.items() if key not in self._pinned]
+        others = [one.size for one in self._loaded.values() if one.number not in seating.pinned]
         if is_pinned and not all(fits(one, left(room, [size])) for one in [(1, 0), *others]):
             return "Pinned, it would leave no room for the other adapters. Load it unpinned."
         return None
@@ -160,52 +162,58 @@ class Manager:
         self, lora_ref: Any, tensors: Any, config_dict: Any, added_tokens_config: Any = None
     ) -> Any:
         if added_tokens_config:
-            return self._result(_refusal(lora_ref.lora_name, "It adds tokens. Leave them out."))
+            return self._result(
+                refusal_message(lora_ref.lora_name, "It adds tokens. Leave them out.")
+            )
         return self._load(lora_ref, partial(self._read, SavedAdapter(config_dict, tensors)))
 
     def unload_lora_adapter(self, lora_ref: Any) -> Any:
         """It leaves the pool before the next batch, on the stream of the steps."""
         self.lora_refs.pop(lora_ref.lora_id, None)
-        self._loaded.pop(lora_ref.lora_id, None)
+        if adapter := self._loaded.pop(lora_ref.lora_id, None):
+            self._seating.set_pin(adapter.number, None)
+            self._unloaded.append(adapter.number)
         return self._result()
 
     # Scheduling
 
     @property
-    def _pinned(self) -> set[str]:
-        return {key for key, ref in self.lora_refs.items() if ref.pinned}
-
-    @property
     def num_pinned_loras(self) -> int:
-        return len(self._pinned)
+        return len(self._seating.pinned)
 
-    def _adapters(self, lora_ids: Iterable[str | None]) -> list[_Loaded]:
-        return [self._loaded[key] for key in sorted(filter(None, set(lora_ids)))]
+    def _adapters(self, lora_ids: Iterable[str | None]) -> dict[int, _Loaded]:
+        """By number, in the same order on every rank."""
+        adapters = (self._loaded[key] for key in sorted(filter(None, set(lora_ids))))
+        return {one.number: one for one in adapters}
 
     def validate_lora_batch(self, lora_ids: set[str | None]) -> bool:
-        sizes = (one.size for one in self._adapters(lora_ids | self._pinned))
-        return min(left(self._capacity, sizes)) >= 0
+        sizes = {number: one.size for number, one in self._adapters(lora_ids).items()}
+        return min(left(self._seating.capacity, (sizes | self._seating.pinned).values())) >= 0
 
     def fetch_new_loras(self, new_loras: set[str | None], pp_loras: Any = None) -> None:
-        needed = self._adapters(new_loras)
-        for adapter in needed:
-            if adapter.number not in self._residents:
-                self._place(adapter, {one.number for one in needed + self._adapters(self._pinned)})
-            self._residents[adapter.number] = self._residents.pop(adapter.number)
+        needed, seating = self._adapters(new_loras), self._seating
+        if needed.keys() == self._claimed.keys() and not self._unloaded:
+            return
+        for number in self._claimed:
+            seating.release(number)
+        while self._unloaded:
+            seating.evict(self._unloaded.pop())
+        self._claimed = needed
+        # Residents first, or a newcomer could evict one of them.
+        for number in sorted(needed, key=lambda one: one not in seating.residents):
+            if not seating.claim(number, needed[number].size):
+                raise RuntimeError("SGLang made a batch whose adapters do not fit in the pool.")
+            if number in seating.arriving:  # the step follows the copy on its stream
+                seating.arrive(number)
 
-    def _place(self, adapter: _Loaded, kept: set[int]) -> None:
-        loaded = {one.number for one in self._loaded.values()}
-        idle = [number for number in self._residents if number not in kept]
-        for number in sorted(idle, key=loaded.__contains__):  # the unloaded first
-            room = left(self._capacity, (one.size for one in self._residents.values()))
-            if number not in loaded or not fits(adapter.size, room):
-                slot = self._by_slot.index(number)
-                self._pool.release(slot)
+    def _carry_out(self, order: Order) -> None:
+        match order:
+            case Place(number):
+                self._pool.place(slot := self._by_slot.index(None), self._claimed[number].packed)
+                self._by_slot[slot] = number
+            case Evict(number):
+                self._pool.release(slot := self._by_slot.index(number))
                 self._by_slot[slot] = None
-                del self._residents[number]
-        slot = self._by_slot.index(None)
-        self._pool.place(slot, adapter.packed)
-        self._by_slot[slot], self._residents[adapter.number] = adapter.number, adapter
 
     # A step
 
@@ -216,7 +224,7 @@ class Manager:
         is_decode = forward_batch.forward_mode.is_decode()
         lengths = [1] * len(keys) if is_decode else list(forward_batch.extend_seq_lens_cpu)
         if (batch := (numbers, lengths, list(self._by_slot))) != self._batch:
-            adapted = frozenset[str]().union(*(one.layers for one in self._adapters(keys)))
+            adapted = frozenset[str]().union(*(one.layers for one in self._adapters(keys).values()))
             self._layers.assign(np.repeat(numbers, lengths).tolist(), self._by_slot, adapted)
             self._batch = batch
 

@@ -7,7 +7,10 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 
 from moelora_patches.sglang import linears
 from moelora_patches.sglang.experts import Experts
+from moelora_patches.sglang.shared_expert import FusedSharedExpert
 from moelora_plugin.adapters.base_model import DenseLayer, ExpertLayer, unknown_layer
+from moelora_plugin.adapters.files import SavedAdapter
+from moelora_plugin.adapters.loading import Adapter, read_adapter
 from moelora_plugin.adapters.spelling import by_standard_name, standard_name
 
 
@@ -28,7 +31,21 @@ class RunningModel:
             outputs = {name: sum(sizes), **dict(zip(shard.parts, sizes, strict=False))}
             inputs = self.linears[name].input_size
             self._dense |= {one: DenseLayer(one, inputs, size) for one, size in outputs.items()}
+        self._shared = [
+            FusedSharedExpert(name, one.geometry)
+            for name, one in self.experts.items()
+            if one.has_shared_expert
+        ]
+        for shared in self._shared:
+            self._dense |= shared.dense_layers()
         self._by_standard_name = by_standard_name([*self._blocks, *self._dense])
+
+    def read(self, saved: SavedAdapter) -> Adapter:
+        """With every factor under the name of the layer that applies it."""
+        adapter = read_adapter(saved.fields, saved.tensors, self)
+        for shared in self._shared:
+            shared.move_factors(adapter)
+        return adapter
 
     def _own_name(self, saved: str) -> str:
         return self._by_standard_name.get(standard_name(saved) or "", saved)

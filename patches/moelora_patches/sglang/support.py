@@ -13,7 +13,7 @@ from moelora_plugin import settings
 from moelora_plugin.errors import SetupError
 
 # SGLang's models each scale and combine their experts in a way of their own.
-_MODELS = ("Qwen3MoeForCausalLM", "LLaDA2MoeModelLM")
+_MODELS = ("Qwen3MoeForCausalLM", "Glm4MoeForCausalLM", "LLaDA2MoeModelLM")
 
 
 def _refuse_any(*cases: tuple[object, str, str]) -> None:
@@ -66,8 +66,8 @@ def check_experts(layer: Any) -> None:
     _refuse_any(
         (not is_plain, f"the experts runner {backend}", "Pass --moe-runner-backend triton"),
         (
-            layer.num_fused_shared_experts,
-            "shared experts in the list of routed ones",
+            layer.num_fused_shared_experts > 1,
+            "several shared experts in the list of routed ones",
             "Pass --disable-shared-experts-fusion",
         ),
         (

@@ -1,5 +1,6 @@
 """A plugin of the tests, under which SGLang's CPU engine computes what its GPU engine does."""
 
+import fusing_glm
 import torch
 import torch.nn.functional as F
 
@@ -45,3 +46,4 @@ def install():
     GroupCoordinator.__init__ = over_gloo(GroupCoordinator.__init__)
     fused_moe_native.moe_forward_native = base_experts
     llada2.block_topk_triton = route_in_blocks
+    fusing_glm.install()
