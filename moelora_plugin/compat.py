@@ -97,10 +97,8 @@ def caution(host: str, version: str) -> str | None:
     found = match(matrix.load(host).ranges, version)
     if found.standing is Standing.TESTED:
         return None
-    check = "with `moelora verify`" if host == "vllm" else "against transformers"
-    advice = (
-        f"Check your adapters {check}, or install {host}=={max(found.range.tested, key=Version)}."
-    )
+    newest = max(found.range.tested, key=Version)
+    advice = f"Check your adapters with `moelora verify`, or install {host}=={newest}."
     if found.standing is Standing.UNTESTED:
         return f"moelora has not been tested on {host} {version}. {advice}"
     return (

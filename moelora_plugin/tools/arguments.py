@@ -2,6 +2,8 @@
 
 import argparse
 
+from moelora_plugin.settings import HOSTS
+
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM takes as --max-lora-rank
 DEFAULT_LORA_RANK = 16
 
@@ -18,6 +20,12 @@ def add_adapter_and_model(parser: argparse.ArgumentParser) -> None:
         "--model",
         metavar="BASE",
         help="the base model's folder or hub id (default: the one that the adapter names)",
+    )
+
+
+def add_host(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--host", choices=HOSTS, help="default: vllm, or sglang if only that is installed"
     )
 
 

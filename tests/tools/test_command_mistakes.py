@@ -35,6 +35,7 @@ def _in_a_folder_of_inputs(tmp_path, monkeypatch):
         ("convert in out --to fused", "transformers", ".[tools]"),
         ("verify in --model base", "peft", ".[tools]"),
         ("verify in --model base", "vllm", ".[vllm]"),
+        ("verify in --model base --host sglang", "sglang", ".[sglang]"),
         ("verify in --model base", None, "tokenizer"),
         ("verify in --model base --prompts nowhere", None, "Give --prompts"),
         ("verify in", None, "--model"),

@@ -3,11 +3,10 @@
 import argparse
 import json
 from dataclasses import asdict
-from importlib.util import find_spec
 from typing import Any
 
-from moelora_plugin.settings import HOSTS
 from moelora_plugin.tools import arguments as shared
+from moelora_plugin.tools.packages import installed_host
 from moelora_plugin.tools.terminal import table
 
 
@@ -20,9 +19,7 @@ def add_parser(commands: Any) -> None:
         "and with 0 on warnings alone.",
         epilog="example: moelora doctor --json",
     )
-    parser.add_argument(
-        "--host", choices=HOSTS, help="default: vllm, or sglang if only that is installed"
-    )
+    shared.add_host(parser)
     shared.add_json(parser)
     parser.set_defaults(run=run)
 
@@ -30,8 +27,7 @@ def add_parser(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from moelora_plugin.tools.doctor.steps import examine
 
-    only_sglang = find_spec("sglang") and not find_spec("vllm")
-    findings = examine(arguments.host or ("sglang" if only_sglang else "vllm"))
+    findings = examine(arguments.host or installed_host())
     faults = sum(one.status == "fault" for one in findings)
     if arguments.json:
         print(json.dumps({"ok": not faults, "findings": list(map(asdict, findings))}, indent=2))

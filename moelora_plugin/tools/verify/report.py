@@ -4,12 +4,14 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from moelora_plugin.settings import HOSTS
 from moelora_plugin.tools.terminal import printable, table
 from moelora_plugin.tools.verify.comparison import Comparison
 
 
 @dataclass(frozen=True)
 class Report:
+    host: str
     device: str
     dtype: str
     reference_dtype: str
@@ -45,7 +47,7 @@ class Report:
         found = self.comparison
         reference = "moelora's reading merged into transformers" if self.why_not_peft else "PEFT"
         facts = [
-            ("engine", f"vLLM with moelora on {self.device}, {self.dtype}"),
+            ("engine", f"{HOSTS[self.host]} with moelora on {self.device}, {self.dtype}"),
             ("reference", f"{reference}, {self.reference_dtype}"),
             ("scored", f"{self.tokens} tokens in {self.prompts} prompts"),
         ]

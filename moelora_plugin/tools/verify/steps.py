@@ -7,19 +7,21 @@ from tqdm import tqdm
 from moelora_plugin.adapters.files import locate, read_saved
 from moelora_plugin.adapters.loading import read_adapter
 from moelora_plugin.errors import SetupError
-from moelora_plugin.settings import CpuMode
+from moelora_plugin.settings import HOSTS, CpuMode
 from moelora_plugin.tools import engine_rules, serving
 from moelora_plugin.tools.inputs import dtype_name, find_model, serving_dtype
 from moelora_plugin.tools.verify import reference
 from moelora_plugin.tools.verify.comparison import Comparison
-from moelora_plugin.tools.verify.engine import Scores, engine_scores
+from moelora_plugin.tools.verify.engine import Scores, engine_scores, longest_prompt
 from moelora_plugin.tools.verify.merging import merge
 from moelora_plugin.tools.verify.prompts import MAX_PROMPT_TOKENS, Prompt, tokenize
 from moelora_plugin.tools.verify.report import Report
 from moelora_plugin.tools.verify.through_peft import why_not_peft, with_peft
 
 
-def verify(name: str, given_model: str | None, prompts: Sequence[Prompt], asked: str) -> Report:
+def verify(
+    name: str, given_model: str | None, prompts: Sequence[Prompt], asked: str, host: str
+) -> Report:
     path = locate(name)
     saved = read_saved(path)
     model = find_model(given_model, saved.fields)
@@ -33,17 +35,21 @@ def verify(name: str, given_model: str | None, prompts: Sequence[Prompt], asked:
 
     # Whatever can be refused without the weights is refused before they load.
     engine_rules.check_layers(adapter, model)
-    engine_rules.RankFlags().raised_for(adapter).check(adapter)
+    if host == "vllm":
+        engine_rules.RankFlags().raised_for(adapter).check(adapter)
     engine_rules.gpu_bytes(adapter, model.geometries, dtype)
     reference_dtype = reference.reference_dtype(model)
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    longest = positions - 1 if positions else MAX_PROMPT_TOKENS
+    longest = longest_prompt(host, positions) if positions else MAX_PROMPT_TOKENS
     sequences, warnings = tokenize(prompts, reference.load_tokenizer(model), longest)
     objection = why_not_peft(saved, adapter, model)
 
     # The engine has ended before transformers loads, so that one copy of the weights must fit.
-    with tqdm(total=4 * len(sequences), desc="Running vLLM", leave=False, disable=None) as bar:
-        served = engine_scores(model.source, path, adapter, sequences, dtype_name(dtype), mode)
+    title = f"Running {HOSTS[host]}"
+    with tqdm(total=4 * len(sequences), desc=title, leave=False, disable=None) as bar:
+        served = engine_scores(
+            host, model.source, path, adapter, sequences, dtype_name(dtype), mode
+        )
         bar.update(2 * len(sequences))
         bar.set_description("Running transformers")
         loaded = reference.load_model(model, reference_dtype)
@@ -52,6 +58,7 @@ def verify(name: str, given_model: str | None, prompts: Sequence[Prompt], asked:
         expected = Scores(base, reference.scores(loaded, sequences, bar))
 
     return Report(
+        host,
         device,
         dtype_name(dtype),
         dtype_name(reference_dtype),
