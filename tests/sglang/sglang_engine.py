@@ -40,18 +40,15 @@ class Engine:
             logprob_start_len=0,
             top_logprobs_num=TOP_LOGPROBS,
         )
-        return [(answer["output_ids"], _logprobs(answer["meta_info"])) for answer in answers]
+        return [(answer["output_ids"], top_logprobs(answer["meta_info"])) for answer in answers]
 
 
-def _logprobs(facts):
+def top_logprobs(facts):
     steps = [*facts["input_top_logprobs"], *facts["output_top_logprobs"]]
     return [{token: value for value, token, _ in step} for step in steps if step]
 
 
-@contextlib.contextmanager
-def start(model, folder, mode="torch", variables=(), **overrides):
-    from launching import end, launch
-
+def options_and_variables(model, folder, mode="torch", ranks=1):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     options = {
@@ -59,7 +56,8 @@ def start(model, folder, mode="torch", variables=(), **overrides):
         "device": "cpu",
         "dtype": "float16",
         "attention_backend": "torch_native",
-        "disable_cuda_graph": True,
+        "disable_decode_cuda_graph": True,
+        "disable_prefill_cuda_graph": True,
         "skip_tokenizer_init": True,
         "max_total_tokens": 2048,
         "context_length": 192,
@@ -73,13 +71,21 @@ def start(model, folder, mode="torch", variables=(), **overrides):
         "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
         "SGLANG_USE_CPU_ENGINE": "1",
         # Or it wants a NUMA node for each rank.
-        "SGLANG_CPU_OMP_THREADS_BIND": "|".join(["0"] * overrides.get("tp_size", 1)),
+        "SGLANG_CPU_OMP_THREADS_BIND": "|".join(["0"] * ranks),
         "SGLANG_HOST_IP": "127.0.0.1",
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder / 'store'}",
         "GLOO_SOCKET_IFNAME": "lo",
         "TORCHDYNAMO_DISABLE": "1",
         "TRITON_INTERPRET": str(int(mode == "interpret")),
     }
+    return options, ours
+
+
+@contextlib.contextmanager
+def start(model, folder, mode="torch", variables=(), **overrides):
+    from launching import end, launch
+
+    options, ours = options_and_variables(model, folder, mode, overrides.get("tp_size", 1))
     connection, theirs = Pipe()
     with theirs:
         process = launch(
