@@ -67,9 +67,9 @@ def installed_version(host: str) -> str:
         ) from error
 
 
-def measured_versions() -> dict[str, str]:
+def measured_versions(host: str = "vllm") -> dict[str, str]:
     """Of the packages on which a timing depends."""
-    return {name: metadata.version(name) for name in ("moelora", "vllm", "torch", "triton")}
+    return {name: metadata.version(name) for name in ("moelora", host, "torch", "triton")}
 
 
 def patch_module_for(host: str, version: str) -> str:

@@ -5,11 +5,14 @@ import json
 import math
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-from moelora_plugin.bench import scenarios, waves
+from moelora_plugin.bench import layer, scenarios, waves
 from moelora_plugin.bench.results import (
     EngineFacts,
     EngineRow,
@@ -45,10 +48,14 @@ FP8_RUN = EngineRun(
 WITH_OPTIONS = replace(
     BOTH, layer=[replace(ROW, slots=64, max_rank=64, base="fp8")], scenarios={"fp8": FP8_RUN}
 )
+PEER_ROW = replace(
+    ROW, peer="lora_triton", plans_us={"decode": 80.0, "prefill": 95.0}, adapter_effect=0.9
+)
+WITH_PEER = Results("Some card", {"sglang": "1.0.1"}, [PEER_ROW])
 each_level = pytest.mark.parametrize(
     "results",
-    [BOTH, replace(BOTH, engine=None), replace(BOTH, layer=[]), WITH_OPTIONS],
-    ids=["both", "layer", "engine", "options"],
+    [BOTH, replace(BOTH, engine=None), replace(BOTH, layer=[]), WITH_OPTIONS, WITH_PEER],
+    ids=["both", "layer", "engine", "options", "peer"],
 )
 
 
@@ -122,6 +129,21 @@ def test_tables_of_a_scenario_without_stock(bench):
     assert "adapters: 8, slots: 64, max rank: 64, base: fp8" in out
 
 
+def test_the_table_names_the_peer_and_shows_each_of_its_plans(bench):
+    status, out, err = bench(saved=WITH_PEER.to_json())
+    assert (status, err) == (0, "")
+    assert "stock: SGLang's lora_triton" in out and "stock's prefill plan adds" in out
+    assert "1 40.0 +40.0 +10.0 1.0 50% 80% 98% +40.0 +55.0" in " ".join(out.split())
+
+
+@pytest.mark.parametrize(("prefill", "error"), [(2.0, 0.0), (4.0, 0.5), (math.nan, math.nan)])
+def test_every_plan_of_the_peer_is_compared(prefill, error):
+    values = {"base": 0.5, "decode": 2.0, "prefill": prefill, "moelora": 2.0}
+    layers = {name: partial(torch.full, (3,), value) for name, value in values.items()}
+    found = layer.compare(SimpleNamespace(layers=layers), ())
+    assert found == pytest.approx((error, 0.75), nan_ok=True)
+
+
 def test_a_name_outside_the_locale_is_escaped(bench, monkeypatch):
     terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
     monkeypatch.setattr("sys.stdout", terminal)
@@ -142,6 +164,7 @@ def test_the_chart_has_a_part_for_each_level(bench, tmp_path, results):
     [
         ({"layer": [ROW, replace(ROW, error=0.03)]}, "differs from stock's"),
         ({"layer": [replace(ROW, error=math.nan)]}, "differs from stock's"),
+        ({"layer": [replace(PEER_ROW, adapter_effect=0.01)]}, "adapters hardly move"),
         ({"engine": engine_run(ours=0.0)}, "moves logprobs by 0.0"),
         ({"engine": engine_run(ours=math.nan)}, "moves logprobs by nan"),
         ({"engine": engine_run(ours=0.0, stock=0.0)}, "by 0.0 under stock"),
@@ -232,6 +255,11 @@ def test_a_bad_destination_is_refused_before_measuring(bench, mocker, option, na
         ("engine --scenario tuned-base", "Give --tuned-folder"),
         ("engine --scenario tuned-all --tuned-folder absent", "Give --tuned-folder"),
         ("engine --tuned-folder .", "No scenario reads"),
+        ("--host sglang", "only the layer level"),
+        ("layer --host sglang --base fp8", "Leave out --base"),
+        ("layer --host sglang --preset gpt-oss-20b", "has no preset gpt-oss-20b"),
+        ("layer --preset llada2-mini", "--host vllm has no preset"),
+        ("layer --peer triton", "Add --host sglang"),
     ],
 )
 def test_choices_that_contradict_each_other(bench, arguments, message):

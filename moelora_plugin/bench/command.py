@@ -4,13 +4,14 @@ import argparse
 import importlib.util
 import os
 import sys
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from moelora_plugin import atomic, compat, settings
 from moelora_plugin.bench import report, scenarios
-from moelora_plugin.bench.presets import BASE_FORMATS, PRESETS, SLOTS
+from moelora_plugin.bench.presets import BASE_FORMATS, HOST_PRESETS, PEERS, SLOTS
 from moelora_plugin.bench.results import Results
 from moelora_plugin.errors import SetupError
 from moelora_plugin.tools.arguments import positive
@@ -21,6 +22,7 @@ _CHART_TYPES = (".png", ".svg", ".pdf")
 _EXAMPLES = """examples:
   moelora bench --output results.json --chart results.png
   moelora bench layer --preset gpt-oss-20b --rank 16 64 --routing zipf
+  moelora bench layer --host sglang --preset qwen3-30b-a3b llada2-mini
   moelora bench engine --scenario attention max-rank-64 fp8 --no-stock max-rank-64
   moelora bench swap --output swap.json
   moelora bench --load results.json
@@ -44,13 +46,14 @@ def add_parser(commands: Any) -> None:
         default="all",
         help="default: all, which is layer and engine",
     )
+    add("--host", choices=HOST_PRESETS, default="vllm", help="default: vllm; sglang is for layer")
+    presets = list(dict.fromkeys(name for own in HOST_PRESETS.values() for name in own))
     add(
         "--preset",
         nargs="+",
-        choices=PRESETS,
-        default=list(PRESETS),
+        choices=presets,
         metavar="NAME",
-        help=f"of {', '.join(PRESETS)} (default: all); the engine takes the first",
+        help=f"of {', '.join(presets)} (default: all of the host's); the engine takes the first",
     )
     add(
         "--rank",
@@ -71,6 +74,7 @@ def add_parser(commands: Any) -> None:
     add("--slots", type=positive, metavar="N", help=f"default: {SLOTS}, or the most --adapters")
     add("--max-rank", type=int, choices=_RANKS, metavar="N", help="the rank limit; default: --rank")
     add("--base", choices=BASE_FORMATS, default="bf16", help="the experts' format (default: bf16)")
+    add("--peer", choices=PEERS, help=f"SGLang's runner to time as stock (default: {PEERS[0]})")
 
     add = parser.add_argument_group("engine level").add_argument
     names: dict[str, Any] = {"choices": scenarios.DESCRIPTIONS, "metavar": "NAME"}
@@ -113,7 +117,25 @@ def _check_destinations(arguments: argparse.Namespace) -> None:
         raise SetupError('--chart needs matplotlib. In the checkout, run: pip install ".[tools]"')
 
 
+def _check_host(arguments: argparse.Namespace) -> None:
+    known = HOST_PRESETS[arguments.host]
+    if stray := [name for name in arguments.preset or () if name not in known]:
+        raise SetupError(
+            f"--host {arguments.host} has no preset {stray[0]}. Choose from {', '.join(known)}."
+        )
+    if arguments.host == "vllm":
+        if arguments.peer:
+            raise SetupError("--peer names one of SGLang's runners. Add --host sglang.")
+    elif arguments.level != "layer" and not arguments.load:
+        raise SetupError(
+            "SGLang has only the layer level. Run `moelora bench layer --host sglang`."
+        )
+    elif arguments.base != "bf16":
+        raise SetupError("moelora serves no quantised experts on SGLang. Leave out --base.")
+
+
 def _check_choices(arguments: argparse.Namespace) -> None:
+    _check_host(arguments)
     if arguments.slots and arguments.slots < max(arguments.adapters):
         raise SetupError("--slots is below --adapters. Give each adapter a slot.")
     if arguments.max_rank and arguments.max_rank < max(arguments.rank):
@@ -142,8 +164,9 @@ def _check_choices(arguments: argparse.Namespace) -> None:
 
 
 def _measure(arguments: argparse.Namespace) -> Results:
-    first = "0.24" if arguments.level == "engine" else "0.35"
-    compat.require_since("vllm", first, f"`moelora bench {arguments.level}`")
+    host = arguments.host
+    first = "1.0" if host == "sglang" else "0.24" if arguments.level == "engine" else "0.35"
+    compat.require_since(host, first, f"`moelora bench {arguments.level}`")
     import torch
 
     if not torch.cuda.is_available() or settings.cpu_mode() is not settings.CpuMode.OFF:
@@ -154,9 +177,10 @@ def _measure(arguments: argparse.Namespace) -> Results:
     from moelora_plugin.bench import engine, layer, timing
 
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for results
-    versions = compat.measured_versions()
+    versions = compat.measured_versions(host)
     results = Results(torch.cuda.get_device_name(), versions)
-    presets, ranks, repeats = arguments.preset, arguments.rank, arguments.repeats
+    presets = arguments.preset or list(HOST_PRESETS[host])
+    ranks, repeats = arguments.rank, arguments.repeats
     save = partial(_save, results, arguments.output)
     if arguments.level == "swap":
         from moelora_plugin.bench.swap import plan, steps
@@ -180,16 +204,23 @@ def _measure(arguments: argparse.Namespace) -> Results:
         engine.run(pairings, repeats, bandwidth, free_bytes, results, save)
     if arguments.level != "engine":
         grid = arguments.routing, arguments.adapters, arguments.tokens
+        peer = arguments.peer or PEERS[0] if host == "sglang" else None
+        rows = layer.run(
+            presets,
+            ranks,
+            *grid,
+            repeats,
+            slot_count=arguments.slots,
+            max_rank=arguments.max_rank,
+            base_format=arguments.base,
+            peer=peer,
+        )
         try:
-            results.layer = layer.run(
-                presets,
-                ranks,
-                *grid,
-                repeats,
-                slot_count=arguments.slots,
-                max_rank=arguments.max_rank,
-                base_format=arguments.base,
-            )
+            # SGLang keeps a workspace for each stream, so its warm-ups and captures share one.
+            with torch.cuda.stream(torch.cuda.Stream()) if peer else nullcontext():
+                for row in rows:
+                    results.layer.append(row)
+                    save()
         except torch.OutOfMemoryError as error:
             raise SetupError("The GPU is out of memory. Lower --tokens or --rank.") from error
     return results

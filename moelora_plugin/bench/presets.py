@@ -6,6 +6,10 @@ from typing import Literal
 SLOTS = 8
 TOKEN_IDS = 3000  # within the vocabulary at any depth
 BASE_FORMATS = ("bf16", "fp8", "mxfp4")
+PEERS = (
+    "lora_triton",
+    "triton",
+)  # SGLang's MoE runners that have LoRA in bf16 and need only Triton
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,7 @@ class Preset:
     hidden: int
     width: int
     gpt_oss_style: bool = False  # interleaved, clamped SwiGLU, with biases
+    routed_scale: float = 1.0  # SGLang applies it inside the layer, and vLLM outside
 
     @property
     def engine_layers(self) -> int:
@@ -32,6 +37,10 @@ PRESETS = {
     "mixtral-8x7b": Preset(8, 2, 4096, 14336),
     "deepseek-v3-shard": Preset(256, 8, 7168, 256),  # one of eight tensor-parallel ranks
 }
+SGLANG_PRESETS = {name: one for name, one in PRESETS.items() if not one.gpt_oss_style} | {
+    "llada2-mini": Preset(256, 8, 2048, 512, routed_scale=2.5)
+}
+HOST_PRESETS = {"vllm": PRESETS, "sglang": SGLANG_PRESETS}
 
 
 @dataclass(frozen=True)

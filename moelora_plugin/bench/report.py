@@ -14,6 +14,7 @@ def setting(results: Results) -> str:
 def layer_setting(row: LayerRow) -> str:
     """What differs from the defaults, to end a title."""
     named = {"slots": row.slots, "max rank": row.max_rank, "base": row.base}
+    named["stock"] = row.peer and f"SGLang's {row.peer}"
     return "".join(f", {name}: {value}" for name, value in named.items() if value)
 
 
@@ -24,6 +25,9 @@ def _layer_tables(rows: list[LayerRow]) -> list[str]:
     for key, group in itertools.groupby(
         rows, lambda r: (r.preset, r.rank, r.routing, r.adapters, layer_setting(r))
     ):
+        own = list(group)
+        plans = [name for name in own[0].plans_us if all(name in row.plans_us for row in own)]
+        plans = plans if len(plans) > 1 else []
         lines = [
             [
                 str(row.tokens),
@@ -32,11 +36,13 @@ def _layer_tables(rows: list[LayerRow]) -> list[str]:
                 f"{row.moelora_us - row.base_us:+.1f}",
                 f"{row.adapter_read_us:.1f}",
                 *(f"{share:.0%}" for share in row.shares.values()),
+                *(f"{row.plans_us[name] - row.base_us:+.1f}" for name in plans),
             ]
-            for row in group
+            for row in own
         ]
         title = "One layer of {}, rank {}, {} routing, adapters: {}{}".format(*key)
-        tables.append(f"{title}\n{table(header, lines)}")
+        headings = [*header, *(f"stock's {name} plan adds" for name in plans)]
+        tables.append(f"{title}\n{table(headings, lines)}")
     wins = sum(row.moelora_us < row.stock_us for row in rows)
     return [*tables, f"moelora is faster than stock in {wins} of {len(rows)} layer cases."]
 

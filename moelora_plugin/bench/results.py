@@ -17,6 +17,7 @@ FORMAT = 1
 # Each side is within 1e-2 of float32 in bfloat16, so they are within twice that of each other.
 _MAX_DISAGREEMENT = 2e-2
 _MAX_FP8_DISAGREEMENT = 7e-2  # each side rounds its own activations to FP8
+_MIN_LAYER_EFFECT = 10 * _MAX_DISAGREEMENT
 _MIN_EXPERTS_MET = 0.5
 NO_ADAPTER = "moelora, no adapter"
 ENGINE_COLUMNS = ("stock", "moelora", "limit", NO_ADAPTER)
@@ -24,7 +25,7 @@ _FIRST_SCENARIO = "experts"  # kept under "engine"
 # Fields that a file of this format may lack. They are written only when they hold something.
 _OPTIONAL = frozenset(
     ("slots", "max_rank", "base", "added_ms", "experts_met", "setting", "scenarios", "failures")
-) | {"swap", "evictions"}
+) | {"swap", "evictions", "peer", "plans_us", "adapter_effect"}
 
 
 def _require(names: tuple[str, ...], present: dict) -> None:
@@ -47,6 +48,13 @@ class LayerRow:
     slots: Count | None = None  # if not as many as the adapters need
     max_rank: Count | None = None  # if not `rank`
     base: str | None = None  # if not bf16
+    peer: str | None = None  # on SGLang: the runner that is "stock"
+    plans_us: dict[str, Time] = field(default_factory=dict)  # the peer's; "stock" is the fastest
+    adapter_effect: float | None = None  # the base's distance from moelora's output
+
+    @property
+    def is_unadapted(self) -> bool:
+        return self.adapter_effect is not None and not self.adapter_effect > _MIN_LAYER_EFFECT
 
     @property
     def agrees_with_stock(self) -> bool:
@@ -158,6 +166,7 @@ class Results:
         return [
             *self.failures,
             *(f"the result differs from stock's in {row}" for row in wrong_rows),
+            *(f"adapters hardly move the result in {r}" for r in self.layer if r.is_unadapted),
             *(f"in scenario {name}, {fault}" for name, run in runs for fault in run.faults()),
             *(f"in level swap, {fault}" for fault in (self.swap.faults() if self.swap else ())),
         ]

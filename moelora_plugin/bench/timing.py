@@ -17,8 +17,11 @@ def bytes_per_microsecond() -> float:
 
 
 def capture(calls: Sequence[Callable[[], object]]) -> torch.cuda.CUDAGraph:
+    """On the current stream unless that is the default one, which cannot be captured."""
     calls[0]()  # compiles, and sizes the workspaces
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    if stream == torch.cuda.default_stream():
+        stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     # Not torch.cuda.graph, which collects garbage each time: seconds, in a process with vLLM.
     with torch.cuda.stream(stream):
