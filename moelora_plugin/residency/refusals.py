@@ -4,11 +4,16 @@ from moelora_plugin.errors import AdapterError
 from moelora_plugin.residency.orders import Failure
 from moelora_plugin.residency.room import Room, tightest_bytes
 
+# Only text crosses from the engine's process, so the text marks a refusal.
 MARK = "moelora refuses the adapter "
 
 
 def refusal_message(name: str, reason: object) -> str:
     return f"{MARK}{name!r}: {reason}"
+
+
+def refusal_in(message: str) -> str | None:
+    return message[message.index(MARK) :] if MARK in message else None
 
 
 def not_loaded(key: int) -> AdapterError:

@@ -9,10 +9,11 @@ from typing import Any
 
 from vllm.lora.request import LoRARequest
 
-from moelora_patches.vllm.frontend import ask_every_engine, refusal_in
+from moelora_patches.vllm.frontend import ask_every_engine
 from moelora_patches.vllm.release import since
 from moelora_plugin.errors import AdapterError, SetupError
 from moelora_plugin.residency.parcel import NO_FILE, Parcel
+from moelora_plugin.residency.refusals import refusal_in
 
 _Call = tuple[str, tuple[Any, ...]]
 

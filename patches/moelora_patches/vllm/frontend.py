@@ -14,17 +14,7 @@ from vllm.v1.engine import FinishReason
 
 from moelora_patches.patching import HostMethod
 from moelora_patches.quiet import WithoutWarning
-
-# Only text crosses from the engine's process, so the text marks a refusal.
-_MARK = "moelora refuses the adapter "
-
-
-def refusal_message(name: str, reason: str) -> str:
-    return f"{_MARK}{name!r}: {reason}"
-
-
-def refusal_in(message: str) -> str | None:
-    return message[message.index(_MARK) :] if _MARK in message else None
+from moelora_plugin.residency.refusals import refusal_in
 
 
 async def ask_every_engine(client: Any, method: str, arguments: tuple[Any, ...]) -> list[Any]:

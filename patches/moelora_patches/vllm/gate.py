@@ -12,13 +12,13 @@ from vllm import outputs
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
-from moelora_patches.vllm.frontend import refusal_message
 from moelora_patches.vllm.manager import logger
 from moelora_patches.vllm.release import since
 from moelora_patches.vllm.requests import VersionRequest, source_of
 from moelora_patches.vllm.workers import Workers
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.residency.orders import Deliver, Delivered, Failure, Source
+from moelora_plugin.residency.refusals import refusal_message
 from moelora_plugin.residency.versions import Ticket, Version
 from moelora_plugin.tools.terminal import printable
 

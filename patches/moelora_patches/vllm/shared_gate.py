@@ -9,13 +9,12 @@ import json
 import time
 from typing import Any
 
-from moelora_patches.vllm.frontend import refusal_message
 from moelora_patches.vllm.gate import Gate
 from moelora_patches.vllm.requests import VersionRequest
 from moelora_patches.vllm.workers import Workers
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.residency.orders import Failure, Source
-from moelora_plugin.residency.refusals import FIXED_AT_START
+from moelora_plugin.residency.refusals import FIXED_AT_START, refusal_message
 
 _PATIENCE_SECONDS = 60  # for an engine that is still loading
 
