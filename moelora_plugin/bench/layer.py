@@ -1,5 +1,6 @@
 """Time one MoE layer under CUDA graphs."""
 
+import gc
 import importlib
 import itertools
 from collections.abc import Iterator, Sequence
@@ -107,5 +108,7 @@ def run(
             )
             progress.update()
         del contenders, base, adapter
+        if peer:
+            gc.collect()  # SGLang's layers refer to themselves
         torch.cuda.empty_cache()
     progress.close()
