@@ -8,6 +8,7 @@ import pytest
 import torch
 from hosts import needs
 from merging import Merged
+from offline import EngineError
 from parity import assert_matches_peft
 from safetensors.torch import load_file, save_file
 
@@ -15,10 +16,10 @@ pytestmark = needs("0.35")
 LONG_PROMPT = 136
 
 
-def check_peft_adapters(engine, toy):
+def check_peft_adapters(engine, toy, widest="all_linear"):
     engine.assert_moelora_serves()
     assert_matches_peft(engine, [toy.case(None), toy.case("per_expert"), toy.case("fused")])
-    assert_matches_peft(engine, [toy.case("all_linear"), toy.case("fused", LONG_PROMPT)])
+    assert_matches_peft(engine, [toy.case(widest), toy.case("fused", LONG_PROMPT)])
 
 
 @pytest.mark.full_matrix
@@ -37,18 +38,20 @@ def test_peft_adapters(toys, start, family, mode):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        pytest.param("deepseek_v3", {"attention_backend": "TRITON_MLA"}, id="latent"),
-        pytest.param("qwen3_next", {"gdn_prefill_backend": "triton"}, id="linear"),
-        pytest.param("nemotron_h", {}, id="mamba"),
-    ],
-)
-def test_attention_that_needs_a_gpu(toys, start, family, options):
+@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h"])
+def test_recurrent_layers(toys, start, family):
     toy = toys(f"{family}-whole")
-    with start(toy, "gpu", kv_cache_memory_bytes=256 * 2**20, **options) as engine:
+    with start(toy, "gpu", kv_cache_memory_bytes=2**28, gdn_prefill_backend="triton") as engine:
         check_peft_adapters(engine, toy)
+
+
+@pytest.mark.gpu
+def test_latent_attention(toys, start):
+    toy = toys("deepseek_v3-whole")
+    with start(toy, "gpu", attention_backend="TRITON_MLA") as engine:
+        with pytest.raises(EngineError, match=r"kv_b_proj.*leave out of prefills"):
+            engine.add("all_linear", toy.adapter_path("all_linear"))
+        check_peft_adapters(engine, toy, widest="all_but_kv_b")
 
 
 def as_bailing(toy, folder):

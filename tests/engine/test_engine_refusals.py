@@ -30,11 +30,10 @@ def test_expert_parallelism_on_an_older_host(toys, start):
 
 @pytest.mark.full_matrix
 def test_weights_that_latent_attention_would_leave_out(toys, start):
-    """From 0.35 the host has a class of its own for that layer, which then stays stock."""
     toy = toys("deepseek_v3")
     with start(toy, "torch", variables={"VLLM_MLA_DISABLE": "1"}) as engine:
         engine.call("on_workers", worker_probes.pretend_latent_attention)
-        with pytest.raises(EngineError, match=r"kv_b_proj.*leave out when decoding"):
+        with pytest.raises(EngineError, match=r"kv_b_proj.*leave out of prefills"):
             engine.add("all_linear", toy.adapter_path("all_linear"))
         assert_matches_peft(engine, [toy.case("fused")])
 

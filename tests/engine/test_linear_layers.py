@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 import torch
-from hosts import needs
 from linear_cases import INPUTS, KINDS, LinearCase
 
 from moelora_kernels.paths import TORCH, TRITON
@@ -84,26 +83,40 @@ def test_the_expand_does_not_trust_a_shrink_of_another_copy(device):
     case.check(out, x)
 
 
-@pytest.mark.parametrize(
-    "reason", [pytest.param("mla", marks=needs("0.35")), "tower", "batch invariance"]
-)
-def test_the_host_keeps_some_layers(monkeypatch, reason):
-    from vllm import envs
+def wrapper_module(base):
     from vllm.config.lora import LoRAConfig
     from vllm.lora.utils import from_layer
+
+    return type(from_layer(base, 1, LoRAConfig(lora_dtype=torch.float16), [])).__module__
+
+
+def test_latent_attention_gets_no_layer_that_works_in_each_step():
+    base = LinearCase("column", TORCH).base
+    base.is_mla_kv_b_proj = True
+    assert wrapper_module(base).startswith("moelora_patches.")
+
+
+@pytest.mark.parametrize("reason", ["tower", "batch invariance"])
+def test_the_host_keeps_some_layers(monkeypatch, reason):
+    from vllm import envs
 
     from moelora_patches.vllm.dense_layers import keep_stock
 
     base = LinearCase("column", TORCH).base
-    if reason == "mla":
-        base.is_mla_kv_b_proj = True
-    elif reason == "tower":
+    if reason == "tower":
         keep_stock(base)
     else:
         monkeypatch.setitem(vars(envs), "VLLM_BATCH_INVARIANT", True)
         monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")  # older releases read it themselves
-    layer = from_layer(base, 1, LoRAConfig(lora_dtype=torch.float16), [])
-    assert type(layer).__module__.startswith("vllm.lora.")
+    assert wrapper_module(base).startswith("vllm.lora.")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_class_is_traced_whole(device, kind):
+    case = LinearCase(kind, TRITON if device.type == "cuda" else TORCH, device)
+    torch.compiler.reset()
+    x, traced = case.batch(8), torch.compile(case.layer, fullgraph=True, backend="eager")
+    case.check(traced(x)[0], x)
 
 
 def compiled(case, x):
@@ -190,7 +203,7 @@ def test_one_compiled_graph_serves_every_batch_and_every_like_layer(device, dime
 def test_a_cuda_graph_follows_the_batch(kind, tokens):
     case = LinearCase(kind, TRITON, "cuda", max_tokens=tokens)
     x = case.batch(tokens, slots=[0])
-    # The host runs its routers uncompiled.
+    # The host runs most routers uncompiled.
     function = (lambda x: case.layer(x)[0]) if kind == "router" else compiled(case, x)[0]
     function(x)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

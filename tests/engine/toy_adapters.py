@@ -51,6 +51,13 @@ def _fused_settings(name, family):
             "target_modules": "all-linear",
             "target_parameters": None if family in _CONVERTED else _BOTH,
         },
+        "all_but_kv_b": {
+            "r": 16,
+            "lora_alpha": 32,
+            "target_modules": "all-linear",
+            "exclude_modules": ["kv_b_proj"],
+            "target_parameters": _BOTH,
+        },
         "linear_only": {"r": 16, "lora_alpha": 8, "target_modules": "all-linear"},
         "linear_sparse": {"r": 1, "target_modules": ["k_proj", "up_proj", "down_proj"]},
         "fused": experts_only | {"r": 8, "lora_alpha": 16},

@@ -98,7 +98,13 @@ class PooledLinear(BaseLinearLayerWithLoRA):
 
 
 class ColumnParallelLinearWithLoRA(PooledLinear, stock.ColumnParallelLinearWithLoRA):
-    replaces = stock.ColumnParallelLinearWithLoRA, stock.ColumnParallelLinearWithShardedLoRA
+    replaces: ClassVar[tuple[type, ...]] = (
+        stock.ColumnParallelLinearWithLoRA,
+        stock.ColumnParallelLinearWithShardedLoRA,
+    )
+    # No adapter may have this layer, yet the host's classes would work in every step.
+    if hasattr(stock, "MLAKVBProjWithLoRA"):
+        replaces += (stock.MLAKVBProjWithLoRA, stock.MLAKVBProjWithShardedLoRA)
 
 
 class MergedColumnParallelLinearWithLoRA(PooledLinear, stock.MergedColumnParallelLinearWithLoRA):
@@ -132,7 +138,7 @@ class ReplicatedLinearWithLoRA(PooledLinear, stock.ReplicatedLinearWithLoRA):
         replaces += (stock.GateLinearWithLoRA,)
 
     def _base_output(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        if since("0.20"):
+        if self._host_applies:
             return super()._base_output(x, bias)
         answer = self.base_layer(x)  # a router's own forward may choose another dtype
         return answer[0] if self.base_layer.return_bias else answer

@@ -38,7 +38,8 @@ class RunningModel:
         self._skipped_prefixes = getattr(model, "lora_skip_prefixes", None) or []
         modules = dict(model.named_modules(remove_duplicate=False))
 
-        self._has_mla = any(type(module).__name__ == "MLAAttention" for module in modules.values())
+        classes = {one for module in modules.values() for one in type(module).__mro__}
+        self._has_mla = any(one.__name__ == "MLAAttention" for one in classes)
         self._other_ranks = {
             _outward(name)[0] for name, m in modules.items() if isinstance(m, PPMissingLayer)
         }
@@ -110,11 +111,12 @@ class RunningModel:
     def dense_layer(self, saved: str) -> DenseLayer | Unserved:
         if (name := self._own_name(saved)) is None:
             return Unserved.EXCLUDED
-        if self._has_mla and name.endswith(".kv_b_proj") and name in self._manager.linear_layers:
+        if self._has_mla and name.endswith(".kv_b_proj") and name in self._dense:
+            # Its kernels keep the layer from before it was wrapped, even where decoding has LoRA.
             raise AdapterError(
                 f"The adapter has weights for {saved!r}, which the latent attention of vLLM "
-                f"{installed()} would leave out when decoding. Install 0.35 or later, or set "
-                "VLLM_MLA_DISABLE=1."
+                f"{installed()} would leave out of prefills. Set VLLM_MLA_DISABLE=1, or train "
+                "without kv_b_proj."
             )
         if name in self._dense:
             return self._dense[name]
