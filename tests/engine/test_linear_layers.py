@@ -112,8 +112,10 @@ def test_the_host_keeps_some_layers(monkeypatch, reason):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_class_is_traced_whole(device, kind):
+def test_each_class_is_traced_whole(device, kind, monkeypatch):
     case = LinearCase(kind, TRITON if device.type == "cuda" else TORCH, device)
+    # Dynamo looks behind caches, and before torch 2.14 it may fail on a version lookup.
+    monkeypatch.delattr("moelora_plugin.compat.is_since")
     torch.compiler.reset()
     x, traced = case.batch(8), torch.compile(case.layer, fullgraph=True, backend="eager")
     case.check(traced(x)[0], x)
