@@ -99,7 +99,13 @@ def start(model, folder, mode="torch", variables=(), **overrides):
 def _obey(connection):
     import sglang
 
-    engine = sglang.Engine(**connection.recv()[1])
+    options = connection.recv()[1]
+    if options["device"] == "cuda" and "dllm_algorithm" in options:
+        from sglang.srt.dllm.algorithm import get_algorithm_cls
+
+        # Or CUDA graphs bring in FlashInfer, whose heads are larger than the toys'.
+        get_algorithm_cls(options["dllm_algorithm"]).supported_attention_backends = ("triton",)
+    engine = sglang.Engine(**options)
     connection.send(None)
     with contextlib.suppress(EOFError):
         while True:

@@ -99,8 +99,8 @@ def adapt(weights, trainer, linear_layers, folder):
     return merged
 
 
-@pytest.mark.parametrize("routing", ROUTINGS)
-def test_a_batch_gives_the_tokens_of_the_merged_models(tmp_path, routing):
+def model_with_adapters(tmp_path, routing):
+    """Its folder, each adapter's merged weights, and the engine's options."""
     model, weights = tmp_path / "base", random_weights()
     model.mkdir()
     (model / "config.json").write_text(json.dumps(CONFIG | ROUTINGS[routing]))
@@ -114,16 +114,24 @@ def test_a_batch_gives_the_tokens_of_the_merged_models(tmp_path, routing):
         "b": adapt(weights, "tinker", second, tmp_path / "b"),
         "c": adapt(weights, "bridge_stacked", [], tmp_path / "c"),
     }
-    files = (load_file(tmp_path / name / "adapter_model.safetensors") for name in "ab")
-    room_for_two = sum(4 * tensor.numel() for file in files for tensor in file.values())
-    variables = {"MOELORA_POOL_GB": repr(room_for_two / 2**30)}
     options = {
-        "dtype": "float32",  # so that rounding breaks no tie between two tokens
         "trust_remote_code": True,
-        "variables": variables | {"HF_MODULES_CACHE": str(tmp_path / "modules")},
         "dllm_algorithm": "LowConfidence",
         "dllm_algorithm_config": str(model / "decoding.yaml"),
         "lora_paths": {name: str(tmp_path / name) for name in merged},
+    }
+    return model, merged, options
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_a_batch_gives_the_tokens_of_the_merged_models(tmp_path, routing):
+    model, merged, options = model_with_adapters(tmp_path, routing)
+    files = (load_file(tmp_path / name / "adapter_model.safetensors") for name in "ab")
+    room_for_two = sum(4 * tensor.numel() for file in files for tensor in file.values())
+    variables = {"MOELORA_POOL_GB": repr(room_for_two / 2**30)}
+    options |= {
+        "dtype": "float32",  # so that rounding breaks no tie between two tokens
+        "variables": variables | {"HF_MODULES_CACHE": str(tmp_path / "modules")},
         SLOTS: 3,
     }
     with start(model, tmp_path, **options) as engine:
