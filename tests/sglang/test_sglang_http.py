@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 import socket
+import sysconfig
 import time
 from pathlib import Path
 
@@ -51,15 +52,8 @@ def server(toy, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     options, variables = options_and_variables(toy.path, tmp_path)
-    arguments = [
-        "-m",
-        "sglang.cli.main",
-        "serve",
-        "--port",
-        str(port),
-        "--admin-api-key",
-        ADMIN_KEY,
-    ]
+    command = Path(sysconfig.get_path("scripts"), "sglang")
+    arguments = [command, "serve", "--port", str(port), "--admin-api-key", ADMIN_KEY]
     for name, value in options.items():
         arguments += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
     arguments += ["--lora-paths", f"fused={toy.adapter_path('fused')}"]
