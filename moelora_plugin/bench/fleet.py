@@ -83,13 +83,10 @@ class Fleet:
                 self.facts[spec] = self.running[spec].answer()
 
     def milliseconds(self, spec: EngineSpec, case: Case, with_adapters: bool, seed: int) -> float:
-        def generate(new_tokens: int) -> float:
-            return self.running[spec].call("generate", case, new_tokens, with_adapters, seed)
-
+        call = self.running[spec].call
         if case.lengths:
-            short, long = case.lengths
-            return (generate(long) - generate(short)) / (long - short)
-        return statistics.median(generate(1) for _ in range(3))
+            return call("decode", case, with_adapters, seed)
+        return statistics.median(call("generate", case, 1, with_adapters, seed) for _ in range(3))
 
     def close(self) -> None:
         for worker in (*self.running.values(), *self._waiting.values(), self._holder):

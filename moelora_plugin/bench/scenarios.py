@@ -27,7 +27,7 @@ class Case:
     name: str
     requests: int
     prompt: int
-    # To decode: two generations that differ only in length, so the difference is pure decoding.
+    # To decode: the steps between these two counts of new tokens are timed.
     lengths: tuple[int, int] | None = None
 
     @property

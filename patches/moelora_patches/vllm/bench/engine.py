@@ -162,6 +162,25 @@ class BenchEngine:
         self._llm.generate(prompts, sampling, lora_request=loras, use_tqdm=False)
         return 1e3 * (time.perf_counter() - start)
 
+    def decode(self, case: Case, with_adapters: bool, seed: int) -> float:
+        """Milliseconds for one step. The prefill stays outside: its jitter alone would be 5%."""
+        assert case.lengths is not None
+        engine, (short, long), ends = self._llm.llm_engine, case.lengths, []
+        host_step = engine.step
+
+        def step() -> Any:
+            outputs = host_step()
+            ends.append(time.perf_counter())
+            return outputs
+
+        engine.step = step
+        try:
+            # One more, since the last step has no next one to prepare.
+            self.generate(case, long + 1, with_adapters, seed)
+        finally:
+            del engine.step
+        return 1e3 * (ends[-2] - ends[-2 - (long - short)]) / (long - short)
+
 
 if __name__ == "__main__":
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
