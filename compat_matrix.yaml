@@ -20,7 +20,7 @@ hosts:
         patch_module: moelora_patches.vllm.v0_24
         features: [expert LoRA, linear LoRA, pooling models, towers, quantised bases]
         tested:
-          "0.26.0": {cpu: "torch 2.11, Triton 3.6"}
+          "0.26.0": {cpu: "torch 2.11, Triton 3.6", gpu: "H100, torch 2.11, Triton 3.6"}
           "0.33.0": {cpu: "torch 2.14, Triton 3.8"}
           "0.35.0": {cpu: "torch 2.14, Triton 3.8", gpu: "H100, torch 2.11, Triton 3.6"}
 
@@ -29,11 +29,11 @@ hosts:
       - name: Qwen3-MoE
         model_type: qwen3_moe
         cpu: &all ["0.15.1", "0.19.1", "0.22.1", "0.26.0", "0.33.0", "0.35.0"]
-        gpu: &newest ["0.35.0"]
-      - {name: Mixtral, model_type: mixtral, cpu: *all, gpu: *newest}
+        gpu: &two ["0.26.0", "0.35.0"]
+      - {name: Mixtral, model_type: mixtral, cpu: *all, gpu: &newest ["0.35.0"]}
       - {name: Granite MoE, model_type: granitemoe, cpu: *all, gpu: *newest}
       - {name: Qwen2-MoE, model_type: qwen2_moe, cpu: *all}
-      - {name: GLM-4 MoE, model_type: glm4_moe, cpu: *all, note: In float32 before 0.35}
+      - {name: GLM-4 MoE, model_type: glm4_moe, cpu: *all, gpu: *newest, note: In float32 before 0.35}
       - {name: GPT-OSS, model_type: gpt_oss, cpu: *all}
       - {name: Llama 4, model_type: llama4_text, cpu: *all, note: Text only}
       - name: Qwen3-VL-MoE
@@ -41,9 +41,21 @@ hosts:
         cpu: ["0.19.1", "0.22.1", "0.26.0", "0.33.0", "0.35.0"]
         note: Text only. Tower and connector LoRA is tested on the dense Qwen3-VL
       - {name: OLMoE, model_type: olmoe, cpu: *newest}
-      - {name: DeepSeek-V3, model_type: deepseek_v3, cpu: *newest, note: With MLA turned off}
-      - {name: Qwen3-Next, model_type: qwen3_next, cpu: *newest, note: With no linear attention}
-      - {name: Nemotron-H, model_type: nemotron_h, cpu: *newest, note: With no Mamba layers}
+      - name: DeepSeek-V3
+        model_type: deepseek_v3
+        cpu: *newest
+        gpu: *newest
+        note: The CPU ran it without latent attention
+      - name: Qwen3-Next
+        model_type: qwen3_next
+        cpu: *newest
+        gpu: *newest
+        note: The CPU ran it without linear attention
+      - name: Nemotron-H
+        model_type: nemotron_h
+        cpu: *newest
+        gpu: *newest
+        note: The CPU ran it without Mamba layers
       - name: Bailing
         model_type: bailing_moe
         cpu: *newest
@@ -51,7 +63,7 @@ hosts:
       - {name: Qwen3, model_type: qwen3, cpu: *all, gpu: *newest, note: No experts}
 
     layouts:
-      - {name: One device, cpu: *all, gpu: *newest}
+      - {name: One device, cpu: *all, gpu: *two}
       - {name: Tensor parallel, cpu: *all, note: Two processes}
       - {name: "Tensor parallel, fully sharded", cpu: *all, note: Two processes}
       - {name: Pipeline parallel, cpu: *newest, note: Two processes}
@@ -70,11 +82,12 @@ hosts:
         features: [expert LoRA, linear LoRA, diffusion models]
         tested:
           "0.5.23": {cpu: "torch 2.14"}
-          "1.0.1": {cpu: "torch 2.15"}
+          "1.0.1": {cpu: "torch 2.15", gpu: "H100, torch 2.11, Triton 3.6"}
     families:
-      - {name: Qwen3-MoE, model_type: qwen3_moe, cpu: &both ["0.5.23", "1.0.1"]}
-      - {name: LLaDA2, model_type: llada2_moe, cpu: *both, note: Grouped and block routing}
+      - {name: Qwen3-MoE, model_type: qwen3_moe, cpu: &both ["0.5.23", "1.0.1"], gpu: &one ["1.0.1"]}
+      - {name: GLM-4 MoE, model_type: glm4_moe, cpu: *both, note: Shared expert fused and separate}
+      - {name: LLaDA2, model_type: llada2_moe, cpu: *both, gpu: *one, note: Grouped and block routing}
     layouts:
-      - {name: One device, cpu: *both}
-      - {name: Tensor parallel, cpu: *both, note: Two processes; Qwen3-MoE}
-      - {name: Expert parallel, cpu: *both, note: Two processes; Qwen3-MoE}
+      - {name: One device, cpu: *both, gpu: *one}
+      - {name: Tensor parallel, cpu: *both, note: Two processes; Qwen3-MoE and GLM-4 MoE}
+      - {name: Expert parallel, cpu: *both, note: Two processes; Qwen3-MoE and GLM-4 MoE}

@@ -94,11 +94,14 @@ def test_json_round_trip(bench, tmp_path, results):
     assert sorted(os.listdir()) == ["copy.json", "saved.json"]
 
 
-@pytest.mark.parametrize(
-    "name", ["docs/results/engine-h100", "docs/results/layer-h200", "tests/stored/engine-0.1"]
-)
-def test_the_published_results_open_whole(bench, name):
-    text = (Path(__file__).parents[1] / f"{name}.json").read_text()
+ROOT = Path(__file__).parents[1]
+PUBLISHED = sorted(ROOT.glob("docs/results/*.json"))
+STORED = [ROOT / f"tests/stored/{level}-0.1.json" for level in ("engine", "layer")]
+
+
+@pytest.mark.parametrize("path", [*PUBLISHED, *STORED], ids=lambda path: path.stem)
+def test_the_published_results_open_whole(bench, path):
+    text = path.read_text()
     status, out, _ = bench("--json", saved=text)
     assert (status, json.loads(out)) == (0, json.loads(text))
 

@@ -6,10 +6,8 @@ from typing import Literal
 SLOTS = 8
 TOKEN_IDS = 3000  # within the vocabulary at any depth
 BASE_FORMATS = ("bf16", "fp8", "mxfp4")
-PEERS = (
-    "lora_triton",
-    "triton",
-)  # SGLang's MoE runners that have LoRA in bf16 and need only Triton
+# SGLang's MoE runners that have LoRA in bf16 and need only Triton.
+PEERS = ("lora_triton", "triton")
 
 
 @dataclass(frozen=True)
