@@ -56,6 +56,10 @@ def needs_embedding_flag(adapter: Adapter) -> bool:
     return any(map(_is_embedding_module, adapter.dense))
 
 
+def needs_plain_attention(adapter: Adapter) -> bool:
+    return any(name.endswith(".kv_b_proj") for name in adapter.dense)
+
+
 def is_classifier(adapter: Adapter) -> bool:
     return bool(adapter.heads) or any(name in HEADS for name in adapter.dense)
 
@@ -98,6 +102,8 @@ def doubts(adapter: Adapter, model: ConfigModel) -> list[str]:
         found.append(f"Whether vLLM serves LoRA on {model.family} models is not known here.")
     if getattr(model.config, "quantization_config", None):
         found.append("The model is quantised. The engine serves most such formats, but not all.")
+    if needs_plain_attention(adapter):
+        found.append("With LoRA on kv_b_proj, it loads only under VLLM_MLA_DISABLE=1.")
     if is_classifier(adapter):
         found.append("A classifier head loads only if the engine's own has as many labels.")
     return found

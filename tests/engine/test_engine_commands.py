@@ -56,6 +56,14 @@ def test_verify_passes_a_right_engine_and_fails_wrong_ones(verify, toys, mocker,
 
 
 @pytest.mark.full_matrix
+def test_verify_turns_off_latent_attention_for_kv_b_proj(verify, toys):
+    toy = toys("deepseek_v3")
+    status, report = verify(toy, toy.adapter_path("all_linear"), "--json")
+    assert (status, report["reference"]) == (0, "peft")
+    assert report["effect"] > 10 * report["distance"]
+
+
+@pytest.mark.full_matrix
 def test_verify_says_when_it_does_not_check_the_reading(verify, toys):
     toy = toys("mixtral")
     status, text = verify(toy, toy.adapter_path("per_expert"))

@@ -98,6 +98,15 @@ def test_layers_that_need_a_flag_or_take_no_lora(inspect, tmp_path, family, sett
     assert flag in report["flags"] if flag else "not a layer" in report["refusal"]
 
 
+@pytest.mark.parametrize(("module", "will_load"), [("q_b_proj", True), ("kv_b_proj", None)])
+def test_the_layer_that_latent_attention_leaves_out(inspect, tmp_path, module, will_load):
+    model = tiny_model("deepseek_v3")
+    adapters.peft_adapter(model, tmp_path / "in", target_modules=[module])
+    report = inspect(model)
+    assert report["will_load"] is will_load
+    assert ("VLLM_MLA_DISABLE=1" in str(report["doubts"])) == (will_load is None)
+
+
 @pytest.mark.parametrize(
     ("value", "dtype", "refusal"),
     [(math.nan, "auto", "NaN"), (1e6, "float16", "too large"), (1e6, "bfloat16", "")],

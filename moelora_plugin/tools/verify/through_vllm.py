@@ -7,7 +7,7 @@ from moelora_plugin.adapters.loading import Adapter
 from moelora_plugin.errors import AdapterError, SetupError
 from moelora_plugin.settings import CpuMode
 from moelora_plugin.tools import serving
-from moelora_plugin.tools.engine_rules import RankFlags, needs_embedding_flag
+from moelora_plugin.tools.engine_rules import RankFlags, needs_embedding_flag, needs_plain_attention
 
 SPARE_POSITIONS = 1  # for the token that each request generates
 _NAME = "verified"
@@ -58,7 +58,8 @@ def score(
             for request in _requests(tokens, name, by_prefix)
         ],
     }
-    result = serving.serve(job, mode, scratch)
+    variables = {"VLLM_MLA_DISABLE": "1"} if needs_plain_attention(adapter) else {}
+    result = serving.serve(job, mode, scratch, **variables)
     if result["moelora_layers"] < result["moe_layers"]:
         raise SetupError("vLLM ran without moelora. If VLLM_PLUGINS is set, add moelora to it.")
     if refusal := next((output["error"] for output in result["outputs"] if output["error"]), None):
