@@ -29,18 +29,21 @@ class Engine:
         return answer
 
     def generate(self, cases):
-        from parity import NEW_TOKENS, TOP_LOGPROBS
-
-        answers = self.call(
-            "generate",
-            input_ids=[case.prompt for case in cases],
-            lora_path=[case.adapter for case in cases],
-            sampling_params={"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True},
-            return_logprob=True,
-            logprob_start_len=0,
-            top_logprobs_num=TOP_LOGPROBS,
-        )
+        answers = self.call("generate", **scored_request(cases))
         return [(answer["output_ids"], top_logprobs(answer["meta_info"])) for answer in answers]
+
+
+def scored_request(cases):
+    from parity import NEW_TOKENS, TOP_LOGPROBS
+
+    return {
+        "input_ids": [case.prompt for case in cases],
+        "lora_path": [case.adapter for case in cases],
+        "sampling_params": {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True},
+        "return_logprob": True,
+        "logprob_start_len": 0,
+        "top_logprobs_num": TOP_LOGPROBS,
+    }
 
 
 def top_logprobs(facts):

@@ -12,7 +12,7 @@ import pytest
 from launching import TIMEOUT_SECONDS, end, launch, tail
 from parity import NEW_TOKENS, TOP_LOGPROBS, Toy, assert_matches_peft, matches
 from server import Server
-from sglang_engine import options_and_variables, top_logprobs
+from sglang_engine import options_and_variables, scored_request, top_logprobs
 
 ADMIN_KEY = "of-this-test"  # from 1.0, SGLang loads and unloads only with one
 
@@ -23,15 +23,7 @@ class SglangServer(Server):
         self._headers["Authorization"] = f"Bearer {ADMIN_KEY}"
 
     def generate(self, cases):
-        status, text = self.request(
-            "/generate",
-            input_ids=[case.prompt for case in cases],
-            lora_path=[case.adapter for case in cases],
-            sampling_params={"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True},
-            return_logprob=True,
-            logprob_start_len=0,
-            top_logprobs_num=TOP_LOGPROBS,
-        )
+        status, text = self.request("/generate", **scored_request(cases))
         assert status == 200, text
         return [(one["output_ids"], top_logprobs(one["meta_info"])) for one in json.loads(text)]
 
