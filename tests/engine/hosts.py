@@ -7,6 +7,8 @@ from moelora_patches.vllm.release import since
 # The embedding and the head, where a flag does not leave them out.
 STOCK_LAYERS = 0 if since("0.35") else 2
 
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+
 
 def needs(first):
     return pytest.mark.skipif(not since(first), reason=f"needs vLLM {first} or later")

@@ -55,6 +55,16 @@ def test_verify_passes_a_right_engine_and_fails_wrong_ones(verify, toys, mocker,
     assert (status, "FAILED: The engine does not apply" in text) == (1, True)
 
 
+@pytest.mark.gpu
+def test_verify_on_the_gpu(verify, toys, monkeypatch):
+    monkeypatch.delenv("MOELORA_CPU")
+    toy = toys("qwen3_moe")
+    status, report = verify(toy, toy.adapter_path("all_linear"), "--json")
+    print(report)
+    assert (status, report["device"]) == (0, torch.cuda.get_device_name())
+    assert report["effect"] > 10 * report["distance"]
+
+
 @pytest.mark.full_matrix
 def test_verify_turns_off_latent_attention_for_kv_b_proj(verify, toys):
     toy = toys("deepseek_v3")

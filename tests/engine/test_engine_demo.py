@@ -5,13 +5,14 @@ import math
 import sys
 
 import pytest
+from hosts import GPU
 from launching import TIMEOUT_SECONDS, end, launch, tail
 
 from moelora_plugin.cli import main
 from moelora_plugin.demo.report import Answer, Report
 
 
-@pytest.mark.parametrize("mode", ["torch", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("mode", ["torch", GPU])
 def test_each_adapter_does_its_own_task(tmp_path, mode):
     log = tmp_path / "demo.log"
     process = launch(["-m", "moelora_plugin.cli", "demo", "--json"], mode, log, {"MOELORA": ""})

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hosts import needs
+from hosts import GPU, needs
 from merging import Merged
 from offline import EngineError
 from parity import assert_matches_peft
@@ -29,6 +29,7 @@ def check_peft_adapters(engine, toy, widest="all_linear"):
         # vLLM runs OLMoE through its transformers backend.
         *((family, "torch") for family in ("olmoe", "deepseek_v3", "qwen3_next", "nemotron_h")),
         ("nemotron_h", "interpret"),
+        pytest.param("olmoe", "gpu", marks=pytest.mark.gpu),
     ],
 )
 def test_peft_adapters(toys, start, family, mode):
@@ -88,12 +89,13 @@ def as_bailing(toy, folder):
 
 
 @pytest.mark.full_matrix
-def test_bailing(toys, start, tmp_path):
+@pytest.mark.parametrize("mode", ["torch", GPU])
+def test_bailing(toys, start, tmp_path, mode):
     toy, layer = toys("glm4_moe"), "model.layers.0"
     attention = Merged(toy, "peft_per_expert").silence_experts()
     attention.add(f"{layer}.attention.dense", f"{layer}.self_attn.o_proj")
     attention.add_fused_qkv(f"{layer}.attention.query_key_value", f"{layer}.self_attn")
-    with start(as_bailing(toy, tmp_path / "bailing"), "torch") as engine:
+    with start(as_bailing(toy, tmp_path / "bailing"), mode) as engine:
         engine.assert_moelora_serves()
         cases = [toy.case(None), toy.case("per_expert"), toy.case("shared_and_routed", LONG_PROMPT)]
         assert_matches_peft(engine, [*cases, attention.case("bailing_attention")])

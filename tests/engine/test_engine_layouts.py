@@ -4,7 +4,7 @@ import re
 
 import pytest
 import worker_probes
-from hosts import needs
+from hosts import GPU, needs
 from merging import Merged
 from offline import EngineError
 from parity import TOLERANCE, assert_matches_peft
@@ -16,7 +16,7 @@ LAYERS = ("model.layers.0", "model.layers.1")
 
 
 class TestQwen3:
-    @pytest.fixture(scope="class", params=["torch", pytest.param("gpu", marks=pytest.mark.gpu)])
+    @pytest.fixture(scope="class", params=["torch", GPU])
     @classmethod
     def engine(cls, request, toys, start):
         with start(toys("qwen3_moe"), request.param, max_loras=16, max_num_seqs=16) as engine:
@@ -131,13 +131,14 @@ def test_gpt_oss(toys, start):
             )
 
 
-def test_the_shared_experts_gate(toys, start):
+@pytest.mark.parametrize("mode", ["torch", GPU])
+def test_the_shared_experts_gate(toys, start, mode):
     toy = toys("qwen2_moe")
     gate, router = (Merged(toy, "tinker").silence_experts() for _ in range(2))
     for layer in LAYERS:
         gate.add(f"{layer}.mlp.shared_expert_gate", strength=3)
         router.add(f"{layer}.mlp.gate", strength=2)
-    with start(toy, "torch") as engine:
+    with start(toy, mode) as engine:
         assert_matches_peft(engine, [gate.case("shared_gate"), router.case("router")])
 
 
@@ -152,10 +153,11 @@ def test_granite_as_transformers_4_named_it(toys, start):
         assert_matches_peft(engine, [experts.case(), router.case("router")])
 
 
-def test_llama4(toys, start):
+@pytest.mark.parametrize("mode", ["torch", GPU])
+def test_llama4(toys, start, mode):
     """Its experts are stored transposed, and take the router's weight on their input."""
     toy, block = toys("llama4_text"), "model.layers.{}.feed_forward"
     cases = [toy.case("fused"), Merged(toy, "bridge_0.8", block).case()]
-    with start(toy, "torch") as engine:
+    with start(toy, mode) as engine:
         engine.assert_moelora_serves()
         assert_matches_peft(engine, [toy.case(None), *cases])

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import worker_probes
-from hosts import STOCK_LAYERS, needs
+from hosts import GPU, STOCK_LAYERS, needs
 from launching import announcements
 from linear_cases import KINDS, check_every_kind
 from parity import NEW_TOKENS, assert_matches_peft
@@ -74,6 +74,7 @@ def test_serve(toys, tmp_path, family, mode):
         ("qwen2_moe", "torch"),
         ("glm4_moe", "torch"),
         pytest.param("glm4_moe", "interpret", marks=pytest.mark.full_matrix),
+        pytest.param("qwen2_moe", "gpu", marks=pytest.mark.gpu),
         pytest.param("glm4_moe", "gpu", marks=pytest.mark.gpu),
     ],
 )
@@ -87,7 +88,7 @@ def test_shared_experts_beside_routed_ones(toys, start, family, mode):
 
 
 @pytest.mark.parametrize(
-    "mode", ["torch", pytest.param("interpret", marks=pytest.mark.full_matrix)]
+    "mode", ["torch", pytest.param("interpret", marks=pytest.mark.full_matrix), GPU]
 )
 def test_interleaved_experts_with_biases(toys, start, mode):
     toy = toys("gpt_oss")
@@ -97,7 +98,7 @@ def test_interleaved_experts_with_biases(toys, start, mode):
         assert_matches_peft(engine, [*cases, toy.case("fused", LONG_PROMPT)])
 
 
-@pytest.mark.parametrize("mode", ["torch", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("mode", ["torch", GPU])
 def test_a_model_with_no_experts(toys, start, mode):
     toy = toys("qwen3")
     with start(toy, mode) as engine:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from hosts import needs
+from hosts import GPU, needs
 from launching import launch, tail
 from parity import assert_matches_peft
 
@@ -13,7 +13,7 @@ from parity import assert_matches_peft
     "mode",
     [
         pytest.param("interpret", marks=pytest.mark.full_matrix),
-        pytest.param("gpu", marks=pytest.mark.gpu),
+        GPU,
     ],
 )
 @needs("0.35")

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 import worker_probes
-from hosts import STOCK_LAYERS, needs
+from hosts import GPU, STOCK_LAYERS, needs
 from launching import announcements
 from offline import EngineError
 from parity import TOLERANCE
@@ -40,12 +40,13 @@ def adapt(model, folder, **settings):
 
 
 @needs("0.33")
-def test_a_classifier_head_is_served_whole(toys, start, tmp_path):
+@pytest.mark.parametrize("mode", ["torch", GPU])
+def test_a_classifier_head_is_served_whole(toys, start, tmp_path, mode):
     torch.manual_seed(0)
     path = toys("qwen3_moe").path
     model = Qwen3MoeForSequenceClassification.from_pretrained(path, num_labels=3, dtype="float32")
     adapted = adapt(model, tmp_path / "adapter", task_type="SEQ_CLS")
-    with start(save(model, tmp_path / "base"), "torch", runner="pooling") as engine:
+    with start(save(model, tmp_path / "base"), mode, runner="pooling") as engine:
         served = [
             torch.tensor(engine.call("classify", PROMPT, adapter)).log()
             for adapter in (None, ("head", 1, str(tmp_path / "adapter")))
@@ -56,7 +57,7 @@ def test_a_classifier_head_is_served_whole(toys, start, tmp_path):
     torch.testing.assert_close(served, expected, atol=TOLERANCE, rtol=0)
     assert (served[0] - served[1]).abs().max() > 10 * TOLERANCE
 
-    with start(toys("qwen3_moe"), "torch") as engine, pytest.raises(EngineError, match="'score'"):
+    with start(toys("qwen3_moe"), mode) as engine, pytest.raises(EngineError, match="'score'"):
         engine.add("head", tmp_path / "adapter")
 
 
@@ -135,7 +136,8 @@ def test_a_tower_and_its_connector_stay_stock_beside_our_layers(toys, start, tmp
 
 
 @needs("0.19")
-def test_a_multimodal_model_takes_adapters_under_each_spelling(toys, start, tmp_path):
+@pytest.mark.parametrize("mode", ["torch", GPU])
+def test_a_multimodal_model_takes_adapters_under_each_spelling(toys, start, tmp_path, mode):
     torch.manual_seed(0)
     model = with_a_tower(toys("qwen3_moe").model(None), "qwen3_vl_moe")
     toy, weights = save(model, tmp_path / "base"), tmp_path / "base" / "model.safetensors"
@@ -152,7 +154,7 @@ def test_a_multimodal_model_takes_adapters_under_each_spelling(toys, start, tmp_
         renamed = {k.replace("model.language_model.", trunk): v for k, v in tensors.items()}
         save_file(renamed, trained / f"{trunk}safetensors")
         adapters.append((trunk, number, str(trained / f"{trunk}safetensors")))
-    with start(toy, "torch", language_model_only=True) as engine:
+    with start(toy, mode, language_model_only=True) as engine:
         engine.assert_moelora_serves("FusedMoE3DWithLoRA")
         answers = engine.call("generate", [PROMPT] * 3, adapters, max_tokens=2, logprobs=20, seed=0)
 
