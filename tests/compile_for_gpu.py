@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 
 import torch
 import triton
@@ -57,11 +58,16 @@ class Recorder:
             return kernel
 
         def send(kernel, *arguments):
+            assert arguments[4] is not None, f"{kernel.name} was launched before it was loaded"
             grid, values = arguments[:3], arguments[-len(kernel.src.fn.arg_names) :]
             self.launches.append((kernel.hash, grid, *map(_described, values)))
 
+        def load(kernel):
+            kernel.function = kernel.hash
+            return partial(send, kernel)
+
         triton.runtime.driver.set_active(_Driver(architecture))
-        JITFunction.run, CompiledKernel.run = parse, send
+        JITFunction.run, CompiledKernel.run = parse, property(load)
         CompiledKernel._init_handles = lambda kernel: None
 
     def take(self):
@@ -131,12 +137,12 @@ def main(architecture):
     for kind, bucket, weights in cases:
         layer = LoraLayer(replace(shape, weights=kind), arena, table, 32, 16)
         jobs.append((moelora_kernel_plan(PlanQuery(layer.shape, bucket, 16, card)), layer, weights))
-    for _ in range(2):  # the second time, every kernel is at hand
+    for _ in range(2):  # the second time, every kernel is at hand, but none is loaded
         precompile(lambda job=job: compile_plan(*job, slots) for job in jobs)
         assert not recorder.take()[0], "a kernel ran on what the one before it had not written"
-        for job in jobs:
-            compile_plan(*job, slots)
-        assert recorder.take()[0]
+    for job in jobs:
+        compile_plan(*job, slots)
+    assert recorder.take()[0]
     dense = DenseLora(DenseShape(2880, (4096, 512, 512), shape.dtype), arena, table, 32)
     for bucket in (1, 8192):
         launch_dense(dense, bucket, 1)

@@ -54,9 +54,10 @@ class Launch:
             active = driver.active
             device = active.get_current_device()
             if compiled := self._compiled.get((device, kinds)):
+                run = compiled.run  # first, since it loads a kernel that was only compiled
                 stream = active.get_current_stream(device)
                 handles = stream, compiled.function, compiled.packed_metadata
-                compiled.run(programs, 1, 1, *handles, *_NO_HOOKS, *values, *self._last)
+                run(programs, 1, 1, *handles, *_NO_HOOKS, *values, *self._last)
                 return
         compiled = self._kernel[(programs,)](*values, **self._named)
         if isinstance(compiled, CompiledKernel):  # the interpreter gives none
