@@ -9,7 +9,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from moelora_patches.patching import HostMethod, Patches, Seam
 from moelora_plugin.bench.shared_weights import WEIGHT_SIZE
 
-_DRAW = Seam("vllm.model_executor.model_loader.dummy_loader:initialize_single_dummy_weight")
+_LOADER = "vllm.model_executor.model_loader.dummy_loader"
+_DRAW = Seam(f"{_LOADER}:initialize_single_dummy_weight")
+_DRAW_MODULE = Seam(f"{_LOADER}:initialize_dummy_weights")  # in older releases, past `_DRAW`
 _DRAWN_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.uint8)
 _MXFP4_EXPONENT = 127 - 8  # random FP4 values have a size of about 3, which this makes 0.01
 _EMBEDDING_SIZE = 4  # well above what the layers add, so that each token keeps its own routing
@@ -30,9 +32,9 @@ def drawn_while_loading(shared: list[torch.Tensor]) -> Iterator[None]:
             parameter.data = unused.pop(0)
 
     def decorate(host_draw: HostMethod) -> HostMethod:
-        def draw(tensor: torch.Tensor, name: str) -> None:
+        def draw(tensor: torch.Tensor, name: str = "") -> None:
             if tensor.dim() < 2 or tensor.is_meta or tensor.dtype not in _DRAWN_TYPES:
-                host_draw(tensor, name=name)
+                host_draw(tensor)
                 return
             if tensor.device not in generators:
                 generators[tensor.device] = torch.Generator(tensor.device).manual_seed(0)
@@ -45,8 +47,14 @@ def drawn_while_loading(shared: list[torch.Tensor]) -> Iterator[None]:
 
         return draw
 
+    def draw_module(module: torch.nn.Module, *_: object) -> None:
+        for name, parameter in module.named_parameters(recurse=False):
+            getattr(*_DRAW.locate())(parameter, name)
+
     patches = Patches()
     patches.replace(_DRAW, decorate)
+    if not _DRAW_MODULE.fault():
+        patches.replace(_DRAW_MODULE, lambda _: draw_module)
     try:
         with register_module_parameter_registration_hook(adopt):
             yield
@@ -60,4 +68,7 @@ def set_norms_and_embeddings(model: torch.nn.Module) -> None:
         if "norm" in name:
             parameter.data.fill_(1)
         elif "embed" in name:
+            # On vLLM's tiny weights the adapters would steer the routing, and so look faster.
+            if not parameter.std() > WEIGHT_SIZE / 2:
+                raise RuntimeError("This vLLM draws its dummy weights in another way. Use 0.35.")
             parameter.data.mul_(_EMBEDDING_SIZE / WEIGHT_SIZE)
