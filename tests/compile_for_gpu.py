@@ -19,6 +19,7 @@ from moelora_kernels.dense_layer import DenseLora, DenseShape, TokenGroups
 from moelora_kernels.launch import Launch
 from moelora_kernels.layer import (
     GPT_OSS_SWIGLU,
+    Activation,
     BaseWeights,
     Fp8Rows,
     Fp8Scales,
@@ -109,15 +110,25 @@ def launch_dense(layer, bucket, tokens, offset=0):
     dense_path.expand(TRITON, plan, layer, groups, shrunk, out)
 
 
-def overlaps_its_dots(kernel):
-    """Short of registers, ptxas waits for each tensor-core step, and loses a fifth."""
+def machine_code(kernel):
     with tempfile.NamedTemporaryFile() as binary:
         binary.write(kernel.asm["cubin"])
         binary.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-sass", binary.name]
-        code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def overlaps_its_dots(code):
+    """Short of registers, ptxas waits for each tensor-core step, and loses a fifth."""
     steps = len(re.findall(r"[HQ]GMMA\.", code))
     return steps == 0 or code.count("WARPGROUP.DEPBAR") < steps
+
+
+def waits_for_its_registers(code):
+    """A tensor-core step that reads registers must end before its loop refills them."""
+    from_registers = r"[HQ]GMMA\S* R\d+, R\d+"
+    tails = [re.split(from_registers, block)[1:] for block in code.split(" BRA ")]
+    return all("WARPGROUP.DEPBAR.LE gsb0, 0x0" in tail[-1] for tail in tails if tail)
 
 
 def main(architecture):
@@ -130,12 +141,17 @@ def main(architecture):
     fp8 = [torch.empty(size, dtype=torch.float8_e4m3fn) for size in sizes[:2]]
     arena, table = torch.empty(64, dtype=shape.dtype), torch.zeros((8, 32, 3, 4), dtype=torch.int64)
     slots = torch.empty(256, dtype=torch.int32)
-    cases = [("plain", bucket, base) for bucket in (1, 64, 8192)] + [("packed", 8192, None)]
+    cases = [(shape, bucket, base) for bucket in (1, 64, 8192)]
+    cases.append((replace(shape, weights="packed"), 8192, None))
     if architecture >= 89:
-        cases.append(("fp8_block", 64, BaseWeights(*fp8, scales=scales)))
+        cases.append((replace(shape, weights="fp8_block"), 64, BaseWeights(*fp8, scales=scales)))
+        # With gate and up in halves, a short tile takes its weights through registers.
+        in_halves = replace(shape, weights="fp8", activation=Activation())
+        by_channel = Fp8Scales(torch.empty(32, 2816, 1), torch.empty(32, 2880, 1), (1, 2**30))
+        cases.append((in_halves, 16, BaseWeights(*fp8, scales=by_channel)))
     jobs = []
-    for kind, bucket, weights in cases:
-        layer = LoraLayer(replace(shape, weights=kind), arena, table, 32, 16)
+    for layer_shape, bucket, weights in cases:
+        layer = LoraLayer(layer_shape, arena, table, 32, 16)
         jobs.append((moelora_kernel_plan(PlanQuery(layer.shape, bucket, 16, card)), layer, weights))
     for _ in range(2):  # the second time, every kernel is at hand, but none is loaded
         precompile(lambda job=job: compile_plan(*job, slots) for job in jobs)
@@ -169,7 +185,9 @@ def main(architecture):
         ptx = kernel.asm["ptx"]
         is_wide = "ld.global.v4" in ptx or "cp.async.cg" in ptx
         assert is_wide, f"{kernel.name} lost its wide loads"
-        assert kernel.name != "_gemm" or overlaps_its_dots(kernel)
+        code = machine_code(kernel)
+        assert kernel.name != "_gemm" or overlaps_its_dots(code)
+        assert waits_for_its_registers(code), f"{kernel.name} overwrites registers in use"
 
     launch_dense(dense, 1, 16, offset=1)
     assert recorder.launches[0][0] not in warm, "an unaligned input met the aligned kernel"

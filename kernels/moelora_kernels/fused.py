@@ -91,8 +91,12 @@ def _base_product(
                 total += product * (by_channel[:, None] * by_row[None, :])
             else:
                 total += product * (by_row[:, None] * by_channel[None, :])
+        elif SWAP:
+            # Summed apart, so that each step waits for its dot. Else Triton refills the weights'
+            # registers while the dot still reads them (triton-lang/triton#9433).
+            total += tl.dot(right, left.T)
         else:
-            total = tl.dot(right, left.T, total) if SWAP else tl.dot(left, right.T, total)
+            total = tl.dot(left, right.T, total)
     result = total.T if SWAP else total
     if SCALING is not None and not IN_BLOCKS:
         result *= tl.load(x_scales)[:, None] * tl.load(channel_scales)[None, :]
