@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from moelora_plugin.adapters.pacing import give_way
+
 # Pinning and copying go piece by piece, since each call holds up the steps that run beside it.
 _PIECE_BYTES = 32 * 2**20
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -53,6 +55,7 @@ def pin(data: torch.Tensor, owner: object) -> None:
     runtime, pinned = torch.cuda.cudart(), list[torch.Tensor]()
     weakref.finalize(owner, _unpin, pinned, torch.cuda.current_device()).atexit = False
     for piece in pieces(data):
+        give_way()
         if runtime.cudaHostRegister(piece.data_ptr(), piece.nbytes, 0) != runtime.cudaError.success:
             with contextlib.suppress(RuntimeError):  # the next launch reports and clears the error
                 torch.ones(1, device="cuda")

@@ -9,6 +9,7 @@ import torch
 from moelora_plugin.adapters.base_model import BaseModel, DenseLayer, ExpertLayer, Unserved
 from moelora_plugin.adapters.canonical import CanonicalAdapter, DenseFactors
 from moelora_plugin.adapters.dense import check_fit, read_dense
+from moelora_plugin.adapters.pacing import give_way
 from moelora_plugin.adapters.peft_config import PeftConfig
 from moelora_plugin.adapters.reading import Context, Findings, read_layer
 from moelora_plugin.adapters.saved import sort_tensors
@@ -57,6 +58,7 @@ def read_adapter(
     adapter = Adapter(heads=saved.heads)
 
     for block, modules in saved.experts.items():
+        give_way()
         experts = model.expert_layer(block)
         if isinstance(experts, ExpertLayer):
             if experts.name in adapter.experts:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from moelora_plugin.adapters.pacing import give_way
 from moelora_plugin.adapters.peft_config import HEADS
 from moelora_plugin.adapters.tensor_files import DTYPES, wrong_dtype
 from moelora_plugin.errors import AdapterError
@@ -95,6 +96,7 @@ def sort_tensors(
     found, dtypes = SortedTensors(), set(DTYPES.values())
     pairs: dict[tuple[str, bool], list[torch.Tensor]] = {}
     for key, tensor in tensors.items():
+        give_way()
         if len(key) > _MAX_KEY_LENGTH:
             raise AdapterError(f"The key {key[:200]!r}... is too long. Save the adapter again.")
         if tensor.dtype not in dtypes or tensor.is_meta:
@@ -112,6 +114,7 @@ def sort_tensors(
             _sort_whole_weight(key, tensor, whole_modules, found)
 
     for (name, is_embedding), (a, b) in pairs.items():
+        give_way()
         if not a.numel() and not b.numel():  # Tinker's placeholder for a gate that does not exist
             continue
         if not is_embedding and (match := _EXPERTS.search(name)):

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from moelora_plugin.adapters.pacing import give_way
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.tools.terminal import printable
 
@@ -85,8 +86,13 @@ def read_tensor_file(path: Path, budget: TensorBudget) -> dict[str, torch.Tensor
 def _read_header(path: Path, end: int) -> dict[str, Any]:
     """Not through safetensors, which would hold the interpreter lock, and so the engine's steps,
     for the whole header. The hook lets other threads in after each entry."""
+
+    def hook(entry: dict[str, Any]) -> dict[str, Any]:
+        give_way()
+        return entry
+
     with path.open("rb") as file:
-        header = json.loads(file.read(end)[8:].decode(), object_hook=lambda entry: entry)
+        header = json.loads(file.read(end)[8:].decode(), object_hook=hook)
     header.pop("__metadata__", None)
     return header
 
@@ -110,6 +116,7 @@ def _map_safetensors(
 
     tensors = {}
     for key in sorted(header, key=lambda key: header[key]["data_offsets"]):
+        give_way()
         entry = header.pop(key)
         if entry["dtype"] not in DTYPES:
             raise wrong_dtype(key, printable(str(entry["dtype"])[:20]))

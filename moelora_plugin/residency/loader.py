@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
+from moelora_plugin.adapters.pacing import with_pauses
+
 _Result = TypeVar("_Result")
 
 _THREADS = 4  # so that a slow download holds up no other adapter
@@ -35,7 +37,7 @@ class Loader(Generic[_Result]):
         self._reads: dict[int, Future[_Result]] = {}
 
     def start(self, number: int, read: Callable[[], _Result]) -> None:
-        self._reads[number] = self._readers.submit(read)
+        self._reads[number] = self._readers.submit(with_pauses()(read))
 
     def take_finished(self) -> dict[int, _Result]:
         done = [number for number, read in self._reads.items() if read.done()]
