@@ -5,7 +5,9 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context, copy_context
 from dataclasses import dataclass
+from itertools import repeat
 
 import numpy as np
 import torch
@@ -31,6 +33,7 @@ from moelora_plugin.adapters.canonical import (
 )
 from moelora_plugin.adapters.dense_shard import DenseShard
 from moelora_plugin.adapters.matrix_store import Buffer, MatrixStore, NotFiniteError, aligned
+from moelora_plugin.adapters.pacing import give_way
 from moelora_plugin.adapters.values import not_finite
 
 _MAX_THREADS = 8
@@ -125,6 +128,7 @@ class _ExpertJob:
         indices = kept if len(matrices) > 1 else [0]
         step = max(1, _CHUNK_ELEMENTS // matrices[0].numel())
         for start in range(0, len(indices), step):
+            give_way()
             try:
                 offsets += store.add(self._cut(matrices, indices[start : start + step]))
             except NotFiniteError as error:
@@ -172,6 +176,7 @@ class _DenseJob:
         columns = self.shard.columns
         shared = MatrixStore(buffer, len(columns))  # so that slices with one A store it once
         for index, (factors, b) in self.entries.items():
+            give_way()
             a, entry = factors.a[:, columns.start : columns.stop], divmod(index, len(Target))
             words = self.table[entry]
             words[A_WORD] = store(shared, a, f"{factors.source}.lora_A")
@@ -196,7 +201,8 @@ def _run_side_by_side(jobs: list[_Job], run: Callable[[_Job], None]) -> None:
     )
     try:
         with ThreadPoolExecutor(threads, "moelora-pack", torch.set_num_threads, (1,)) as pool:
-            list(pool.map(run, jobs))
+            contexts = [copy_context() for _ in jobs]  # they carry the read's pauses
+            list(pool.map(Context.run, contexts, repeat(run), jobs))
     finally:
         torch.set_num_threads(torch_threads)  # the default for threads to come
 

@@ -35,9 +35,11 @@ class Loader(Generic[_Result]):
         self._readers = ThreadPoolExecutor(_THREADS, "moelora-read", set_up_thread)
         self._disposal = ThreadPoolExecutor(1, "moelora-drop", set_up_thread)
         self._reads: dict[int, Future[_Result]] = {}
+        self.are_steps_running = False
 
     def start(self, number: int, read: Callable[[], _Result]) -> None:
-        self._reads[number] = self._readers.submit(with_pauses()(read))
+        pausing = with_pauses(lambda: self.are_steps_running)
+        self._reads[number] = self._readers.submit(pausing(read))
 
     def take_finished(self) -> dict[int, _Result]:
         done = [number for number, read in self._reads.items() if read.done()]

@@ -1,6 +1,8 @@
 """A server with a small pool and prefix caching, whose adapters change while it serves."""
 
+import contextlib
 import dataclasses
+import http.client
 import http.server
 import json
 import os
@@ -20,6 +22,7 @@ from parity import assert_matches_peft, matches
 from safetensors.torch import load_file, save_file
 from server import serve
 from soak import Soak
+from toy_models import MAX_LENGTH
 
 VERSIONS = ("fused", "per_expert", "down_only", "fused_with_attention")
 PROMPT_TOKENS = 18  # a block of the prefix cache
@@ -132,6 +135,26 @@ def test_only_the_client_that_loads_waits_for_a_slow_download(server, cases):
         finally:
             SlowHub.may_answer.set()
         assert loading.result()[0] == 404
+
+
+@needs("0.17")
+def test_a_read_pauses_only_while_requests_run(server, cases):
+    def pauses_in_a_load(name):
+        server.request("/collective_rpc", method="start_counting_pauses")
+        assert server.load(name, cases["per_expert"].path)[0] == 200
+        _, answer = server.request("/collective_rpc", method="stop_counting_pauses")
+        return [worker["pauses"] for worker in json.loads(answer)["results"]]
+
+    assert not any(pauses_in_a_load("alone"))
+    # More samples than one batch holds, so that decoding outlasts the load on a GPU too.
+    body = {"model": "base", "prompt": [1], "max_tokens": MAX_LENGTH - 1, "n": 64}
+    body |= {"ignore_eos": True, "stream": True}
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as client:
+        headers = {"Content-Type": "application/json"}
+        client.request("POST", "/v1/completions", json.dumps(body), headers)
+        with client.getresponse() as tokens:
+            assert tokens.readline().startswith(b"data:")
+            assert all(pauses_in_a_load("beside"))
 
 
 def test_metrics_follow_the_pool(server, cases, bad_paths):

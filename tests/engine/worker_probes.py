@@ -1,8 +1,11 @@
 """Functions that run inside an engine's worker: `engine.call("on_workers", function, ...)`."""
 
+import time
 from unittest import mock
 
 import torch
+
+from moelora_plugin.adapters import pacing
 
 
 class OverHttp:
@@ -10,6 +13,17 @@ class OverHttp:
 
     def gpu_memory(self):
         return {"reserved": torch.cuda.memory_reserved()}
+
+    def start_counting_pauses(self):
+        """Even a toy's read is due for a pause at every turn."""
+        clock = mock.Mock(monotonic=time.monotonic)
+        self._counting = mock.patch.multiple(pacing, time=clock, _WORK_SECONDS=0)
+        self._counting.start()
+
+    def stop_counting_pauses(self):
+        pauses = pacing.time.sleep.call_count
+        self._counting.stop()
+        return {"pauses": pauses}
 
 
 def _moe_layers(worker):

@@ -31,7 +31,7 @@ def _gate_of(core: Any) -> Gate | None:
         # In the caller's process nothing runs between calls, and batches must be repeatable.
         # Before 0.17, the engine's loop cannot await an answer beside its steps.
         waits = not (isinstance(core, EngineCoreProc) and since("0.17"))
-        workers = Workers(core.model_executor, waits)
+        workers = Workers(core.model_executor, core.scheduler, waits)
         is_shared = workers.serve_other_engines()
         gate = SharedGate(workers, core) if is_shared else Gate(workers, core.scheduler)
         core.scheduler._moelora_gate = gate

@@ -111,9 +111,12 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
         changes, self._changes = self._changes, _Changes()
         return changes
 
-    def obey(self, orders: list[Order], waits: bool, is_asleep: bool, listed: set[int]) -> Report:
+    def obey(
+        self, orders: list[Order], waits: bool, is_asleep: bool, is_running: bool, listed: set[int]
+    ) -> Report:
         report, results = Report(), dict[int, PooledAdapter | Failure]()
         self._listed = listed - self._changes.removed
+        self._loader.are_steps_running = is_running
         for order in orders:
             match order:
                 case Deliver():

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
@@ -22,9 +23,9 @@ def _on_worker(worker: Any, method: str, *arguments: object) -> object:
 
 
 class Workers:
-    def __init__(self, executor: Any, waits: bool) -> None:
+    def __init__(self, executor: Any, scheduler: Any, waits: bool) -> None:
         """If it `waits`, each call ends its own loading."""
-        self._executor, self.waits = executor, waits
+        self._executor, self._scheduler, self.waits = executor, weakref.proxy(scheduler), waits
         pool_bytes, host_bytes = zip(*self._ask("capacity"), strict=True)
         config = executor.vllm_config.lora_config
         self.ledger = Ledger((config.max_loras, *pool_bytes), (config.max_cpu_loras, *host_bytes))
@@ -74,7 +75,12 @@ class Workers:
         if ledger.is_asleep:  # an eviction writes to the pool's table
             self._held_back = [order for order in orders if isinstance(order, Evict)]
             orders = [order for order in orders if not isinstance(order, Evict)]
-        state = self.waits, ledger.is_asleep, set(ledger.shelf.current)
+        state = (
+            self.waits,
+            ledger.is_asleep,
+            bool(self._scheduler.running),
+            set(ledger.shelf.current),
+        )
         self._unanswered.append(self._ask("obey", orders, *state, non_block=True))
         self._take_answers()
 
