@@ -22,7 +22,7 @@ hosts:
         tested:
           "0.26.0": {cpu: "torch 2.11, Triton 3.6", gpu: "H100, torch 2.11, Triton 3.6"}
           "0.33.0": {cpu: "torch 2.14, Triton 3.8"}
-          "0.35.0": {cpu: "torch 2.14, Triton 3.8", gpu: "H100, torch 2.11, Triton 3.6"}
+          "0.35.0": {cpu: "torch 2.14, Triton 3.8", gpu: "H100, torch 2.14, Triton 3.8"}
 
     # `cpu` and `gpu` list the versions on which a tiny random model matched PEFT.
     families:
@@ -32,15 +32,16 @@ hosts:
         gpu: &two ["0.26.0", "0.35.0"]
       - {name: Mixtral, model_type: mixtral, cpu: *all, gpu: &newest ["0.35.0"]}
       - {name: Granite MoE, model_type: granitemoe, cpu: *all, gpu: *newest}
-      - {name: Qwen2-MoE, model_type: qwen2_moe, cpu: *all}
+      - {name: Qwen2-MoE, model_type: qwen2_moe, cpu: *all, gpu: *newest}
       - {name: GLM-4 MoE, model_type: glm4_moe, cpu: *all, gpu: *newest, note: In float32 before 0.35}
-      - {name: GPT-OSS, model_type: gpt_oss, cpu: *all}
-      - {name: Llama 4, model_type: llama4_text, cpu: *all, note: Text only}
+      - {name: GPT-OSS, model_type: gpt_oss, cpu: *all, gpu: *newest}
+      - {name: Llama 4, model_type: llama4_text, cpu: *all, gpu: *newest, note: Text only}
       - name: Qwen3-VL-MoE
         model_type: qwen3_vl_moe
         cpu: ["0.19.1", "0.22.1", "0.26.0", "0.33.0", "0.35.0"]
-        note: Text only. Tower and connector LoRA is tested on the dense Qwen3-VL
-      - {name: OLMoE, model_type: olmoe, cpu: *newest}
+        gpu: *newest
+        note: Text only. Tower and connector LoRA is tested on the dense Qwen3-VL, on the CPU
+      - {name: OLMoE, model_type: olmoe, cpu: *newest, gpu: *newest}
       - name: DeepSeek-V3
         model_type: deepseek_v3
         cpu: *newest
@@ -59,6 +60,7 @@ hosts:
       - name: Bailing
         model_type: bailing_moe
         cpu: *newest
+        gpu: *newest
         note: Against GLM-4 MoE with the same weights
       - {name: Qwen3, model_type: qwen3, cpu: *all, gpu: *newest, note: No experts}
 
