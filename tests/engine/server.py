@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import http.client
 import json
 import socket
 import time
@@ -74,6 +75,13 @@ class Server:
                 return response.status, response.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
+
+    @contextlib.contextmanager
+    def hanging_up(self, route, **body):
+        """Posts without awaiting the answer, and closes the connection after the block."""
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as client:
+            client.request("POST", route, json.dumps(body), self._headers)
+            yield client
 
     def is_healthy(self):
         try:

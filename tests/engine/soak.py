@@ -1,7 +1,5 @@
 """Many clients that use, load, replace and unload adapters at once, and check every answer."""
 
-import http.client
-import json
 import random
 import threading
 import time
@@ -78,12 +76,8 @@ class Soak:
     def hang_up(self, tenant, rng):
         body = {"model": tenant.name, "prompt": self._prompt, "max_tokens": 100, "ignore_eos": True}
         body["stream"] = rng.random() < 0.5
-        client = http.client.HTTPConnection("127.0.0.1", self._server.port)
-        client.request(
-            "POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"}
-        )
-        time.sleep(rng.choice([0, 0.01, 0.05, 0.3]))
-        client.close()
+        with self._server.hanging_up("/v1/completions", **body):
+            time.sleep(rng.choice([0, 0.01, 0.05, 0.3]))
         return "hung up"
 
     def load(self, tenant, rng):

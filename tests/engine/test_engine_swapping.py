@@ -1,8 +1,6 @@
 """A server with a small pool and prefix caching, whose adapters change while it serves."""
 
-import contextlib
 import dataclasses
-import http.client
 import http.server
 import json
 import os
@@ -149,12 +147,9 @@ def test_a_read_pauses_only_while_requests_run(server, cases):
     # More samples than one batch holds, so that decoding outlasts the load on a GPU too.
     body = {"model": "base", "prompt": [1], "max_tokens": MAX_LENGTH - 1, "n": 64}
     body |= {"ignore_eos": True, "stream": True}
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as client:
-        headers = {"Content-Type": "application/json"}
-        client.request("POST", "/v1/completions", json.dumps(body), headers)
-        with client.getresponse() as tokens:
-            assert tokens.readline().startswith(b"data:")
-            assert all(pauses_in_a_load("beside"))
+    with server.hanging_up("/v1/completions", **body) as client, client.getresponse() as tokens:
+        assert tokens.readline().startswith(b"data:")
+        assert all(pauses_in_a_load("beside"))
 
 
 def test_metrics_follow_the_pool(server, cases, bad_paths):
