@@ -80,6 +80,7 @@ class Pool:
         self.tables = dict(zip(shards, self._table.split(counts, 1), strict=True))
         self._residents: dict[int, _Resident] = {}
         self._copy_stream = torch.cuda.Stream(device) if self.arena.is_cuda else None
+        self._copied_pieces = torch.zeros(1, device=device).add_(0)  # loads the kernel ahead
         self._arriving: dict[int, torch.cuda.Event] = {}  # by slot
 
     @property
@@ -155,6 +156,9 @@ class Pool:
         targets = host_memory.pieces(self.arena[resident.start : resident.end])
         for target, source in zip(targets, host_memory.pieces(resident.adapter.data), strict=True):
             target.copy_(source, non_blocking=True)
+            # The GPU's copy engine serves one stream until that has to wait. Without a kernel
+            # here, a step's own uploads would queue behind the whole adapter.
+            self._copied_pieces.add_(1)
 
     def _enter(self, slot: int, resident: _Resident) -> None:
         adapter = resident.adapter

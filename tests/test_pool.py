@@ -1,6 +1,7 @@
 """The pool under any order of placing and releasing."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from moelora_kernels.layer import LayerShape, LoraLayer
 from moelora_kernels.table import A_WORD, Target, read_factors
+from moelora_plugin.adapters import host_memory
 from moelora_plugin.adapters.canonical import Factors
 from moelora_plugin.adapters.packing import LayerShard, pack
 from moelora_plugin.errors import SetupError
@@ -142,6 +144,25 @@ def test_residents_move_only_when_no_gap_is_large_enough():
     assert (start(1), start(3)) == (0, 9)
     assert_holds(pool, 1, kept)
     assert_holds(pool, 3, last)
+
+
+@pytest.mark.gpu
+def test_a_steps_upload_passes_a_background_copy():
+    weights = host_memory.reserve(2**29, SHAPE.dtype).fill_(3)  # tens of milliseconds of copying
+    adapter = replace(packed({}), data=weights)
+    host_memory.pin(weights, adapter)
+    pool = Pool(SHARDS, SLOTS, len(weights), SHAPE.dtype, torch.device("cuda"))
+    inputs, uploaded = torch.ones(256, pin_memory=True), torch.zeros(256, device="cuda")
+    pool.place(0, packed({}))  # so that torch has pinned memory at hand for a table
+    pool.release(0)
+    torch.cuda.synchronize()
+
+    pool.place(0, adapter, background=True)
+    uploaded.copy_(inputs)  # returns once it is there
+    assert not pool.is_ready(0)
+    while not pool.is_ready(0):
+        pass
+    assert pool.arena.eq(3).all()
 
 
 @pytest.mark.parametrize("limits", [RankLimits(4, 4), RankLimits(4, 8)])
