@@ -156,8 +156,7 @@ class Pool:
         targets = host_memory.pieces(self.arena[resident.start : resident.end])
         for target, source in zip(targets, host_memory.pieces(resident.adapter.data), strict=True):
             target.copy_(source, non_blocking=True)
-            # The GPU's copy engine serves one stream until that has to wait. Without a kernel
-            # here, a step's own uploads would queue behind the whole adapter.
+            # With no kernel between the pieces, a decode step on another stream waits for them all.
             self._copied_pieces.add_(1)
 
     def _enter(self, slot: int, resident: _Resident) -> None:

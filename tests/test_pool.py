@@ -147,7 +147,7 @@ def test_residents_move_only_when_no_gap_is_large_enough():
 
 
 @pytest.mark.gpu
-def test_a_steps_upload_passes_a_background_copy():
+def test_a_background_copy_leaves_the_current_stream_free_and_arrives_whole():
     weights = host_memory.reserve(2**29, SHAPE.dtype).fill_(3)  # tens of milliseconds of copying
     adapter = replace(packed({}), data=weights)
     host_memory.pin(weights, adapter)
