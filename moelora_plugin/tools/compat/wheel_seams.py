@@ -1,7 +1,9 @@
 """Look for seams in a package's source, without running any of it."""
 
+import gc
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -29,9 +31,22 @@ def faults(folder: Path, package: str, seams: Sequence[Seam]) -> list[str]:
     logging.getLogger("griffe").setLevel(logging.CRITICAL)  # it remarks on unrelated modules
     # With inspection, griffe would import the modules that it cannot parse.
     loader = griffe.GriffeLoader(search_paths=[folder], allow_inspection=False, store_source=False)
-    loader.load(package, try_relative_path=False)
-    loader.expand_wildcards(loader.modules_collection[package], external=False)
+    with _collector_paused():
+        loader.load(package, try_relative_path=False)
+        loader.expand_wildcards(loader.modules_collection[package], external=False)
     return [fault for seam in seams if (fault := _fault(loader.modules_collection, seam))]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """griffe keeps all that it builds, so collections take much time and free nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _fault(modules: griffe.ModulesCollection, seam: Seam) -> str | None:
