@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from hosts import FORKED_RANKS
 from offline import EngineError
 from parity import assert_matches_peft
 from safetensors.torch import load_file, save_file
@@ -13,7 +14,7 @@ from moelora_patches.vllm.release import since
 
 PARALLEL = {
     "one": {},
-    "tensor": {"tensor_parallel_size": 2},
+    "tensor": {"tensor_parallel_size": 2, "variables": FORKED_RANKS},
     "pipeline": {"pipeline_parallel_size": 2},
 }
 

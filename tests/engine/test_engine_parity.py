@@ -4,7 +4,7 @@ import re
 
 import pytest
 import worker_probes
-from hosts import GPU, STOCK_LAYERS, needs
+from hosts import FORKED_RANKS, GPU, STOCK_LAYERS, needs
 from launching import announcements
 from linear_cases import KINDS, check_every_kind
 from parity import NEW_TOKENS, assert_matches_peft
@@ -122,7 +122,7 @@ def test_a_model_with_no_experts(toys, start, mode):
 @pytest.mark.parametrize("is_fully_sharded", [False, True])
 def test_tensor_parallel(toys, start, is_fully_sharded):
     toy, options = toys("qwen3_moe"), {"fully_sharded_loras": is_fully_sharded}
-    with start(toy, "torch", tensor_parallel_size=2, **options) as engine:
+    with start(toy, "torch", tensor_parallel_size=2, variables=FORKED_RANKS, **options) as engine:
         assert len(engine.call("on_workers", "moe_layer_classes")) == 2
         engine.assert_moelora_serves()
         check_mixed_batch_and_swaps(engine, toy)
@@ -144,7 +144,7 @@ def test_tensor_parallel(toys, start, is_fully_sharded):
 def test_expert_parallel(toys, start, placement, is_fully_sharded, mode):
     toy, options = toys("glm4_moe"), {"tensor_parallel_size": 2, "enable_expert_parallel": True}
     options |= {"expert_placement_strategy": placement, "fully_sharded_loras": is_fully_sharded}
-    with start(toy, mode, **options) as engine:
+    with start(toy, mode, variables=FORKED_RANKS, **options) as engine:
         engine.assert_moelora_serves()
         first, _ = engine.call("on_workers", worker_probes.own_experts)
         assert first == ([0, 1, 2, 3] if placement == "linear" else [0, 2, 4, 6])
