@@ -9,9 +9,6 @@ STOCK_LAYERS = 0 if since("0.35") else 2
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
-# Forked ranks skip their imports, which spares CI. The tests of `load_adapter` spawn theirs.
-FORKED_RANKS = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"} if since("0.35") else {}
-
 
 def needs(first):
     return pytest.mark.skipif(not since(first), reason=f"needs vLLM {first} or later")

@@ -13,6 +13,8 @@ from moelora_plugin.settings import OPT_IN
 
 TIMEOUT_SECONDS = 600
 PREFIX_CACHING = {"enable_prefix_caching": True, "block_size": 16}
+# Forked ranks skip their imports, which spares CI. The tests of `load_adapter` spawn theirs.
+FORKED_RANKS = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 _MODES = {"torch": "1", "interpret": "interpret", "gpu": "0"}
 # In-process tests leave these behind, and each engine must set up its own.
 _NOT_INHERITED = (

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from hosts import FORKED_RANKS
+from launching import FORKED_RANKS
 from offline import EngineError
 from parity import assert_matches_peft
 from safetensors.torch import load_file, save_file

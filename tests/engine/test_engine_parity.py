@@ -4,8 +4,8 @@ import re
 
 import pytest
 import worker_probes
-from hosts import FORKED_RANKS, GPU, STOCK_LAYERS, needs
-from launching import announcements
+from hosts import GPU, STOCK_LAYERS, needs
+from launching import FORKED_RANKS, announcements
 from linear_cases import KINDS, check_every_kind
 from parity import NEW_TOKENS, assert_matches_peft
 from server import serve
