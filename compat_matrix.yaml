@@ -16,7 +16,7 @@ hosts:
         features: [expert LoRA, linear LoRA, pooling models, towers]
         tested:
           "0.22.1": {cpu: "torch 2.11, Triton 3.6"}
-      - versions: ">=0.24.0,<0.36"
+      - versions: ">=0.24.0,<0.37"
         patch_module: moelora_patches.vllm.v0_24
         features: [expert LoRA, linear LoRA, pooling models, towers, quantised bases]
         tested:

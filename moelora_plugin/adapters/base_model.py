@@ -47,3 +47,10 @@ def unknown_layer(saved: str) -> AdapterError:
         f"The adapter has weights for {saved!r}, which is not a layer of this model that "
         "can take LoRA. Serve the base model that it was trained on, or remove these weights."
     )
+
+
+def left_out(saved: str, remedy: str) -> AdapterError:
+    """For a layer that the model runs, and to which the engine's flags give no LoRA."""
+    return AdapterError(
+        f"The adapter has weights for {saved!r}, which this engine runs without LoRA. {remedy}."
+    )

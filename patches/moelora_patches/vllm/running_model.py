@@ -9,13 +9,12 @@ from vllm.model_executor.models.utils import PPMissingLayer
 
 from moelora_patches.vllm import anatomy
 from moelora_patches.vllm.dense import describe
+from moelora_patches.vllm.embedding_copies import is_copy_of
 from moelora_patches.vllm.manager import Manager
 from moelora_patches.vllm.release import installed, since
 from moelora_plugin.adapters.base_model import DenseLayer, ExpertLayer, Unserved, unknown_layer
 from moelora_plugin.adapters.spelling import by_standard_name, standard_name, without_trunk
 from moelora_plugin.errors import AdapterError
-
-_COMPARED_ROWS = 4096  # at a time
 
 
 def _outward(name: str) -> list[str]:
@@ -134,16 +133,4 @@ class RunningModel:
             return True
         if (module := self._embeddings.get(name)) is None:
             raise unknown_layer(saved)
-        if weight.shape != (module.org_vocab_size, module.embedding_dim):
-            return False
-        held, rows = getattr(module, "weight", None), module.shard_indices
-        if held is None or not held.is_floating_point() or held.itemsize < 2:
-            return None
-        ours = weight[rows.org_vocab_start_index : rows.org_vocab_end_index]
-        return all(
-            # Within one rounding to bfloat16: the trainer may have held the model in another dtype.
-            torch.allclose(theirs.to(held.device).float(), part.float(), rtol=2**-7, atol=1e-6)
-            for theirs, part in zip(
-                ours.split(_COMPARED_ROWS), held[: len(ours)].split(_COMPARED_ROWS), strict=True
-            )
-        )
+        return is_copy_of(module, weight)
