@@ -1,6 +1,7 @@
 """The LoRA of one linear layer, for any host."""
 
 import bisect
+from collections.abc import Callable
 
 import torch
 
@@ -37,6 +38,8 @@ class DenseContext:
         one = torch.empty(1, device="meta")
         self._shrunk_rows = {p.splits: dense_path.new_shrunk(layer, p, one) for p in self._plans}
         self.needs_compiling = layer.arena.is_cuda
+        self.is_served = True  # or no adapter may have this layer
+        self.on_call: Callable[[int], None] | None = None  # takes the number of rows
         self.is_adapted = True  # by any adapter in the batch
         self.has_graphs_without_adapters = True  # or one graph serves batches with and without
 
@@ -46,8 +49,10 @@ class DenseContext:
         if not (has_work and self.is_adapted):
             may_have = has_work or not self.has_graphs_without_adapters
             has_work = may_have and x.is_cuda and torch.cuda.is_current_stream_capturing()
-        if not (has_work and (tokens := x.numel() // x.shape[-1])):
+        if not (has_work and self.is_served and (tokens := x.numel() // x.shape[-1])):
             return None
+        if self.is_adapted and self._token_slots.adapters:
+            self._token_slots.check(tokens)
         return self._plans[bisect.bisect_left(BATCH_SIZES, tokens, hi=len(BATCH_SIZES) - 1)]
 
     def begin(self, x: torch.Tensor) -> torch.Tensor | None:
@@ -59,6 +64,8 @@ class DenseContext:
 
     def finish(self, begun: torch.Tensor | None, x: torch.Tensor, out: torch.Tensor) -> None:
         """`begun` may be a view of the first element of what `begin` returned."""
+        if self.on_call:
+            self.on_call(x.numel() // x.shape[-1])
         if self.needs_compiling and x.numel():
             self._compile(_rows(x), _rows(out))
         if not (plan := self._plan(x)):

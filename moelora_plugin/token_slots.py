@@ -18,10 +18,13 @@ class TokenSlots:
         self.slots = slots[:max_tokens].fill_(-1)
         self.groups = TokenGroups(tokens, bounds)
         self.adapters: set[int] = set()  # the ids in the batch
+        self.tokens = 0  # in the batch
+        self.checks_rows = False
 
     def update(self, token_adapters: Sequence[int], slot_adapters: Sequence[int | None]) -> None:
         """Take each token's adapter id (0 for base) and the id in each slot. Does not sync."""
         adapters = np.fromiter(token_adapters, np.int64, len(token_adapters))
+        self.tokens = len(adapters)
         if not adapters.any() and not self.adapters:
             return
         # The whole buffer, so that the padding tokens of a CUDA graph are base tokens.
@@ -41,3 +44,11 @@ class TokenSlots:
             raise RuntimeError(f"Adapter {lost[0]} is in the batch, but has no GPU slot.")
         self._buffer.copy_(staging, non_blocking=True)
         self.adapters = present
+
+    def check(self, rows: int) -> None:
+        """For a layer that is about to add adapters to so many rows."""
+        if rows < self.tokens and self.checks_rows:
+            raise RuntimeError(
+                f"A LoRA layer got {rows} of the batch's {self.tokens} tokens, so their adapters "
+                "are unknown. Report this model and its flags to moelora."
+            )

@@ -17,7 +17,11 @@ class Slice:
     """A run of a layer's outputs that is sharded on its own, such as q, k or v."""
 
     size: int  # whole, as a trainer saw it
-    rows: range  # this rank's
+    rows: Sequence[int]  # this rank's, in the order in which the host holds them
+
+    def take(self, b: torch.Tensor) -> torch.Tensor:
+        rows = self.rows
+        return b[rows.start : rows.stop] if isinstance(rows, range) else b[list(rows)]
 
 
 def share(size: int, index: int, shares: int) -> range:
@@ -72,7 +76,7 @@ class DenseShard:
         for factors, covered in self._runs(name, dense):
             slices = [self.slices[index] for index in covered]
             wholes = factors.b.split([one.size for one in slices])
-            own = [b[one.rows.start : one.rows.stop] for b, one in zip(wholes, slices, strict=True)]
+            own = [one.take(b) for b, one in zip(wholes, slices, strict=True)]
             if not self.parts:
                 return {0: (factors, own[0] if len(own) == 1 else torch.cat(own))}
             found |= {index: (factors, b) for index, b in zip(covered, own, strict=True) if len(b)}

@@ -30,6 +30,7 @@ def check_engine(runner: Any) -> None:
     all_to_all, quantisation = get_moe_a2a_backend().value, runner.model_config.quantization
     is_known = model in _MODELS or settings.allows_unsupported()
     is_wide = runner.dtype == torch.float32 and torch.device(runner.device).type != "cpu"
+    is_dense_split = parallel.moe_dense_tp_size == 1 and parallel.tp_size > 1
     _refuse_any(
         (not is_known, f"the model {model}", f"Set {settings.OPT_IN}=1 to try it"),
         (quantisation, f"{quantisation} quantisation", "Serve an unquantised model"),
@@ -37,6 +38,8 @@ def check_engine(runner: Any) -> None:
         (all_to_all != "none", f"the all-to-all backend {all_to_all}", "Drop --moe-a2a-backend"),
         (parallel.attn_dp_enabled, "data-parallel attention", "Turn it off"),
         (parallel.attn_cp_size > 1, "context parallelism", "Turn it off"),
+        # Dense MLPs would see one rank's share of the tokens.
+        (is_dense_split, "--moe-dense-tp-size 1", "Drop it"),
         (parallel.pp_size > 1, "pipeline parallelism", "Turn it off"),
         (not runner.spec_algorithm.is_none(), "speculative decoding", "Turn it off"),
         (get_lora().enable_lora_overlap_loading, "--enable-lora-overlap-loading", "Drop it"),

@@ -47,11 +47,17 @@ def activation_settings(experts: Any) -> Any:
     )
 
 
-def bypassed_routers(layer: Any) -> list[nn.Module]:
-    """Those whose weights the runner reads directly, so that LoRA cannot reach them."""
-    runner = _runner(layer)
-    is_fused = since("0.21") and runner._fse_fuse_gate
-    return [runner.gate, runner.shared_expert_gate] if is_fused else []
+def beside_two_expert_sets(model: nn.Module) -> list[str]:
+    """The children of blocks that share a batch out between sets of experts, by each token's kind.
+
+    ERNIE-4.5-VL does so only once an image comes, so no warm-up shows it.
+    """
+    return [
+        f"{name}.{child}"
+        for name, block in model.named_modules()
+        if sum(isinstance(one, MoELayer) for one in block.children()) > 1
+        for child, _ in block.named_children()
+    ]
 
 
 def second_names(model: nn.Module) -> set[str]:

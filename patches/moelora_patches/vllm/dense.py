@@ -13,7 +13,7 @@ from moelora_patches.vllm.dense_slicing import output_slices
 from moelora_patches.vllm.release import installed, since
 from moelora_plugin.adapters.base_model import DenseLayer
 from moelora_plugin.adapters.canonical import DenseFactors
-from moelora_plugin.adapters.dense_shard import adapted_twice
+from moelora_plugin.adapters.dense_shard import Slice, adapted_twice
 from moelora_plugin.adapters.values import converted, scaled_pair
 from moelora_plugin.errors import AdapterError
 
@@ -35,7 +35,9 @@ def _slice_sizes(linear: Any) -> list[int]:
     return [one.size for one in output_slices(linear)]
 
 
-def describe(name: str, module: Any, parts: Sequence[str]) -> list[DenseLayer]:
+def describe(
+    name: str, module: Any, parts: Sequence[str], slices: Sequence[Slice] = ()
+) -> list[DenseLayer]:
     """The names under which an adapter may address a layer, which packs `parts` if it has any."""
     base = module.base_layer
     if isinstance(module, LogitsProcessorWithLoRA):
@@ -44,7 +46,7 @@ def describe(name: str, module: Any, parts: Sequence[str]) -> list[DenseLayer]:
         return [DenseLayer(name, base.org_vocab_size, base.embedding_dim, is_embedding=True)]
     if not hasattr(base, "input_size"):  # one of the host's wrappers for a single model
         return [DenseLayer(one, None, None) for one in parts or [name]]
-    sizes = _slice_sizes(base)
+    sizes = [one.size for one in slices] or _slice_sizes(base)
     if parts and len(parts) != len(sizes):  # their rows are checked as they are lined up
         return [DenseLayer(part, base.input_size, None) for part in parts]
     outputs = {name: sum(sizes), **dict(zip(parts, sizes, strict=False))}

@@ -40,6 +40,11 @@ class PooledLinear(BaseLinearLayerWithLoRA):
         # Our kernels' order of sums changes with the batch size.
         if is_batch_invariant() or hasattr(source_layer, "_moelora_keeps_stock"):
             return False
+        # A model that brings LoRA classes of its own also reads the buffers of the host's.
+        if any(
+            one.__module__.startswith("vllm.models.") for one in host_registry._all_lora_classes
+        ):
+            return False
         for other in host_registry._all_lora_classes:
             if not issubclass(other, PooledLinear) and other.can_replace_layer(
                 source_layer=source_layer,

@@ -27,21 +27,29 @@ def output_slices(linear: Any) -> list[Slice]:
     return column_slices(sizes, copies, linear.tp_rank, linear.tp_size)
 
 
-def slice_layer(linear: Any, parts: Sequence[str], is_fully_sharded: bool) -> Slicing:
+def input_columns(linear: Any) -> range:
+    """Those of the whole weight that this rank holds."""
+    if isinstance(linear, RowParallelLinear):
+        return share(linear.input_size, linear.tp_rank, linear.tp_size)
+    return range(linear.input_size)
+
+
+def slice_layer(
+    linear: Any, parts: Sequence[str], is_fully_sharded: bool, slices: Sequence[Slice] = ()
+) -> Slicing:
     """Fully sharded, the factor that every rank would hold whole is cut along its long side."""
     rank, ranks = linear.tp_rank, linear.tp_size
-    columns, slices = range(linear.input_size), output_slices(linear)
+    columns, slices = input_columns(linear), slices or output_slices(linear)
     may_cut = is_fully_sharded and ranks > 1 and ranks == get_tensor_model_parallel_world_size()
 
-    def shard(columns: range, slices: list[Slice]) -> DenseShard:
+    def shard(columns: range, slices: Sequence[Slice]) -> DenseShard:
         return DenseShard(columns, tuple(slices), tuple(parts), linear.params_dtype)
 
     if isinstance(linear, RowParallelLinear):
-        columns = share(linear.input_size, rank, ranks)
-        if may_cut and linear.output_size % ranks == 0:
-            rows = share(linear.output_size, rank, ranks)
-            own = shard(columns, [Slice(linear.output_size, rows)])
-            return Slicing(own, first_output=rows.start, is_reduced=True)
+        if may_cut and len(slices) == 1 and linear.output_size % ranks == 0:
+            cut, (whole,) = share(linear.output_size, rank, ranks), slices
+            own = shard(columns, [Slice(whole.size, whole.rows[cut.start : cut.stop])])
+            return Slicing(own, first_output=cut.start, is_reduced=True)
     elif isinstance(linear, ColumnParallelLinear) and may_cut and linear.input_size % ranks == 0:
         columns = share(linear.input_size, rank, ranks)
         return Slicing(shard(columns, slices), first_input=columns.start, is_reduced=True)

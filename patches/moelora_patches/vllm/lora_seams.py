@@ -1,7 +1,8 @@
 """Where our layers and managers attach to the host's. Importing this changes nothing."""
 
 from moelora_patches.patching import Patches, Seam
-from moelora_patches.vllm.release import replace_present
+from moelora_patches.vllm.checks import seams as check_seams
+from moelora_patches.vllm.release import replace_present, since
 
 _MANAGER = "vllm.lora.model_manager:LRUCacheLoRAModelManager"
 _LINEAR = "vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA"
@@ -29,6 +30,7 @@ SEAMS = (
     _CACHE_FACTORS,
     _LOAD_MODEL,
     _RUNNER_INPUTS,
+    *check_seams.SEAMS,
     Seam("vllm.lora.layers:FusedMoEWithLoRA.create_lora_weights", ("max_loras", "lora_config")),
     Seam("vllm.lora.layers:FusedMoEWithLoRA.set_mapping"),
     Seam("vllm.lora.layers:FusedMoE3DWithLoRA.can_replace_layer", ("source_layer",)),
@@ -85,7 +87,7 @@ SEAMS = (
 
 
 def patch(patches: Patches, classes: list[type], salt: str) -> None:
-    from moelora_patches.vllm import runner
+    from moelora_patches.vllm import runner, sleep
     from moelora_patches.vllm.worker_manager import WorkerManager
 
     # vLLM's compile cache is keyed on its environment variables, not on which layers it traced.
@@ -94,3 +96,6 @@ def patch(patches: Patches, classes: list[type], salt: str) -> None:
     patches.replace(_RUNNER_MANAGER, lambda _: WorkerManager)
     decorators = {_LOAD_MODEL: runner.decorate_load, _RUNNER_INPUTS: runner.decorate_inputs}
     replace_present(patches, decorators)
+    check_seams.patch(patches)
+    if not since("0.33"):
+        sleep.patch(patches)

@@ -1,8 +1,11 @@
 """vLLM's LoRA manager, with adapters in our pool. Layers that stay stock keep the host's slots."""
 
+import contextlib
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.lora import utils as host_utils
 from vllm.lora.layers import LoRAMapping, LoRAMappingType
@@ -13,14 +16,15 @@ from moelora_kernels.dense_layer import DenseLora
 from moelora_kernels.layer import LayerShape, LoraLayer
 from moelora_kernels.paths import TORCH, TRITON, Kernels, compile_plan
 from moelora_patches.vllm import anatomy
+from moelora_patches.vllm.checks import calls, graphs, layouts
+from moelora_patches.vllm.checks.linear_shards import LinearShards
 from moelora_patches.vllm.dense_layers import PooledLinear, keep_stock
 from moelora_patches.vllm.dense_ops import DenseContext
-from moelora_patches.vllm.dense_slicing import slice_layer
 from moelora_patches.vllm.layers import PooledMoELayer
 from moelora_patches.vllm.release import since
 from moelora_patches.vllm.stages import ExpertContext
 from moelora_patches.vllm.stock_metadata import StockMetadata
-from moelora_patches.vllm.support import refusal
+from moelora_patches.vllm.support import check_engine, refusal
 from moelora_plugin import settings
 from moelora_plugin.adapters.packing import PackedAdapter, Shards
 from moelora_plugin.adapters.ranks import expert_rank_limits
@@ -48,32 +52,70 @@ class Manager(LRUCacheLoRAModelManager):
         self.linear_parts: dict[str, list[str]] = {}  # as `self.packed_modules` is for the host's
         self._hiding_pooled = False
         self._second_names: set[str] = set()
+        self.linear_shards = LinearShards()
+        self.unserved: dict[str, str] = {}  # by layer: why no adapter may have it
+        check_engine(get_current_vllm_config())
         super().__init__(*args, **kwargs)
 
         config = self.lora_config
         self.max_expert_rank = config.max_expert_lora_rank if since("0.35") else None
         self.rank_limits, _ = expert_rank_limits(config.max_lora_rank, self.max_expert_rank)
-        self._slicings = {
-            name: slice_layer(layer.base_layer, self.linear_parts[name], config.fully_sharded_loras)
-            for name, layer in self.linear_layers.items()
-        }
+        self._slicings = self.linear_shards.slicings
         self.shards: Shards = {
             name: one.shard for name, one in (self.expert_layers | self._slicings).items()
         }
-        # Those under which an adapter addresses our linear layers.
-        self.pooled_names = set(self.linear_layers).union(*self.linear_parts.values())
+        self.pooled_names: set[str] = set()  # under which an adapter addresses our linear layers
         stock_layers = [one for name, one in self.modules.items() if self._is_language(name)]
         self._stock_metadata = StockMetadata(stock_layers, self.max_num_batched_tokens)
         self.is_idle = False  # whether the layers are ready for any batch without an adapter
         self._dense_contexts: dict[str, DenseContext] = {}
+        self._expert_contexts: dict[str, ExpertContext] = {}
         grouped_slots = self.lora_slots if self.linear_layers else 0
-        self._token_slots = TokenSlots(self.max_num_batched_tokens, self.device, grouped_slots)
+        self.token_slots = TokenSlots(self.max_num_batched_tokens, self.device, grouped_slots)
         self.pool: Pool | None = None
         if self.shards:
             self.pool = self._create_pool()
             self._bind_layers(self.pool)
         else:
             logger.info("moelora replaced no layer: every LoRA layer of this model stays stock.")
+        self._stop_serving({})
+
+    def _stop_serving(self, faults: dict[str, str]) -> None:
+        self.unserved = faults | self.unserved
+        for name, context in self._contexts.items():
+            context.is_served = name not in self.unserved
+        served = self.linear_layers.keys() - self.unserved.keys()
+        self.pooled_names = served.union(*(self.linear_parts[name] for name in served))
+
+    @property
+    def _contexts(self) -> dict[str, DenseContext | ExpertContext]:
+        return {**self._dense_contexts, **self._expert_contexts}
+
+    @contextlib.contextmanager
+    def checking_warm_up(self, runner: Any) -> Iterator[None]:
+        """Around the host's warm-up and capture."""
+        # Towers and classifier heads run apart from the steps, on the host's own mappings.
+        stock = {
+            name: layer
+            for name, layer in self.modules.items()
+            if self._is_language(name)
+            and name not in getattr(self, "supported_modules_to_save", ())
+        }
+        self._stop_serving(calls.find_faults(runner, self, self._contexts, stock))
+        if self.unserved:
+            kinds = sorted({name.rpartition(".")[2] for name in self.unserved})
+            logger.info("moelora refuses adapters for %d layers: %s.", len(self.unserved), kinds)
+        served = [context for context in self._contexts.values() if context.is_served]
+        is_on_gpu = self.device.type == "cuda"
+        for context in served:
+            # Until then, Model Runner V2 captures one graph for all batches, with no adapter.
+            is_shared = is_on_gpu and hasattr(runner, "lora_state") and not since("0.24")
+            context.has_graphs_without_adapters = not is_shared
+        with contextlib.ExitStack() as stack:
+            if served and is_on_gpu:
+                stack.enter_context(graphs.checking_captures(served[0], self.token_slots))
+            yield
+        self.token_slots.checks_rows = True
 
     def _is_language(self, name: str) -> bool:
         """Whether the module follows the language model's tokens, unlike a tower or a connector."""
@@ -92,10 +134,30 @@ class Manager(LRUCacheLoRAModelManager):
             for one in block.children()
             if isinstance(one, anatomy.MoELayer)
         ]
+        linears = [
+            layer
+            for layer in layouts.linear_layers(self.model, self.packed_modules_mapping)
+            if self._get_punica_wrapper(layer.name) is not None
+        ]
+        found = layouts.find_layouts(self.model, linears, self.device)  # before they are wrapped
+        mixed = anatomy.beside_two_expert_sets(self.model)
         super()._create_lora_modules()
+        self._fit_linears(found)
+        self.unserved = self.linear_shards.faults | dict.fromkeys(mixed, calls.OTHER_ROWS)
         wrappers = [*self.modules.values(), *self.linear_layers.values()]
         for block, layer in moe_layers:
             anatomy.call_wrappers(block, layer, wrappers)
+
+    def _fit_linears(self, found: dict[Any, Any]) -> None:
+        shards = self.linear_shards
+        for name, wrapper in self.linear_layers.items():
+            layer = layouts.Linear(name, wrapper.base_layer, self.linear_parts[name])
+            layout = found.get(layer.module, layouts.NOT_LOADED)
+            shards.add_pooled(layer, layout, self.lora_config.fully_sharded_loras)
+            self.linear_parts[name] = list(shards.slicings[name].shard.parts)
+        for name, wrapper in self.modules.items():
+            if (module := wrapper.base_layer) in found:
+                shards.add_stock(name, found[module])
 
     def is_targeted(self, name: str) -> bool:
         """Whether --lora-target-modules lets the module in, be there a LoRA layer for it or not."""
@@ -118,7 +180,7 @@ class Manager(LRUCacheLoRAModelManager):
         for name, slicing in self._slicings.items():
             rank = self.lora_config.max_lora_rank
             layer = DenseLora(slicing.shard.shape, pool.arena, pool.tables[name], rank)
-            self._dense_contexts[name] = DenseContext(layer, slicing, self._token_slots, kernels)
+            self._dense_contexts[name] = DenseContext(layer, slicing, self.token_slots, kernels)
             self.linear_layers[name].bind(self._dense_contexts[name])
         plans = self._bind_experts(pool, kernels)
         classes = sorted({type(layer).__name__ for layer in self.expert_layers.values()})
@@ -135,7 +197,7 @@ class Manager(LRUCacheLoRAModelManager):
         )
 
     def _bind_experts(self, pool: Pool, kernels: Kernels) -> list[PlanTable]:
-        limits, tokens = self.rank_limits, self._token_slots
+        limits, tokens = self.rank_limits, self.token_slots
         plans: dict[LayerShape, PlanTable] = {}
         for name, module in self.expert_layers.items():
             if self.supports_mm and not name.startswith(self.mm_mapping.language_model[0]):
@@ -155,7 +217,8 @@ class Manager(LRUCacheLoRAModelManager):
                     plans[shape].compile(
                         partial(compile_plan, layer=layer, base=base, slots=tokens.slots)
                     )
-            module.bind(ExpertContext(layer, tokens, plans[shape], kernels))
+            self._expert_contexts[name] = ExpertContext(layer, tokens, plans[shape], kernels)
+            module.bind(self._expert_contexts[name])
         return list(plans.values())
 
     def register_module(self, module_name: str, module: Any) -> None:
@@ -224,10 +287,10 @@ class Manager(LRUCacheLoRAModelManager):
 
     def _set_adapter_mapping(self, mapping: LoRAMapping) -> None:
         if mapping.type == LoRAMappingType.LANGUAGE:
-            before = self._token_slots.adapters
-            self._token_slots.update(mapping.index_mapping, self.lora_index_to_id)
-            adapters = [self.get_adapter(number) for number in self._token_slots.adapters]
-            if self._token_slots.adapters != before:
+            before = self.token_slots.adapters
+            self.token_slots.update(mapping.index_mapping, self.lora_index_to_id)
+            adapters = [self.get_adapter(number) for number in self.token_slots.adapters]
+            if self.token_slots.adapters != before:
                 self._mark_adapted_layers(adapters)
             mapping = self._stock_metadata.mapping_for(mapping, adapters)
             self.is_idle = not adapters and self._stock_metadata.is_idle

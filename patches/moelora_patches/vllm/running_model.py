@@ -5,14 +5,22 @@ from typing import Any
 import torch
 from vllm.lora.lora_model import LoRAModel
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm.model_executor.models.utils import PPMissingLayer
+from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 
 from moelora_patches.vllm import anatomy
+from moelora_patches.vllm.checks.calls import UNCALLED
+from moelora_patches.vllm.checks.linear_shards import REORDERED
 from moelora_patches.vllm.dense import describe
 from moelora_patches.vllm.embedding_copies import is_copy_of
 from moelora_patches.vllm.manager import Manager
 from moelora_patches.vllm.release import installed, since
-from moelora_plugin.adapters.base_model import DenseLayer, ExpertLayer, Unserved, unknown_layer
+from moelora_plugin.adapters.base_model import (
+    DenseLayer,
+    ExpertLayer,
+    Unserved,
+    left_out,
+    unknown_layer,
+)
 from moelora_plugin.adapters.spelling import by_standard_name, standard_name, without_trunk
 from moelora_plugin.errors import AdapterError
 
@@ -29,6 +37,13 @@ def _renames_only(mapper: Any) -> Any:
     return mapper.get_unstacked_mapper() if since("0.25") else mapper
 
 
+def _cannot_apply(saved: str, cause: str) -> AdapterError:
+    return AdapterError(
+        f"The adapter has weights for {saved!r}, which cannot be applied as they were trained: "
+        f"{cause}. Train without this module."
+    )
+
+
 class RunningModel:
     def __init__(self, manager: Manager) -> None:
         self._manager, model = manager, manager.model
@@ -42,23 +57,14 @@ class RunningModel:
         self._other_ranks = {
             _outward(name)[0] for name, m in modules.items() if isinstance(m, PPMissingLayer)
         }
+        self._omitted = tuple(  # such as the tower under --language-model-only
+            f"{name}." for name, m in modules.items() if isinstance(m, StageMissingLayer)
+        )
         moe_layers = {name: m for name, m in modules.items() if isinstance(m, anatomy.MoELayer)}
         self._runners = {  # by the block around each
             name.rpartition(".")[0]: name for name in (*moe_layers, *manager.expert_layers)
         }
-        bypassed = [m for layer in moe_layers.values() for m in anatomy.bypassed_routers(layer)]
-        wrapped = manager.modules | manager.linear_layers
-        parts = manager.packed_modules | manager.linear_parts
-        self._dense = {
-            layer.name: layer
-            for name, module in wrapped.items()
-            if module not in bypassed
-            for layer in describe(name, module, parts.get(name, ()))
-        }
-        # A layer that hangs in two places may be wrapped in one only; it still knows its own name.
-        for name, module in wrapped.items():
-            if name in self._dense and (own_name := getattr(module.base_layer, "prefix", "")):
-                self._dense.setdefault(own_name, self._dense[name])
+        self._dense = self._describe_dense()
         self._embeddings = {
             name.removesuffix(".base_layer"): module
             for name, module in modules.items()
@@ -67,6 +73,28 @@ class RunningModel:
         self._known = {part for name in modules for part in self._unpacked(name)}
         self._by_standard_name = by_standard_name([*self._known]) | by_standard_name([*self._dense])
         self._blocks_by_standard_name = by_standard_name([*self._runners])
+        shards = manager.linear_shards
+        self._aliases = shards.aliases
+        self._aliases_by_standard_name = by_standard_name([*shards.aliases])
+        self._other_order = {without_trunk(name) for name in shards.other_order}
+
+    def _describe_dense(self) -> dict[str, DenseLayer | str]:
+        """By each name that an adapter may use: the layer, or why it is not served."""
+        manager, found = self._manager, dict[str, DenseLayer | str]()
+        wrapped, slicings = manager.modules | manager.linear_layers, manager.linear_shards.slicings
+        parts = manager.packed_modules | manager.linear_parts
+        for name, module in wrapped.items():
+            slices = slicings[name].shard.slices if name in slicings else ()
+            for layer in describe(name, module, parts.get(name, ()), slices):
+                # An indexer's wk is never called, but is also a part of a layer that is.
+                cause, other = manager.unserved.get(name), found.get(layer.name, UNCALLED)
+                if other == UNCALLED or cause not in (None, UNCALLED):
+                    found[layer.name] = cause or layer
+        # A layer that hangs in two places may be wrapped in one only; it still knows its own name.
+        for name, module in wrapped.items():
+            if name in found and (own_name := getattr(module.base_layer, "prefix", "")):
+                found.setdefault(own_name, found[name])
+        return found
 
     def _unpacked(self, name: str) -> list[str]:
         parent, _, leaf = name.rpartition(".")
@@ -82,32 +110,51 @@ class RunningModel:
         return name and name.removesuffix(".")
 
     def _own_name(self, saved: str) -> str | None:
+        if saved in self._aliases:
+            return self._aliases[saved]
         if (name := self._renamed(saved)) is None or name in self._known:
             return name
-        return self._by_standard_name.get(standard_name(name) or "", name)
+        if own := self._by_standard_name.get(standard_name(name) or ""):
+            return own
+        in_checkpoint = self._aliases_by_standard_name.get(standard_name(saved) or "")
+        return self._aliases[in_checkpoint] if in_checkpoint else name
 
     def _is_on_another_rank(self, name: str) -> bool:
         return not self._other_ranks.isdisjoint(_outward(standard_name(name) or name))
 
-    def _unserved(self, saved: str, name: str, is_excluded: bool) -> Unserved:
+    def _unserved(self, saved: str, name: str, remedy: str | None) -> Unserved:
         if self._is_on_another_rank(name):
             return Unserved.OTHER_RANK
-        if is_excluded:
+        if f"{name}.".startswith(self._omitted):
             return Unserved.EXCLUDED
-        raise unknown_layer(saved)
+        raise left_out(saved, remedy) if remedy else unknown_layer(saved)
+
+    def _flag_for(self, name: str) -> str | None:
+        """What would give LoRA to a module that has none, if a flag is all that it lacks."""
+        manager, leaf = self._manager, name.rpartition(".")[2]
+        if not manager._get_punica_wrapper(name):
+            return (
+                "Pass --enable-tower-connector-lora, or --language-model-only to serve text alone"
+            )
+        if leaf in getattr(manager, "disabled_embedding_modules", ()):
+            return "Pass --enable-lora-embedding-modules"
+        return None if manager.is_targeted(name) else f"Add {leaf} to --lora-target-modules"
 
     def expert_layer(self, saved_block: str) -> ExpertLayer | Unserved:
         if (block := self._renamed(saved_block)) is None:
             return Unserved.EXCLUDED
         if block not in self._runners:
             block = self._blocks_by_standard_name.get(standard_name(block) or "", block)
-        runner, manager = self._runners.get(block), self._manager
+        runner, manager, saved = self._runners.get(block), self._manager, f"{saved_block}.experts"
+        if runner in manager.unserved:
+            raise _cannot_apply(saved, manager.unserved[runner])
         if runner in manager.expert_layers:
             return ExpertLayer(runner, manager.expert_layers[runner].geometry)
-        is_excluded = runner is not None and not manager.is_targeted(runner)
-        return self._unserved(f"{saved_block}.experts", block, is_excluded)
+        return self._unserved(saved, block, runner and self._flag_for(runner))
 
     def dense_layer(self, saved: str) -> DenseLayer | Unserved:
+        if without_trunk(saved) in self._other_order:
+            raise _cannot_apply(saved, REORDERED)
         if (name := self._own_name(saved)) is None:
             return Unserved.EXCLUDED
         if self._has_mla and name.endswith(".kv_b_proj") and name in self._dense:
@@ -117,15 +164,11 @@ class RunningModel:
                 f"{installed()} would leave out of prefills. Set VLLM_MLA_DISABLE=1, or train "
                 "without kv_b_proj."
             )
-        if name in self._dense:
-            return self._dense[name]
-        manager = self._manager
-        is_excluded = name in self._known and (
-            name.rpartition(".")[2] in getattr(manager, "disabled_embedding_modules", ())
-            or not manager.is_targeted(name)
-            or not manager._get_punica_wrapper(name)
-        )
-        return self._unserved(saved, name, is_excluded)
+        if isinstance(layer := self._dense.get(name), str):
+            raise _cannot_apply(saved, layer)
+        if layer:
+            return layer
+        return self._unserved(saved, name, self._flag_for(name) if name in self._known else None)
 
     def has_embedding(self, saved: str, weight: torch.Tensor) -> bool | None:
         name = self._own_name(saved) or saved

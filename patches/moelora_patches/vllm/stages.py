@@ -4,6 +4,7 @@ They act only on experts whose LoRA context is ours, and pass all others through
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -43,6 +44,9 @@ class ExpertContext:
     plans: PlanTable | dict[int, Plan]  # by token count
     kernels: Kernels
     gathered: GatheredSlots | None = None
+    is_served: bool = True  # or no adapter may have this layer
+    has_graphs_without_adapters: bool = True  # or one graph serves batches with and without
+    on_call: Callable[[int], None] | None = None  # takes the number of this rank's rows
     original_hidden_states: torch.Tensor | None = None  # the host writes this
     aux_stream: None = None  # the host reads this
 
@@ -92,15 +96,27 @@ def _apply_fused(
     )
 
 
+def _has_work(context: ExpertContext, tokens: int) -> bool:
+    """A host that captures separate CUDA graphs with and without adapters lets this branch."""
+    if not (tokens and context.is_served):
+        return False
+    if context.gathered:  # other ranks' tokens may have adapters where ours have none
+        return True
+    if context.token_slots.adapters:
+        context.token_slots.check(tokens)
+        return True
+    return not context.has_graphs_without_adapters and torch.cuda.is_current_stream_capturing()
+
+
 def decorate_apply(host_apply: HostMethod) -> HostMethod:
-    def run_host(experts: Any, stages: Any, call: dict[str, Any]) -> None:
+    def run_host(experts: Any, stages: Any, call: dict[str, Any]) -> Any:
         context, experts._moelora_stages = experts._lora_context, stages
         # With no context the host runs its fastest path, but on block FP8 that has no
         # activation stage.
         if stages is None or not context.layer.shape.is_fp8:
             experts._lora_context = None
         try:
-            host_apply(experts, **call)
+            return host_apply(experts, **call)
         finally:
             experts._lora_context, experts._moelora_stages = context, None
 
@@ -115,9 +131,9 @@ def decorate_apply(host_apply: HostMethod) -> HostMethod:
                 "Serve it without --enable-lora."
             )
         tokens, shape = len(call["hidden_states"]), context.layer.shape
-        # The host captures separate CUDA graphs with and without adapters, so this may branch.
-        # Other ranks' tokens may have adapters where ours have none.
-        if not (context.token_slots.adapters or context.gathered) or tokens == 0:
+        if context.on_call:
+            context.on_call(context.token_slots.tokens if context.gathered else tokens)
+        if not _has_work(context, tokens):
             return run_host(experts, None, call)
         plan = context.plans[tokens]
         if isinstance(plan, FusedPlan):

@@ -4,7 +4,6 @@ import os
 from typing import Any
 
 from vllm import envs
-from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 
 from moelora_kernels.layer import GPT_OSS_SWIGLU, Activation
@@ -38,6 +37,9 @@ def check_experts(experts: Any, weight_on_input: bool) -> None:
             f"on {type(experts).__name__}",
             "Serve an unquantised, FP8 (e4m3fn) or weight-only quantised model",
         )
+    # Each adds a step to the backend's stages that ours lack.
+    if getattr(experts, "defer_finalize", False):
+        raise refusal("experts whose sum the model does itself", "Serve without expert LoRA")
     if weight_on_input and is_marlin(experts):
         raise refusal(
             "MarlinExperts with the router weight on the input, where vLLM applies it twice",
@@ -64,8 +66,18 @@ def _check_data_parallel(kernel: Any, parallel: Any) -> None:
             "FP8 activations under data parallelism, where vLLM quantises before it gathers",
             "Pass --moe-backend marlin",
         )
-    if get_current_vllm_config().parallel_config.use_ubatching:
-        raise refusal("expert LoRA under microbatches", "Drop --enable-dbo and --ubatch-size")
+
+
+def check_engine(config: Any) -> None:
+    """Under these, layers see a part of the batch, and only in steps that no warm-up reaches."""
+    parallel = config.parallel_config
+    for is_used, name in (
+        (config.cache_config.kv_sharing_fast_prefill, "--kv-sharing-fast-prefill"),
+        (parallel.prefill_context_parallel_size > 1, "prefill context parallelism"),
+        (parallel.use_ubatching, "microbatches (--enable-dbo, --ubatch-size)"),
+    ):
+        if is_used:
+            raise refusal(f"LoRA under {name}", "Turn it off")
 
 
 def check_supported(layer: Any) -> None:
@@ -87,7 +99,6 @@ def check_supported(layer: Any) -> None:
         )
     # Under these, the experts see tokens without their slots, or change places while serving.
     for is_used, name in (
-        (parallel.pcp_size > 1, "prefill context parallelism"),
         (since("0.16") and parallel.is_sequence_parallel, "sequence-parallel MoE"),
         (parallel.enable_eplb, "expert load balancing (EPLB)"),
     ):

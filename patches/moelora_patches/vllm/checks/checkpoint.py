@@ -1,0 +1,49 @@
+"""Note the matrices that the host's loader hands to a model: names, shapes and a few values."""
+
+import functools
+import re
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from moelora_patches.patching import HostMethod
+
+_SAMPLED_ROWS = 64
+_ONE_EXPERT = re.compile(r"(?<!shared_)experts\.[0-9]+\.")
+_by_model: "weakref.WeakKeyDictionary[Any, dict[str, Matrix]]" = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Matrix:
+    outputs: int
+    inputs: int
+    row_step: int
+    samples: torch.Tensor | None  # of the first column; None if the values need a scale
+
+
+def matrices_of(model: Any) -> dict[str, Matrix]:
+    """By module name. Empty after a load that reads no checkpoint, such as a dummy one."""
+    return _by_model.pop(model, {})
+
+
+def _note(weight: torch.Tensor) -> Matrix:
+    outputs, inputs = weight.shape
+    step = max(1, outputs // _SAMPLED_ROWS)
+    samples = weight[::step, 0].to("cpu", copy=True) if weight.itemsize > 1 else None
+    return Matrix(outputs, inputs, step, samples)
+
+
+def decorate_all_weights(host_weights: HostMethod) -> HostMethod:
+    @functools.wraps(host_weights)
+    def get_all_weights(loader: Any, model_config: Any, model: Any) -> Iterator[Any]:
+        seen = _by_model.setdefault(model, {})
+        for name, weight in host_weights(loader, model_config, model):
+            is_matrix = name.endswith(".weight") and weight.ndim == 2 and weight.numel()
+            if is_matrix and weight.is_floating_point() and not _ONE_EXPERT.search(name):
+                seen[name.removesuffix(".weight")] = _note(weight)
+            yield name, weight
+
+    return get_all_weights
