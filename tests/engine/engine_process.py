@@ -39,13 +39,15 @@ def _greedy():
 
 
 class Commands:
-    def start(self, selected, variables=(), instead=None, **options):
+    def start(self, selected, variables=(), before=None, instead=None, **options):
         from vllm import LLM
         from vllm.model_executor.models import registry
 
         # vLLM would import itself once more, in a subprocess, only to inspect the model's class.
         registry._run_in_subprocess = lambda function: function()
         os.environ.update(variables, MOELORA=str(int(selected)))
+        if before:
+            before()
         if instead:  # it makes an engine of another kind
             return instead(options)
         self.llm = LLM(worker_extension_cls="engine_process.Probe", **options)

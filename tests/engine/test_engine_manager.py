@@ -2,13 +2,14 @@
 
 import copy
 import dataclasses
-import re
 import shutil
 
 import pytest
+import worker_probes
 from hosts import needs
+from merging import Merged
 from offline import EngineError
-from parity import TOLERANCE, assert_matches_peft
+from parity import assert_matches_peft
 
 from moelora_plugin.demo.reference import score
 
@@ -53,6 +54,23 @@ class TestCache:
         assert not engine.remove("fused")
         assert engine.loaded() == {"per_expert"}
         assert_matches_peft(engine, [toy.case("per_expert"), toy.case(None)])
+
+    @needs("0.35")
+    @pytest.mark.parametrize(
+        ("has_lora", "settings", "largest"),
+        [
+            (True, {}, 8192),
+            (False, {}, 16),
+            (True, {"max_prefill_cudagraph_capture_tokens": 640}, 640),
+            (True, {"cudagraph_capture_sizes": [1, 8]}, 8),
+            (True, {"max_decode_cudagraph_capture_requests": 8}, 16),
+        ],
+    )
+    def test_mixed_steps_get_graphs_unless_the_user_chose(
+        self, engine, has_lora, settings, largest
+    ):
+        sizes = engine.call("on_workers", worker_probes.graph_sizes, has_lora, settings)
+        assert sizes == [(largest, 8)]
 
     def test_a_reused_slot_keeps_nothing_of_the_adapter_before(self, toy, engine):
         assert_matches_peft(engine, [toy.case("all_linear")])
@@ -139,14 +157,11 @@ def test_lora_dtype_is_the_precision_of_the_weights(toy, start):
     ("targets", "excluded"), [(["experts"], "self_attn"), (["qkv_proj", "o_proj"], "experts")]
 )
 @needs("0.19")
-def test_target_modules_leaves_the_rest_out_with_one_warning(toy, start, targets, excluded):
-    adapter = "fused_with_attention"
-    case = toy.case_against(changed(toy, adapter, excluded, lambda weight: 0 * weight), adapter)
-    whole = score(toy.model(adapter), case.prompt + case.continuation)
-    assert (whole.logprobs - case.reference.logprobs).abs().max() > 10 * TOLERANCE
+def test_weights_outside_the_target_modules_are_refused(toy, start, targets, excluded):
+    attention = Merged(toy, "tinker").silence_experts().add("model.layers.0.self_attn.v_proj")
+    case = toy.case("fused") if "experts" in targets else attention.case("attention")
     with start(toy, "torch", lora_target_modules=targets) as engine:
         assert bool(engine.moe_layer_classes()) == ("experts" in targets)
-        already_logged = len(engine.log.read_text())
+        with pytest.raises(EngineError, match=f"{excluded}.*--lora-target-modules"):
+            engine.add("both", toy.adapter_path("fused_with_attention"))
         assert_matches_peft(engine, [case])
-        warnings = re.findall("WARNING.*target.modules.*", engine.log.read_text()[already_logged:])
-    assert len(warnings) == 1

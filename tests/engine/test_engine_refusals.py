@@ -58,7 +58,6 @@ class TestWhatOnlyGpusStartWith:
     @pytest.mark.parametrize(
         ("field", "value", "name"),
         [
-            ("pcp_size", 2, "prefill context parallelism"),
             ("sp_size", 2, "sequence-parallel MoE"),
             ("enable_eplb", True, "expert load balancing"),
         ],
@@ -66,6 +65,18 @@ class TestWhatOnlyGpusStartWith:
     def test_parallelism_that_moves_tokens_or_experts(self, engine, field, value, name):
         with refused(f"expert LoRA under {name}"):
             engine.call("on_workers", worker_probes.wrap_again_with_parallelism, field, value)
+
+    @pytest.mark.parametrize(
+        ("part", "field", "name"),
+        [
+            ("parallel_config", "prefill_context_parallel_size", "prefill context parallelism"),
+            ("parallel_config", "ubatch_size", "microbatches"),
+            ("cache_config", "kv_sharing_fast_prefill", "--kv-sharing-fast-prefill"),
+        ],
+    )
+    def test_steps_in_which_layers_see_a_part_of_the_batch(self, engine, part, field, name):
+        with refused(f"LoRA under {name}"):
+            engine.call("on_workers", worker_probes.check_engine_with, part, field, 2)
 
     def test_data_parallel_tokens_that_come_without_their_slots(self, engine):
         with refused("(expert LoRA over the all-to-all backend|data parallelism on vLLM)"):

@@ -1,6 +1,8 @@
 """Functions that run inside an engine's worker: `engine.call("on_workers", function, ...)`."""
 
+import copy
 import time
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -52,6 +54,44 @@ def own_experts(worker):
 def pooled_bytes(worker):
     pool = worker.model_runner.lora_manager._adapter_manager.pool
     return pool.arena.nbytes - pool.free_elements * pool.arena.itemsize
+
+
+def sleep_and_lose_lora_memory(worker):
+    """Through the patch for older releases. Returns how many tensors were lost meanwhile."""
+    from moelora_patches.vllm import sleep
+
+    manager = worker.model_runner.lora_manager._adapter_manager
+    lost = [manager.pool.arena, *manager.pool.tables.values(), manager.token_slots._buffer]
+    stand_in = mock.Mock(model_runner=worker.model_runner)
+    stand_in.sleep = lambda level: [tensor.zero_() for tensor in lost]
+    wrapper = SimpleNamespace(worker=stand_in)
+    with torch.inference_mode():
+        sleep._sleep(wrapper, 2)
+        sleep._wake_up(wrapper, ["weights"])
+    return len(lost)
+
+
+def graph_sizes(worker, has_lora, settings):
+    """The largest graphs, for any step and for decoding, as a GPU's config would have them."""
+    from vllm.config import CompilationConfig
+
+    config = copy.copy(worker.vllm_config)
+    config.compilation_config = CompilationConfig(cudagraph_mode="FULL_AND_PIECEWISE", **settings)
+    config.lora_config = config.lora_config if has_lora else None
+    with (
+        mock.patch.object(config.model_config, "enforce_eager", False),
+        mock.patch.object(config.scheduler_config, "max_num_batched_tokens", 10000),
+    ):
+        config._set_cudagraph_sizes()
+    sizes = config.compilation_config
+    return sizes.max_cudagraph_capture_size, sizes.max_decode_cudagraph_capture_requests
+
+
+def check_engine_with(worker, part, field, value):
+    from moelora_patches.vllm.support import check_engine
+
+    with mock.patch.object(getattr(worker.vllm_config, part), field, value):
+        check_engine(worker.vllm_config)
 
 
 def _calls(owner, method):

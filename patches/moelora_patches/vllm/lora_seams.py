@@ -21,6 +21,7 @@ _RUNNER_INPUTS = Seam(
     ("req_ids", "idx_mapping", "num_scheduled_tokens"),
     since="0.35",
 )
+_GRAPH_SIZES = Seam("vllm.config:VllmConfig._set_cudagraph_sizes", since="0.35")
 
 # What we replace, then what our subclasses override or call. An override whose original has
 # been renamed would never run, and would raise no error.
@@ -30,6 +31,9 @@ SEAMS = (
     _CACHE_FACTORS,
     _LOAD_MODEL,
     _RUNNER_INPUTS,
+    _GRAPH_SIZES,
+    Seam("vllm.config:CompilationConfig.max_prefill_cudagraph_capture_tokens", since="0.35"),
+    Seam("vllm.platforms.interface:Platform.get_cudagraph_capture_defaults", since="0.35"),
     *check_seams.SEAMS,
     Seam("vllm.lora.layers:FusedMoEWithLoRA.create_lora_weights", ("max_loras", "lora_config")),
     Seam("vllm.lora.layers:FusedMoEWithLoRA.set_mapping"),
@@ -87,7 +91,7 @@ SEAMS = (
 
 
 def patch(patches: Patches, classes: list[type], salt: str) -> None:
-    from moelora_patches.vllm import runner, sleep
+    from moelora_patches.vllm import graph_sizes, runner, sleep
     from moelora_patches.vllm.worker_manager import WorkerManager
 
     # vLLM's compile cache is keyed on its environment variables, not on which layers it traced.
@@ -95,7 +99,7 @@ def patch(patches: Patches, classes: list[type], salt: str) -> None:
     patches.replace(_LAYER_CLASSES, lambda stock: (*classes, *stock))
     patches.replace(_RUNNER_MANAGER, lambda _: WorkerManager)
     decorators = {_LOAD_MODEL: runner.decorate_load, _RUNNER_INPUTS: runner.decorate_inputs}
-    replace_present(patches, decorators)
+    replace_present(patches, decorators | {_GRAPH_SIZES: graph_sizes.decorate_set_sizes})
     check_seams.patch(patches)
     if not since("0.33"):
         sleep.patch(patches)

@@ -127,12 +127,19 @@ class RunningModel:
             return Unserved.OTHER_RANK
         if f"{name}.".startswith(self._omitted):
             return Unserved.EXCLUDED
-        raise left_out(saved, remedy) if remedy else unknown_layer(saved)
+        if remedy:
+            raise left_out(saved, remedy)
+        if name in self._known and name not in self._runners:
+            raise _cannot_apply(saved, "vLLM has no LoRA for that layer of this model")
+        raise unknown_layer(saved)
 
     def _flag_for(self, name: str) -> str | None:
         """What would give LoRA to a module that has none, if a flag is all that it lacks."""
         manager, leaf = self._manager, name.rpartition(".")[2]
         if not manager._get_punica_wrapper(name):
+            parts = manager.mm_mapping
+            if not name.startswith((*parts.tower_model, *parts.connector)):
+                return None
             return (
                 "Pass --enable-tower-connector-lora, or --language-model-only to serve text alone"
             )

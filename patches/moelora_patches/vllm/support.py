@@ -40,6 +40,8 @@ def check_experts(experts: Any, weight_on_input: bool) -> None:
     # Each adds a step to the backend's stages that ours lack.
     if getattr(experts, "defer_finalize", False):
         raise refusal("experts whose sum the model does itself", "Serve without expert LoRA")
+    if getattr(experts, "emulate_mxfp8_activations", False):
+        raise refusal("experts that round their activations to MXFP8", "Serve without expert LoRA")
     if weight_on_input and is_marlin(experts):
         raise refusal(
             "MarlinExperts with the router weight on the input, where vLLM applies it twice",
@@ -63,7 +65,7 @@ def _check_data_parallel(kernel: Any, parallel: Any) -> None:
         )
     if weight_kind(kernel.fused_experts) in ("fp8", "fp8_block"):
         raise refusal(
-            "FP8 activations under data parallelism, where vLLM quantises before it gathers",
+            "FP8 activations under data parallelism",
             "Pass --moe-backend marlin",
         )
 
