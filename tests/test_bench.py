@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from moelora_plugin.bench import layer, scenarios, waves
+from moelora_plugin.bench.cases import Case
 from moelora_plugin.bench.results import (
     EngineFacts,
     EngineRow,
@@ -197,7 +198,7 @@ def test_a_wrong_result_is_shown_and_exits_with_1(bench, change, message):
         (["layer", 0, "tokens"], 0, "layer[0].tokens"),
         (["layer", 0, "error"], DELETED, "error"),
         (["engine", "rows"], [], "engine.rows"),
-        (["engine", "rows", 0, "shares", "limit"], DELETED, "limit"),
+        (["engine", "rows", 0, "shares", "moelora"], DELETED, "moelora"),
         (["engine", "facts", "stock"], DELETED, "stock"),
     ],
 )
@@ -282,8 +283,11 @@ def test_scenarios_share_the_engines_that_they_can():
         ("moelora", 16, False),
         ("moelora", 64, False),
         ("base", 0, True),
+        ("base, default graphs", 0, False),
+        ("base, default graphs", 0, True),
         ("stock", 16, False),
     ]
+    pairings = standard_pairings(["attention"])
     assert waves.plan(pairings, pairings[0].base.model, 78 * 2**30) == [pairings]
 
 
@@ -303,6 +307,8 @@ def test_waves_hold_each_pairing_once_and_fit(can_share):
 
 def test_the_memory_estimate_covers_what_engines_have_held():
     run = Results.load(Path(__file__).with_name("stored") / "engine-0.1.json").engine
-    for one in standard_pairings(["experts"]):
+    model = standard_pairings(["experts"])[0].base.model
+    ours = scenarios.pairing("experts", model, 16, (Case("as then", "total", 19, 19, 1024, 1),))
+    for one in (ours, ours.for_stock()):
         held = sum(run.facts[spec.kind].gpu_bytes for spec in one.engines)
         assert held < waves.needed_bytes([one], None) < 1.1 * held

@@ -30,10 +30,10 @@ def _draw_engine(figure: FigureBase, run: EngineRun) -> None:
         axes.bar_label(
             bars, [f"{s:.0%}" for s in shares], padding=-16, color="white", weight="bold"
         )
-    limits = [row.shares["limit"] for row in run.rows]
+    limits = [row.shares.get("limit", float("nan")) for row in run.rows]
     left, right = [at - 0.42 for at in places], [at + 0.42 for at in places]
     axes.hlines(limits, left, right, colors="black", linestyles="dotted", label=_LIMIT)
-    axes.set_xticks(places, [row.case for row in run.rows])
+    axes.set_xticks(places, [row.case.replace(", ", "\n") for row in run.rows])
     axes.set(ylim=(0, 1.14), ylabel="share of base speed")
     axes.set_title(textwrap.fill(f"Whole engine: {run.title}", 110), fontsize=10, parse_math=False)
     axes.legend(ncols=3, loc="upper center", frameon=False)

@@ -58,6 +58,9 @@ def write_model(folder: Path, model: Model) -> None:
     }
     if model.base == "mxfp4":
         config["quantization_config"] = {"quant_method": "mxfp4"}
+    elif model.base == "block-fp8":
+        blocks = {"weight_block_size": [128, 128], "activation_scheme": "dynamic"}
+        config["quantization_config"] = {"quant_method": "fp8", **blocks}
     (folder / "config.json").write_text(json.dumps(config))
 
 

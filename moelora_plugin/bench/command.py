@@ -165,7 +165,9 @@ def _check_choices(arguments: argparse.Namespace) -> None:
 
 def _measure(arguments: argparse.Namespace) -> Results:
     host = arguments.host
-    first = "1.0" if host == "sglang" else "0.24" if arguments.level == "engine" else "0.35"
+    first = (
+        "1.0" if host == "sglang" else "0.36" if arguments.level in ("engine", "all") else "0.35"
+    )
     compat.require_since(host, first, f"`moelora bench {arguments.level}`")
     import torch
 

@@ -1,23 +1,32 @@
 """Time real engines. Those of a wave start side by side, and then take turns on a quiet GPU."""
 
 import contextlib
-import statistics
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
+import numpy as np
 from tqdm import tqdm
 
 from moelora_plugin.bench import waves
+from moelora_plugin.bench.cases import Case
 from moelora_plugin.bench.fleet import Fleet
 from moelora_plugin.bench.presets import SLOTS
-from moelora_plugin.bench.results import NO_ADAPTER, EngineRow, EngineRun, Results
-from moelora_plugin.bench.scenarios import DESCRIPTIONS, Case, EngineSpec, Pairing
+from moelora_plugin.bench.results import (
+    DEFAULT_BASE,
+    NO_ADAPTER,
+    EngineRow,
+    EngineRun,
+    Results,
+    Serving,
+)
+from moelora_plugin.bench.scenarios import DESCRIPTIONS, EngineSpec, Pairing
+from moelora_plugin.bench.shared_weights import SHAREABLE
 
 _Turn = tuple[EngineSpec, bool]  # and whether its requests have adapters
-_Times = dict[tuple[_Turn, Case], list[float]]  # milliseconds, by repeat
+_Times = dict[tuple[_Turn, Case], list[tuple[float, Serving]]]  # milliseconds first, by repeat
 
 
 @dataclass(frozen=True)
@@ -25,24 +34,19 @@ class _Measured:
     pairing: Pairing
     times: _Times
 
-    def base(self, case: Case) -> list[float]:
-        return self.times[(self.pairing.base or self.pairing.contender, False), case]
+    def of(self, spec: EngineSpec, case: Case, with_adapters: bool = False) -> np.ndarray:
+        return np.array([taken for taken, _ in self.times[(spec, with_adapters), case]])
 
-    def pairs(self, case: Case, with_adapters: bool = True) -> Iterator[tuple[float, float]]:
-        own = self.times[(self.pairing.contender, with_adapters), case]
-        return zip(self.base(case), own, strict=True)
-
-    def share(self, case: Case, with_adapters: bool = True) -> float:
-        return round(statistics.median(b / own for b, own in self.pairs(case, with_adapters)), 4)
-
-    def added(self, case: Case) -> float:
-        return round(statistics.median(own - base for base, own in self.pairs(case)), 3)
+    def serving(self, turn: _Turn, case: Case) -> Serving:
+        repeats = [astuple(serving) for _, serving in self.times[turn, case]]
+        return Serving(*np.median(repeats, axis=0).round(2).tolist())
 
 
-def _turns(pairing: Pairing) -> list[_Turn]:
-    contender = pairing.contender
-    turns = [(pairing.base or contender, False), (contender, True)]
-    return [*turns, (contender, False)] if contender.kind == "moelora" else turns
+def _turns(pairing: Pairing) -> dict[str, _Turn]:
+    """By the name of each one's column."""
+    own = pairing.contender
+    turns = {"base": (pairing.base, False), own.kind: (own, bool(own.adapters))}
+    return turns | {NO_ADAPTER: (own, False)} if own.kind == "moelora" else turns
 
 
 def _cases(wave: list[Pairing]) -> list[Case]:
@@ -54,45 +58,54 @@ def _alternate(
 ) -> _Times:
     times: _Times = defaultdict(list)
     for case in _cases(wave):
-        for repeat in range(repeats * case.rounds):
+        for repeat in range(repeats):
             live = [one for one in wave if all(spec in fleet.running for spec in one.engines)]
-            wanted = [turn for one in live if case in one.contender.cases for turn in _turns(one)]
-            turns = list(dict.fromkeys(wanted))
+            turns = list(dict.fromkeys(turn for one in live for turn in _turns(one).values()))
             first = repeat % max(1, len(turns))
             for spec, with_adapters in turns[first:] + turns[:first]:
                 if spec in fleet.running:
                     with fleet.watching(spec):
-                        taken = fleet.milliseconds(spec, case, with_adapters, seed=repeat + 1)
+                        taken = fleet.running[spec].call("measure", case, with_adapters, repeat + 1)
                         times[(spec, with_adapters), case].append(taken)
         tick()
     return times
 
 
+def _row(measured: dict[str, _Measured], case: Case, bandwidth: float) -> EngineRow:
+    ours, ratios, serving = measured["moelora"], {}, {}
+    for one in reversed(measured.values()):
+        for name, turn in _turns(one.pairing).items():
+            ratios[name] = one.of(one.pairing.base, case) / one.of(turn[0], case, turn[1])
+            serving[name] = one.serving(turn, case)
+    # Each engine alternates with the base that has moelora's graphs. The default may be faster.
+    lead = max(1.0, float(np.median(ratios.get(DEFAULT_BASE, 1))))
+    base_ms = float(np.median(ours.of(ours.pairing.base, case))) / lead
+    shares = {name: float(np.median(some)) / lead for name, some in ratios.items()}
+    if case.figure == "step":
+        read_ms = ours.pairing.contender.bytes_read(case) / bandwidth / 1e3
+        shares["limit"] = base_ms / (base_ms + read_ms)
+    return EngineRow(
+        case.name,
+        round(base_ms, 3),
+        {name: round(share, 4) for name, share in shares.items()},
+        spread={n: [round(float(f(r)) / lead, 4) for f in (min, max)] for n, r in ratios.items()},
+        serving=serving,
+    )
+
+
 def _summary(measured: dict[str, _Measured], fleet: Fleet, bandwidth: float) -> EngineRun:
     """`measured` is by the kind of engine, and has moelora's."""
     ours = measured["moelora"]
-    spec, has_base = ours.pairing.contender, ours.pairing.base is not None
-    assert spec.adapter is not None
-    rows = []
-    for case in spec.cases:
-        base_ms = statistics.median(ours.base(case))
-        read_ms = spec.adapter.bytes_read(case) / bandwidth / 1e3
-        shares = {kind: one.share(case) for kind, one in measured.items()}
-        shares["limit"] = round(base_ms / (base_ms + read_ms), 4)
-        if has_base:
-            shares[NO_ADAPTER] = ours.share(case, with_adapters=False)
-        added = {kind: one.added(case) for kind, one in measured.items()}
-        added["limit"] = round(read_ms, 3)
-        rows.append(EngineRow(case.name, round(base_ms, 3), shares, added))
-    engines = waves.engines_of(one.pairing for one in measured.values())
-    against = "" if has_base else ", against base requests in the same engine"
+    spec, engines = ours.pairing.contender, waves.engines_of(m.pairing for m in measured.values())
+    lowest, *_, highest = sorted(adapter.rank for adapter in spec.adapters)
     return EngineRun(
-        *(spec.model.name, spec.model.layers, spec.adapter.rank, SLOTS),
-        repeats=len(ours.base(spec.cases[0])) // spec.cases[0].rounds,
-        rows=rows,
+        *(spec.model.name, spec.model.layers, highest, SLOTS),
+        repeats=len(ours.of(spec, spec.cases[0])),
+        rows=[_row(measured, case, bandwidth) for case in spec.cases],
         facts={engine.kind: fleet.facts[engine] for engine in engines},
         loads=[row for engine in engines for row in fleet.loads.get(engine, [])],
-        setting=DESCRIPTIONS[ours.pairing.scenario] + against,
+        setting=DESCRIPTIONS[ours.pairing.scenario],
+        lowest_rank=lowest if lowest < highest else None,
     )
 
 
@@ -117,7 +130,7 @@ def run(
         fleet = stack.enter_context(contextlib.closing(Fleet(scratch)))
         for spec in waves.engines_of(pairings):
             fleet.spawn(spec)
-        if bases := [one.base for one in pairings if one.base]:
+        if bases := [one.base for one in pairings if one.base.model.base in SHAREABLE]:
             fleet.share(bases[0].model)
         planned = waves.plan(pairings, fleet.shared, free_bytes)
         total = sum(1 + len(_cases(wave)) for wave in planned)

@@ -11,7 +11,7 @@ from pathlib import Path
 from moelora_plugin.bench import checkpoint, host_memory, shared_weights
 from moelora_plugin.bench.presets import Model
 from moelora_plugin.bench.results import EngineFacts, LoadRow
-from moelora_plugin.bench.scenarios import Adapter, Case, EngineSpec
+from moelora_plugin.bench.scenarios import Adapter, EngineSpec
 from moelora_plugin.bench.worker import Worker, WorkerStoppedError, engine_variables
 
 _TIMED_LOADS = 3
@@ -26,6 +26,7 @@ class Fleet:
         self.facts: dict[EngineSpec, EngineFacts] = {}
         self.loads: dict[EngineSpec, list[LoadRow]] = {}
         self._waiting: dict[EngineSpec, Worker] = {}
+        self._processes: dict[EngineSpec, int] = {}  # that hold the models
         self._holder: Worker | None = None
         self._files: dict[Adapter, checkpoint.AdapterFile] = {}
         self._paths = (scratch / str(number) for number in itertools.count())
@@ -38,7 +39,7 @@ class Fleet:
         if spec.tuned_folder:
             variables["VLLM_TUNED_CONFIG_FOLDER"] = str(spec.tuned_folder)
         module = "moelora_patches.vllm.bench.engine"
-        self._waiting[spec] = Worker(module, next(self._paths), variables)
+        self._waiting[spec] = Worker(module, next(self._paths), variables, has_group=True)
 
     def share(self, model: Model) -> None:
         self._holder = shared_weights.start_holder(next(self._paths))
@@ -66,27 +67,20 @@ class Fleet:
         for spec in new:
             self._ask_to_start(spec)
         for spec in new:
-            if spec.adapter:
-                self._file(spec.adapter)  # while the engines start
+            for adapter in spec.adapters:
+                self._file(adapter)  # while the engines start
         for spec in self._alive(new):
             with self.watching(spec):
-                self.running[spec].answer()
+                self._processes[spec] = self.running[spec].answer()
         for spec in self._alive(new):
             if spec in timed and spec.adapter and spec not in self.loads:
                 with self.watching(spec):
                     self.loads[spec] = self._time_loads(spec, spec.adapter)
         for spec in self._alive(new):
-            folder = spec.adapter and self._file(spec.adapter).folder
-            self.running[spec].ask("get_ready", folder)
+            self.running[spec].ask("get_ready", [self._file(one).folder for one in spec.adapters])
         for spec in self._alive(new):
             with self.watching(spec):
                 self.facts[spec] = self.running[spec].answer()
-
-    def milliseconds(self, spec: EngineSpec, case: Case, with_adapters: bool, seed: int) -> float:
-        call = self.running[spec].call
-        if case.lengths:
-            return call("decode", case, with_adapters, seed)
-        return statistics.median(call("generate", case, 1, with_adapters, seed) for _ in range(3))
 
     def close(self) -> None:
         for worker in (*self.running.values(), *self._waiting.values(), self._holder):
@@ -121,7 +115,7 @@ class Fleet:
         shallow = replace(adapter.model, layers=max(1, round(adapter.model.layers / 10)))
         engine, rows = self.running[spec], []
         for file in (self._file(replace(adapter, model=shallow)), self._file(adapter)):
-            seconds, peak, process = [], 0, engine.process.pid
+            seconds, peak, process = [], 0, self._processes[spec]
             engine.call("unload")
             for _ in range(_TIMED_LOADS):
                 before = host_memory.own_bytes(process)

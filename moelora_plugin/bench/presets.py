@@ -63,7 +63,7 @@ class Model:
     preset: Preset
     layers: int
     trunk: Trunk = QWEN3_TRUNK
-    base: str = "bf16"  # one of BASE_FORMATS
+    base: str = "bf16"  # one of BASE_FORMATS, or "block-fp8"
 
     @property
     def vocabulary(self) -> int:

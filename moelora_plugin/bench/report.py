@@ -1,8 +1,9 @@
 """Benchmark results as text tables."""
 
 import itertools
+from dataclasses import astuple
 
-from moelora_plugin.bench.results import EngineRun, LayerRow, Results
+from moelora_plugin.bench.results import EngineRow, EngineRun, LayerRow, Results
 from moelora_plugin.bench.swap import report as swap_report
 from moelora_plugin.bench.tables import table
 
@@ -47,6 +48,26 @@ def _layer_tables(rows: list[LayerRow]) -> list[str]:
     return [*tables, f"moelora is faster than stock in {wins} of {len(rows)} layer cases."]
 
 
+def _share(row: EngineRow, name: str) -> str:
+    spread = (
+        f" ({'-'.join(f'{100 * end:.0f}' for end in row.spread[name])})"
+        if name in row.spread
+        else ""
+    )
+    return f"{row.shares[name]:.1%}{spread}" if name in row.shares else ""
+
+
+def _serving_table(run: EngineRun) -> list[str]:
+    lines = [
+        [f"{row.case}: {name}", *(f"{value:.1f}" for value in astuple(serving))]
+        for row in run.rows
+        for name, serving in row.serving.items()
+        if not row.case.startswith(("decode", "first token"))
+    ]
+    header = ["", "tokens/s", "first token ms, p50", "p99", "per token ms, p50", "p99"]
+    return [table(header, lines)] if lines else []
+
+
 def _speed_table(run: EngineRun) -> str:
     headings = {"stock": "stock adds ms", "moelora": "moelora adds", "limit": "bytes need"}
     added = [name for name in headings if all(name in row.added_ms for row in run.rows)]
@@ -54,7 +75,7 @@ def _speed_table(run: EngineRun) -> str:
         [
             row.case,
             f"{row.base_ms:.2f}",
-            *(f"{row.shares[name]:.1%}" for name in run.columns),
+            *(_share(row, name) for name in run.columns),
             *(f"{row.added_ms[name]:.2f}" for name in added),
         ]
         for row in run.rows
@@ -70,6 +91,8 @@ def _engine_tables(scenario: str, run: EngineRun) -> list[str]:
             f"{f.gpu_bytes / 2**30:.2f}",
             f"{f.adapter_effect:.3f}",
             "unknown" if f.experts_met is None else f"{f.experts_met:.0%}",
+            "" if f.start_seconds is None else f"{f.start_seconds:.0f}",
+            f.backend or "",
         ]
         for name, f in run.facts.items()
     ]
@@ -83,10 +106,13 @@ def _engine_tables(scenario: str, run: EngineRun) -> list[str]:
         ]
         for row in run.loads
     ]
+    facts_header = ["engine", "GPU GiB", "adapter moves logprobs by", "experts met"]
+    facts_header += ["start s", "backend"]
     load_header = ["adapter load", "tensors", "MiB", "seconds", "peak host memory / file"]
     return [
         f"Engine, scenario {scenario}: {run.title}\n{_speed_table(run)}",
-        table(["engine", "GPU GiB", "adapter moves logprobs by", "experts met"], facts),
+        *_serving_table(run),
+        table(facts_header, facts),
         *([table(load_header, loads)] if loads else []),
     ]
 

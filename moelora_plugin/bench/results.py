@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
 from moelora_plugin.bench.bounds import Bytes, Count, Finite, Time, TimeOrZero
 from moelora_plugin.bench.effect import effect_faults
@@ -20,12 +21,16 @@ _MAX_FP8_DISAGREEMENT = 7e-2  # each side rounds its own activations to FP8
 _MIN_LAYER_EFFECT = 10 * _MAX_DISAGREEMENT
 _MIN_EXPERTS_MET = 0.5
 NO_ADAPTER = "moelora, no adapter"
-ENGINE_COLUMNS = ("stock", "moelora", "limit", NO_ADAPTER)
+DEFAULT_BASE = "base, default graphs"
+ENGINE_COLUMNS = ("stock", "moelora", "limit", NO_ADAPTER, "base", DEFAULT_BASE)
 _FIRST_SCENARIO = "experts"  # kept under "engine"
 # Fields that a file of this format may lack. They are written only when they hold something.
 _OPTIONAL = frozenset(
     ("slots", "max_rank", "base", "added_ms", "experts_met", "setting", "scenarios", "failures")
-) | {"swap", "evictions", "peer", "plans_us", "adapter_effect"}
+).union(
+    ("swap", "evictions", "peer", "plans_us", "adapter_effect", "spread", "serving"),
+    ("start_seconds", "backend", "lowest_rank"),
+)
 
 
 def _require(names: tuple[str, ...], present: dict) -> None:
@@ -71,16 +76,33 @@ class LayerRow:
 
 
 @dataclass(frozen=True)
+class Serving:
+    """What the clients saw. Times are in milliseconds."""
+
+    tokens_per_second: Finite
+    first_token_p50: Finite
+    first_token_p99: Finite
+    per_token_p50: Finite
+    per_token_p99: Finite
+
+    @classmethod
+    def of(cls, throughput: float, first_tokens: list[float], per_token: list[float]) -> "Serving":
+        return cls(throughput, *np.percentile([first_tokens, per_token], [50, 99], axis=1).T.flat)
+
+
+@dataclass(frozen=True)
 class EngineRow:
-    """Each share is the median over repeats, against the base's turn in the same repeat."""
+    """Each share is the median over repeats, against the faster base's turn in the same repeat."""
 
     case: str
     base_ms: Finite
     shares: dict[str, Finite]
     added_ms: dict[str, Finite] = field(default_factory=dict)  # "limit": by the adapter bytes
+    spread: dict[str, list[Finite]] = field(default_factory=dict)  # the least and greatest share
+    serving: dict[str, Serving] = field(default_factory=dict)  # medians over repeats
 
     def __post_init__(self) -> None:
-        _require(("moelora", "limit"), self.shares)
+        _require(("moelora",), self.shares)
 
 
 @dataclass(frozen=True)
@@ -88,6 +110,8 @@ class EngineFacts:
     gpu_bytes: Bytes  # all that torch holds once the adapters are loaded
     adapter_effect: float  # the mean change in a prompt's logprobs
     experts_met: Finite | None = None  # by one prompt: the least share of any layer's
+    start_seconds: Finite | None = None  # while the other engines start too
+    backend: str | None = None  # that vLLM picked for the experts
 
 
 @dataclass(frozen=True)
@@ -112,11 +136,12 @@ class EngineRun:
     facts: dict[str, EngineFacts]
     loads: list[LoadRow]
     setting: str | None = None
+    lowest_rank: Count | None = None  # if not all have `rank`
 
     def __post_init__(self) -> None:
         _require(("stock", "moelora") if "stock" in self.columns else ("moelora",), self.facts)
         for row in self.rows:
-            _require(self.columns, row.shares)
+            _require(tuple(name for name in self.columns if name != "limit"), row.shares)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -124,7 +149,8 @@ class EngineRun:
 
     @property
     def title(self) -> str:
-        adapters = f"{self.adapters} adapters of rank {self.rank}"
+        ranks = f"ranks {self.lowest_rank} to" if self.lowest_rank else "rank"
+        adapters = f"{self.adapters} adapters of {ranks} {self.rank}"
         return f"{self.preset}, {self.layers} layers, {adapters} {self.setting or 'on the experts'}"
 
     def faults(self) -> Iterator[str]:

@@ -1,45 +1,29 @@
 """What the engine benchmark can measure, and the engines that each scenario needs."""
 
+import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from moelora_plugin.bench.cases import CASES, Case
 from moelora_plugin.bench.presets import GPT_OSS_TRUNK, PRESETS, SLOTS, Model
+from moelora_plugin.bench.results import DEFAULT_BASE
 
 _ELEMENT_BYTES = 2
 _LARGE_MAX_RANK = 64
 _GPT_OSS_RANK = 32
-_KV_CACHE_TOKENS = 20480  # more than any case holds at once
+_MIXED_RANKS = (8, 16, 32)
 
 DESCRIPTIONS = {
     "experts": "on the experts",
     "attention": "on experts and attention",
     "max-rank-64": "on experts and attention, under --max-lora-rank 64",
     "fp8": "on experts and attention, FP8 base",
+    "block-fp8": "on experts and attention, block FP8 base",
     "gpt-oss": "on experts and attention, MXFP4 base",
     "gpt-oss-experts": "on the experts, MXFP4 base",
     "tuned-base": "on experts and attention, tuned GEMMs in the base engine only",
     "tuned-all": "on experts and attention, tuned GEMMs in every engine",
 }
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    requests: int
-    prompt: int
-    # To decode: the steps between these two counts of new tokens are timed.
-    lengths: tuple[int, int] | None = None
-
-    @property
-    def rounds(self) -> int:
-        """In each repeat. These turns are so short that the CPU's jitter shows."""
-        return 4 if self.requests == 1 or not self.lengths else 1
-
-
-CASES = (
-    *(Case(f"decode, batch {size}", size, 32, (8, 72)) for size in (1, 8, 32, 128)),
-    Case("prefill, 8192 tokens", 8, 1024),
-)
 
 
 @dataclass(frozen=True)
@@ -57,53 +41,71 @@ class Adapter:
     def size(self) -> float:
         return self._bytes(self.model.preset.experts)
 
-    def bytes_read(self, case: Case) -> float:
-        """In one step: each (adapter, expert) that uniform routing should meet."""
-        preset, adapters = self.model.preset, min(SLOTS, case.requests)
-        tokens_each = case.requests * (1 if case.lengths else case.prompt) / adapters
-        met = preset.experts * (1 - (1 - preset.top_k / preset.experts) ** tokens_each)
-        return adapters * self._bytes(met)
+    def bytes_read(self, tokens: float) -> float:
+        """In a step with so many of its tokens: each expert that uniform routing should meet."""
+        preset = self.model.preset
+        return self._bytes(preset.experts * (1 - (1 - preset.top_k / preset.experts) ** tokens))
 
 
 @dataclass(frozen=True)
 class EngineSpec:
     """Scenarios that ask for equal specs share one engine."""
 
-    kind: str  # "base", "stock" or "moelora"
+    kind: str  # "base", DEFAULT_BASE, "stock" or "moelora"
     model: Model
     cases: tuple[Case, ...]
-    adapter: Adapter | None = None
+    adapters: tuple[Adapter, ...] = ()
     max_rank: int = 0
     tuned_folder: Path | None = None
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return self.adapters[0] if self.adapters else None
+
+    @property
+    def kv_cache_tokens(self) -> int:
+        """More than any case holds at once."""
+        held = (
+            one.clients * (one.prompt + one.new_tokens) * (1.05 + one.sigma) for one in self.cases
+        )
+        return max(1024, round(max(held)))
 
     @property
     def kv_cache_bytes(self) -> int:
         trunk = self.model.trunk
         token_elements = 2 * self.model.layers * trunk.kv_heads * trunk.head_size
-        return _KV_CACHE_TOKENS * token_elements * _ELEMENT_BYTES
+        return self.kv_cache_tokens * token_elements * _ELEMENT_BYTES
 
     @property
     def pool_bytes(self) -> float | None:
         """Under a rank limit above its adapters', moelora's pool is held to what they need."""
-        if self.kind == "moelora" and self.adapter and self.max_rank > self.adapter.rank:
-            return 1.05 * SLOTS * self.adapter.size
+        if self.kind == "moelora" and any(self.max_rank > one.rank for one in self.adapters):
+            return 1.05 * sum(one.size for one in self.adapters)
         return None
+
+    def bytes_read(self, case: Case) -> float:
+        """Of the adapters, in one decode step."""
+        used = self.adapters[: case.requests]
+        return sum(one.bytes_read(case.requests / len(used)) for one in used)
 
 
 @dataclass(frozen=True)
 class Pairing:
-    """One LoRA engine of a scenario, and the engine that it alternates with."""
+    """One engine of a scenario, and the engine without LoRA that it alternates with."""
 
     scenario: str
     contender: EngineSpec
-    base: EngineSpec | None  # None: base requests in the contender itself
+    base: EngineSpec
 
     @property
     def engines(self) -> list[EngineSpec]:
-        return [self.base, self.contender] if self.base else [self.contender]
+        return [self.base, self.contender]
 
     def for_stock(self) -> "Pairing":
         return replace(self, contender=replace(self.contender, kind="stock"))
+
+    def for_default_base(self) -> "Pairing":
+        return replace(self, contender=replace(self.base, kind=DEFAULT_BASE))
 
 
 def pairing(
@@ -113,22 +115,23 @@ def pairing(
     cases: tuple[Case, ...] = CASES,
     tuned_folder: Path | None = None,
 ) -> Pairing:
-    """moelora's. The base of a quantised one would run other kernels in an engine of its own."""
-    if scenario == "fp8":
-        model = replace(model, base="fp8")
-    adapter = Adapter(model, rank, on_attention=not scenario.endswith("experts"))
-    max_rank = max(rank, _LARGE_MAX_RANK) if scenario == "max-rank-64" else rank
+    """moelora's."""
+    if scenario.endswith("fp8"):
+        model = replace(model, base=scenario)
+    ranks = itertools.cycle(_MIXED_RANKS if scenario == "block-fp8" else [rank])
+    on_attention = not scenario.endswith("experts")
+    adapters = tuple(Adapter(model, next(ranks), on_attention) for _ in range(SLOTS))
+    least_limit = _LARGE_MAX_RANK if scenario == "max-rank-64" else 0
     contender = EngineSpec(
         "moelora",
         model,
         cases,
-        adapter,
-        max_rank,
+        adapters,
+        max(least_limit, *(one.rank for one in adapters)),
         tuned_folder if scenario == "tuned-all" else None,
     )
     folder = tuned_folder if scenario.startswith("tuned") else None
-    base = EngineSpec("base", model, cases, tuned_folder=folder) if model.base == "bf16" else None
-    return Pairing(scenario, contender, base)
+    return Pairing(scenario, contender, EngineSpec("base", model, cases, tuned_folder=folder))
 
 
 def pairings(
@@ -142,11 +145,11 @@ def pairings(
     model = Model(preset, PRESETS[preset], layers or PRESETS[preset].engine_layers)
     name, trunk = "gpt-oss-20b", GPT_OSS_TRUNK
     gpt_oss = Model(name, PRESETS[name], layers or trunk.depth, trunk, "mxfp4")
-    gpt_oss_cases = tuple(case for case in CASES if case.requests in (8, 32))
     ours = [
-        pairing(scenario, gpt_oss, _GPT_OSS_RANK, gpt_oss_cases)
+        pairing(scenario, gpt_oss, _GPT_OSS_RANK)
         if scenario.startswith("gpt-oss")
         else pairing(scenario, model, rank, CASES, tuned_folder)
         for scenario in dict.fromkeys(scenarios)
     ]
-    return ours + [one.for_stock() for one in ours if one.scenario not in without_stock]
+    stock = [one.for_stock() for one in ours if one.scenario not in without_stock]
+    return [*ours, *(one.for_default_base() for one in ours), *stock]

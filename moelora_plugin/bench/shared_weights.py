@@ -15,6 +15,14 @@ from moelora_plugin.bench.worker import Worker, WorkerStoppedError, serve
 from moelora_plugin.bench.workload import DTYPE
 
 WEIGHT_SIZE = 0.02  # the standard deviation
+SHAREABLE = {"bf16": DTYPE, "block-fp8": torch.float8_e4m3fn}  # engines use these as they are
+
+
+def draw_weight(weight: torch.Tensor, generator: torch.Generator | None = None) -> torch.Tensor:
+    """FP8 values are for scales of WEIGHT_SIZE."""
+    if weight.itemsize > 1:
+        return weight.normal_(0, WEIGHT_SIZE, generator=generator)
+    return weight.copy_(torch.empty_like(weight, dtype=DTYPE).normal_(generator=generator))
 
 
 class _Holder:
@@ -34,10 +42,10 @@ class _Holder:
             torch.manual_seed(0)
             experts, hidden, width = model.preset.experts, model.preset.hidden, model.preset.width
             self._weights = [
-                torch.empty(size, dtype=DTYPE, device=self._device).normal_(0, WEIGHT_SIZE)
+                draw_weight(torch.empty(size, dtype=SHAREABLE[model.base], device=self._device))
                 for size in [(experts, 2 * width, hidden), (experts, hidden, width)] * model.layers
             ]
-            self._weights[-1][0, 0, 0].item()  # waits until all are drawn
+            self._weights[-1][0, 0, 0].float().item()  # waits until all are drawn
         return bytes(ForkingPickler.dumps(self._weights))
 
 

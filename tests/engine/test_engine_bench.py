@@ -5,15 +5,16 @@ import torch
 from hosts import needs
 
 from moelora_plugin.bench import engine, report, scenarios, waves
+from moelora_plugin.bench.cases import Case
 from moelora_plugin.bench.presets import Model, Preset, Trunk
 from moelora_plugin.bench.results import Results
 
 TINY = Model("tiny", Preset(8, 2, 128, 64), 2, Trunk("qwen3_moe", 4, 2, 32, 3072, 2))
-CASES = (scenarios.Case("decode", 2, 8, (2, 10)), scenarios.Case("prefill", 2, 32))
+CASES = (Case("decode", "step", 2, 2, 8, 17), Case("chat", "total", 4, 2, 32, 3, 0.5, "zipf"))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="`moelora bench engine` runs it on a GPU")
-@needs("0.24")
+@needs("0.36")
 def test_a_wave_is_saved_and_survives_a_later_failure(monkeypatch, capsys):
     # Stock has no expert LoRA in this mode, so its engine stops.
     monkeypatch.setenv("MOELORA_CPU", "1")
@@ -36,8 +37,10 @@ def test_a_wave_is_saved_and_survives_a_later_failure(monkeypatch, capsys):
     assert "its stock engine stopped" in fault
     assert "Stock vLLM has no plain torch LoRA" in capsys.readouterr().err
     run = results.scenarios["attention"]
-    assert run.columns == ("moelora", "limit", "moelora, no adapter")
-    assert (run.repeats, [row.case for row in run.rows]) == (2, ["decode", "prefill"])
+    assert run.columns == ("moelora", "limit", "moelora, no adapter", "base")
+    assert (run.repeats, [row.case for row in run.rows]) == (2, ["decode", "chat"])
+    chat = run.rows[1].serving["moelora"]
+    assert 0 < chat.per_token_p50 <= chat.per_token_p99 and chat.tokens_per_second > 0
     assert [row.tensors for row in run.loads] == [2 * (8 * 3 + 4), 4 * (8 * 3 + 4)]
     # Without a GPU, only the shared weights are counted.
     assert {facts.gpu_bytes for facts in run.facts.values()} == {2 * 8 * 3 * 128 * 64 * 2}

@@ -1,44 +1,34 @@
-"""One engine of the benchmark, as the worker that `moelora_plugin.bench.fleet` drives."""
+"""One `vllm serve` and its client, as the worker that `moelora_plugin.bench.fleet` drives."""
 
+import asyncio
+import json
+import multiprocessing
 import os
-import pickle
-import random
+import socket
+import statistics
+import sys
 import time
 from pathlib import Path
 from typing import Any
 
-import torch
-from vllm import LLM, SamplingParams
-from vllm.lora.request import LoRARequest
+import requests
+from vllm.benchmarks import serve as client
+from vllm.entrypoints.cli.main import main as vllm_command
 from vllm.model_executor.models import registry
 
-from moelora_patches.patching import HostMethod, Patches, Seam
-from moelora_patches.vllm.bench import random_weights
+from moelora_patches.vllm.bench import extension
+from moelora_patches.vllm.graph_sizes import MAX_GRAPH_TOKENS
 from moelora_plugin import settings
-from moelora_plugin.bench.presets import SLOTS, TOKEN_IDS
-from moelora_plugin.bench.results import EngineFacts
-from moelora_plugin.bench.scenarios import Case, EngineSpec
+from moelora_plugin.bench.cases import MAX_LENGTH, Case
+from moelora_plugin.bench.presets import SLOTS
+from moelora_plugin.bench.results import DEFAULT_BASE, EngineFacts, Serving
+from moelora_plugin.bench.scenarios import EngineSpec
 from moelora_plugin.bench.worker import serve
 
-_MOE_KERNEL = Seam("vllm.model_executor.layers.fused_moe.modular_kernel:FusedMoEKernel.apply")
-
-
-def is_served_by_moelora(model: torch.nn.Module) -> bool:
-    return any(type(m).__module__.startswith("moelora_patches") for m in model.modules())
-
-
-def random_prompts(count: int, length: int, seed: int) -> list[dict[str, list[int]]]:
-    pick = random.Random(seed)
-    return [{"prompt_token_ids": pick.choices(range(TOKEN_IDS), k=length)} for _ in range(count)]
-
-
-def logprob_distance(*outputs: Any) -> float:
-    """The mean, over a prompt that two requests have scored."""
-    base, adapted = (
-        torch.tensor([next(iter(at.values())).logprob for at in output.prompt_logprobs[1:]])
-        for output in outputs
-    )
-    return float((adapted - base).abs().mean())
+_BASE = "base"
+# To time a step. With a chunk for each token, the HTTP server would lag behind a large batch.
+_CHUNK_TOKENS = 8
+_WARM_UP = Case("warm-up", "total", SLOTS, SLOTS, 32, 4)
 
 
 def _require_tuned_config(spec: EngineSpec, folder: Path) -> None:
@@ -50,139 +40,155 @@ def _require_tuned_config(spec: EngineSpec, folder: Path) -> None:
         raise RuntimeError(f"{folder} has no {name}. Run `moelora tune` for this shape and GPU.")
 
 
-def _options(spec: EngineSpec) -> dict[str, Any]:
-    options = {
-        "load_format": "dummy",
-        "skip_tokenizer_init": True,
-        "quantization": "fp8" if spec.model.base == "fp8" else None,
-        "max_model_len": 2048,
-        "max_num_seqs": max(case.requests for case in spec.cases),
-        "max_num_batched_tokens": 8192,
-        "enable_prefix_caching": False,
-        "kv_cache_memory_bytes": spec.kv_cache_bytes,
-        "gpu_memory_utilization": 0.01,  # only a check at start, given the line above
-        "compilation_config": {
-            "cudagraph_capture_sizes": [case.requests for case in spec.cases if case.lengths]
-        },
-    }
+def _flags(spec: EngineSpec) -> list[str]:
+    flags = [
+        *("--host=127.0.0.1", f"--served-model-name={_BASE}", "--disable-uvicorn-access-log"),
+        *("--load-format=dummy", "--skip-tokenizer-init", "--no-enable-prefix-caching"),
+        f"--worker-extension-cls={extension.__name__}.Extension",
+        f"--max-model-len={min(MAX_LENGTH, spec.kv_cache_tokens // 2)}",
+        f"--max-num-seqs={max(case.clients for case in spec.cases)}",
+        f"--max-num-batched-tokens={min(8192, spec.kv_cache_tokens)}",
+        f"--kv-cache-memory-bytes={spec.kv_cache_bytes}",
+        "--gpu-memory-utilization=0.01",  # only a check at start, given the line above
+    ]
+    if spec.model.base == "fp8":
+        flags += ["--quantization=fp8"]
+    if spec.kind not in ("moelora", DEFAULT_BASE):  # the graphs that moelora picks by itself
+        sizes = {"max_prefill_cudagraph_capture_tokens": MAX_GRAPH_TOKENS}
+        flags += [f"--compilation-config={json.dumps(sizes)}"]
     if spec.adapter:
-        options.update(enable_lora=True, max_loras=SLOTS, max_lora_rank=spec.max_rank)
-        options.update(lora_target_modules=None if spec.adapter.on_attention else ["experts"])
-    return options
+        flags += ["--enable-lora", f"--max-loras={SLOTS}", f"--max-lora-rank={spec.max_rank}"]
+        flags += [] if spec.adapter.on_attention else ["--lora-target-modules=experts"]
+    return flags
+
+
+def _run_server(arguments: list[str], shared_weights: bytes | None) -> None:
+    extension.Extension.shared_handles = shared_weights
+    # vLLM would import itself once more, in a subprocess, only to inspect the model's class.
+    registry._run_in_subprocess = lambda function: function()
+    sys.argv = ["vllm", "serve", *arguments]
+    vllm_command()
 
 
 class BenchEngine:
-    def start(self, spec: EngineSpec, model: Path, shared_weights: bytes | None) -> None:
-        self._cases = spec.cases
-        self._adapters: list[LoRARequest] = []
-        self._shared: list[torch.Tensor] = pickle.loads(shared_weights) if shared_weights else []
-        # vLLM would import itself once more, in a subprocess, only to inspect the model's class.
-        registry._run_in_subprocess = lambda function: function()
+    def start(self, spec: EngineSpec, model: Path, shared_weights: bytes | None) -> int:
+        """Returns the id of the process that holds the model."""
+        self._adapters: list[str] = []
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self._url, began = f"http://127.0.0.1:{port}", time.perf_counter()
+        arguments = [str(model), f"--port={port}", *_flags(spec)], shared_weights
+        server = multiprocessing.get_context("fork").Process(target=_run_server, args=arguments)
+        server.start()
         if spec.tuned_folder:
             _require_tuned_config(spec, spec.tuned_folder)
-        with random_weights.drawn_while_loading(self._shared):
-            self._llm = LLM(str(model), **_options(spec))
-        self._llm.apply_model(random_weights.set_norms_and_embeddings)
-        if self._llm.apply_model(is_served_by_moelora) != [settings.is_selected()]:
+        while not self._is_up():
+            server.join(0.2)
+            if not server.is_alive():
+                raise RuntimeError("The server stopped as it started.")
+        self._start_seconds = time.perf_counter() - began
+        self._on_worker("finish_random_weights")
+        state = self._on_worker("state")
+        if state["has_moelora_layers"] != settings.is_selected():
             raise RuntimeError(
                 "The plugin did not load. Name moelora in VLLM_PLUGINS, or unset it."
             )
+        return state["process"]
+
+    def _is_up(self) -> bool:
+        try:
+            return requests.get(f"{self._url}/health").ok
+        except requests.ConnectionError:
+            return False
+
+    def _post(self, route: str, **body: Any) -> requests.Response:
+        answer = requests.post(self._url + route, json=body)
+        if not answer.ok:
+            raise RuntimeError(f"{route} gave {answer.status_code}: {answer.text}")
+        return answer
+
+    def _on_worker(self, method: str) -> Any:
+        return self._post("/collective_rpc", method=method).json()["results"][0]
 
     def unload(self) -> None:
         while self._adapters:
-            self._llm.llm_engine.remove_lora(self._adapters.pop().lora_int_id)
+            self._post("/v1/unload_lora_adapter", lora_name=self._adapters.pop())
 
     def load(self, folder: Path) -> float:
         """Seconds, into the next slot."""
-        number = len(self._adapters) + 1
-        self._adapters.append(LoRARequest(f"adapter{number}", number, str(folder)))
+        self._adapters.append(f"adapter{len(self._adapters)}")
         start = time.perf_counter()
-        self._llm.llm_engine.add_lora(self._adapters[-1])
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
+        self._post("/v1/load_lora_adapter", lora_name=self._adapters[-1], lora_path=str(folder))
+        self._on_worker("wait_for_gpu")
         return time.perf_counter() - start
 
-    def get_ready(self, adapter: Path | None) -> EngineFacts:
-        """Fills the slots that are still empty, and warms each case up."""
-        while adapter and len(self._adapters) < SLOTS:
-            self.load(adapter)
-        facts = EngineFacts(
-            torch.cuda.memory_allocated() + self._llm.apply_model(self._shared_bytes)[0],
-            round(self._adapter_effect(), 4) if adapter else 0,
-            round(self._experts_met(), 4),
+    def get_ready(self, adapters: list[Path]) -> EngineFacts:
+        """Fills the slots that are still empty."""
+        for folder in adapters[len(self._adapters) :]:
+            self.load(folder)
+        for with_adapters in {False, bool(adapters)}:
+            self.measure(_WARM_UP, with_adapters, seed=0)
+        self._on_worker("watch_routing")
+        base = self._logprobs(_BASE)
+        experts_met = self._on_worker("experts_met")["share"]
+        # An engine that skipped its adapters would be fast too.
+        adapted = self._logprobs(self._adapters[0]) if adapters else base
+        effect = statistics.mean(abs(a - b) for a, b in zip(adapted, base, strict=True))
+        state, seconds = self._on_worker("state"), round(self._start_seconds, 1)
+        return EngineFacts(
+            state["gpu_bytes"], round(effect, 4), round(experts_met, 4), seconds, state["backend"]
         )
-        for case in self._cases:
-            for with_adapters in {False, bool(adapter)}:
-                self.generate(case, case.lengths[0] if case.lengths else 1, with_adapters, seed=0)
-        return facts
 
-    def _shared_bytes(self, model: torch.nn.Module) -> int:
-        """torch's own count leaves out what another process allocated."""
-        in_use = {parameter.data_ptr() for parameter in model.parameters()}
-        return sum(weight.nbytes for weight in self._shared if weight.data_ptr() in in_use)
+    def _logprobs(self, model: str) -> list[float]:
+        (request,) = Case("scoring", "total", 1, 1, 256, 1).draw(0)
+        body = {"model": model, "prompt": request.prompt, "max_tokens": 1, "prompt_logprobs": 0}
+        (choice,) = self._post("/v1/completions", **body).json()["choices"]
+        return [next(iter(at.values()))["logprob"] for at in choice["prompt_logprobs"][1:]]
 
-    def _adapter_effect(self) -> float:
-        """An engine that skipped its adapters would be fast too."""
-        scoring = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
-        outputs = self._llm.generate(
-            random_prompts(1, 64, 0) * 2,
-            scoring,
-            lora_request=[None, self._adapters[0]],
-            use_tqdm=False,
+    def measure(self, case: Case, with_adapters: bool, seed: int) -> tuple[float, Serving]:
+        """The case's figure in milliseconds, and the rest of what `vllm bench serve` finds."""
+        drawn = case.draw(seed)
+        run = client.benchmark(
+            *(client.TaskType.GENERATION, "openai", f"{self._url}/v1/completions", self._url),
+            *(_BASE, _BASE, None),
+            [client.SampleRequest(one.prompt, len(one.prompt), one.new_tokens) for one in drawn],
+            logprobs=None,
+            request_rate=float("inf"),
+            burstiness=1,
+            disable_tqdm=True,
+            num_warmups=0,
+            profile=False,
+            selected_percentile_metrics=["ttft", "tpot", "itl"],
+            selected_percentiles=[50, 99],
+            ignore_eos=True,
+            goodput_config_dict={},
+            max_concurrency=case.clients,
+            lora_modules=[self._adapters[one.adapter] for one in drawn] if with_adapters else None,
+            lora_assignment="round-robin",
+            extra_headers=None,
+            extra_body={"temperature": 0}
+            | ({"stream_interval": _CHUNK_TOKENS} if case.figure == "step" else {}),
+            ready_check_timeout_sec=0,
         )
-        return logprob_distance(*outputs)
-
-    def _experts_met(self) -> float:
-        """The least share, of any layer's experts, that one prompt meets."""
-        shares = []
-
-        def decorate(host_apply: HostMethod) -> HostMethod:
-            def apply(kernel: Any, **call: Any) -> Any:
-                chosen = call["topk_ids"]
-                shares.append(len(chosen[chosen >= 0].unique()) / len(call["w1"]))
-                return host_apply(kernel, **call)
-
-            return apply
-
-        patches = Patches()
-        patches.replace(_MOE_KERNEL, decorate)
-        try:
-            # Longer than any CUDA graph, whose replay would not call the decorator.
-            self.generate(Case("routing", 1, 256), 1, with_adapters=False, seed=0)
-        finally:
-            patches.undo()
-        return min(shares)
-
-    def generate(self, case: Case, new_tokens: int, with_adapters: bool, seed: int) -> float:
-        """Milliseconds from the first request to the last token."""
-        prompts = random_prompts(case.requests, case.prompt, seed)
-        sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, detokenize=False)
-        loras = [self._adapters[i % SLOTS] for i in range(len(prompts))] if with_adapters else None
-        start = time.perf_counter()
-        self._llm.generate(prompts, sampling, lora_request=loras, use_tqdm=False)
-        return 1e3 * (time.perf_counter() - start)
-
-    def decode(self, case: Case, with_adapters: bool, seed: int) -> float:
-        """Milliseconds for one step. The prefill stays outside: its jitter alone would be 5%."""
-        assert case.lengths is not None
-        engine, (short, long), ends = self._llm.llm_engine, case.lengths, []
-        host_step = engine.step
-
-        def step() -> Any:
-            outputs = host_step()
-            ends.append(time.perf_counter())
-            return outputs
-
-        engine.step = step
-        try:
-            # One more, since the last step has no next one to prepare.
-            self.generate(case, long + 1, with_adapters, seed)
-        finally:
-            del engine.step
-        return 1e3 * (ends[-2] - ends[-2 - (long - short)]) / (long - short)
+        found = asyncio.run(run)
+        if found["failed"]:
+            raise RuntimeError(f"A request failed: {next(filter(None, found['errors']))}")
+        gaps = [gap for request in found["itls"] for gap in request] or [0]
+        first_tokens = [1e3 * seconds for seconds in found["ttfts"]]
+        per_token = [
+            1e3 * sum(own) / max(1, length - 1)
+            for own, length in zip(found["itls"], found["output_lens"], strict=True)
+        ]
+        figures = {
+            "step": 1e3 * statistics.median(gaps) / _CHUNK_TOKENS,
+            "first token": statistics.median(first_tokens),
+            "total": 1e3 * found["duration"],
+        }
+        return figures[case.figure], Serving.of(found["output_throughput"], first_tokens, per_token)
 
 
 if __name__ == "__main__":
-    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
-    os.environ.update(VLLM_HOST_IP="127.0.0.1")
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", no_proxy="127.0.0.1")
+    os.environ.update(VLLM_SERVER_DEV_MODE="1", VLLM_ALLOW_RUNTIME_LORA_UPDATING="1")
+    os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="fork")
     serve(BenchEngine())

@@ -7,12 +7,12 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from moelora_patches.patching import HostMethod, Patches, Seam
-from moelora_plugin.bench.shared_weights import WEIGHT_SIZE
+from moelora_plugin.bench.shared_weights import WEIGHT_SIZE, draw_weight
 
 _LOADER = "vllm.model_executor.model_loader.dummy_loader"
 _DRAW = Seam(f"{_LOADER}:initialize_single_dummy_weight")
 _DRAW_MODULE = Seam(f"{_LOADER}:initialize_dummy_weights")  # in older releases, past `_DRAW`
-_DRAWN_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.uint8)
+_DRAWN_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.uint8, torch.float8_e4m3fn)
 _MXFP4_EXPONENT = 127 - 8  # random FP4 values have a size of about 3, which this makes 0.01
 _EMBEDDING_SIZE = 4  # well above what the layers add, so that each token keeps its own routing
 
@@ -42,8 +42,10 @@ def drawn_while_loading(shared: list[torch.Tensor]) -> Iterator[None]:
                 tensor.data.fill_(_MXFP4_EXPONENT)
             elif tensor.dtype == torch.uint8:
                 tensor.data.random_(generator=generators[tensor.device])
+            elif "scale" in name:
+                tensor.data.fill_(WEIGHT_SIZE)
             elif tensor.data_ptr() not in addresses:
-                tensor.data.normal_(0, WEIGHT_SIZE, generator=generators[tensor.device])
+                draw_weight(tensor.data, generators[tensor.device])
 
         return draw
 
@@ -70,5 +72,5 @@ def set_norms_and_embeddings(model: torch.nn.Module) -> None:
         elif "embed" in name:
             # On vLLM's tiny weights the adapters would steer the routing, and so look faster.
             if not parameter.std() > WEIGHT_SIZE / 2:
-                raise RuntimeError("This vLLM draws its dummy weights in another way. Use 0.35.")
+                raise RuntimeError("This vLLM draws its dummy weights in another way. Use 0.36.")
             parameter.data.mul_(_EMBEDDING_SIZE / WEIGHT_SIZE)

@@ -2,18 +2,34 @@
 
 import asyncio
 import itertools
+import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
+import torch
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 
-from moelora_patches.vllm.bench.engine import logprob_distance, random_prompts
+from moelora_plugin.bench.presets import TOKEN_IDS
 from moelora_plugin.bench.swap.gaps import longest_gap
 from moelora_plugin.bench.swap.plan import SCORED_TOKENS, Decoding
 from moelora_plugin.bench.swap.traffic import Request
+
+
+def random_prompts(count: int, length: int, seed: int) -> list[dict[str, list[int]]]:
+    pick = random.Random(seed)
+    return [{"prompt_token_ids": pick.choices(range(TOKEN_IDS), k=length)} for _ in range(count)]
+
+
+def logprob_distance(*outputs: Any) -> float:
+    """The mean, over a prompt that two requests have scored."""
+    base, adapted = (
+        torch.tensor([next(iter(at.values())).logprob for at in output.prompt_logprobs[1:]])
+        for output in outputs
+    )
+    return float((adapted - base).abs().mean())
 
 
 class Client:

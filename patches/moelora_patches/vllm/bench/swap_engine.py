@@ -31,7 +31,7 @@ def _arguments(setup: Setup, model: Path) -> AsyncEngineArgs:
         model=str(model),
         dtype="auto" if is_on_gpu else "float16",  # stock's interpreted kernels need it
         load_format="dummy",
-        worker_extension_cls="moelora_patches.vllm.bench.swap_worker.Extension",
+        worker_extension_cls="moelora_patches.vllm.bench.extension.Extension",
         skip_tokenizer_init=True,
         disable_log_stats=True,
         max_model_len=setup.length,
