@@ -8,7 +8,7 @@ from moelora_kernels.dense_layer import DenseLora, DenseShape
 from moelora_kernels.tiles import DensePlan, ExpandTile, ShrinkTile, block_size
 
 # A plan serves the batches above the previous size, up to its own. The last serves all larger.
-BATCH_SIZES = (128, 1024, 8192)
+BATCH_SIZES = (128, 2048, 8192)
 
 
 @functools.cache

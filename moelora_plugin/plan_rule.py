@@ -21,6 +21,8 @@ _Tile = TypeVar("_Tile", ShrinkTile, GemmTile)
 
 # From this many pairs for each expert, reading factors once for each pair costs more than a sort.
 _SORTED_FROM = 32
+# From this many, the persistent GEMM's tall tiles are full enough to win.
+_PERSISTENT_FROM = {"plain": 64, "fp8_block": 128}
 
 # By the rows of a tile: for gate_up, then for down.
 _SHRINKS = {
@@ -80,7 +82,9 @@ def _fit_shared_memory(tile: _Tile, bytes_per_depth: int, query: PlanQuery) -> _
 
 
 def _sort_block(query: PlanQuery) -> int:
-    return 256 if query.pairs <= 64 else 1024 if query.pairs <= 2048 else 4096
+    if query.pairs <= 16384:
+        return 256 if query.pairs <= 64 else 1024
+    return 4096 if query.shape.experts <= 128 else 2048  # so that all programs run at once
 
 
 def _shrink_tiles(query: PlanQuery, rows: int) -> tuple[ShrinkTile, ShrinkTile]:
@@ -118,8 +122,14 @@ def sorted_plan(query: PlanQuery) -> SortedPlan:
 
 def fused_plan(query: PlanQuery) -> FusedPlan:
     shape, tiles = query.shape, _GEMMS[query.shape.weights]
+    persists = query.may_persist and query.pairs >= _PERSISTENT_FROM[shape.weights] * shape.experts
     # Twice the mean, so that few experts need a second tile and a second read of their weights.
     rows = block_size(max(tiles), 2 * query.pairs // shape.experts)
+    gate_up, down = tiles[rows]
+    if persists:
+        rows = 128
+        if shape.is_fp8:  # for a layer that the persistent kernel turns out not to serve
+            gate_up, down = replace(gate_up, warps=8), replace(down, warps=8)
 
     def fitted(tile: GemmTile, targets: int, inputs: int, outputs: int) -> GemmTile:
         tile = replace(
@@ -127,11 +137,11 @@ def fused_plan(query: PlanQuery) -> FusedPlan:
             columns=block_size(tile.columns, outputs),
             depth=max(32, block_size(tile.depth, inputs)),
             tma=query.may_use_tma,
+            persistent=persists,
         )
         itemsize = 1 if shape.is_fp8 else shape.dtype.itemsize
         return _fit_shared_memory(tile, (rows + tile.columns * targets) * itemsize, query)
 
-    gate_up, down = tiles[rows]
     # With few K steps, or few rows for each weight, two programs on an SM hide each other's start.
     is_short = shape.width <= 512 or (
         rows == 128 and shape.width <= 1024 and query.pairs < 256 * shape.experts

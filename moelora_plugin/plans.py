@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
+import triton
 
 from moelora_kernels.layer import LayerShape
 from moelora_kernels.precompile import precompile
@@ -19,6 +20,7 @@ from moelora_kernels.tiles import FusedPlan, Plan
 from moelora_plugin.registry import plugin_manager
 
 logger = logging.getLogger("vllm.moelora")  # the host's handlers, where there is a host
+_GLUON_RELEASES = ("3.6.", "3.7.", "3.8.")  # of Triton; Gluon's interface is not stable
 
 
 @dataclass(frozen=True)
@@ -26,18 +28,21 @@ class Card:
     shared_bytes: int  # for one program
     has_tma: bool
     name: str = ""
+    has_persistent_gemm: bool = False
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
         if device.type != "cuda":
             # So that the interpreter runs what a GPU would.
-            return replace(H100, name="interpreter")
+            return replace(H100, name="interpreter", has_persistent_gemm=False)
         card = torch.cuda.get_device_properties(device)
         shared_bytes = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
-        return cls(shared_bytes, card.major >= 9 and torch.version.hip is None, card.name)
+        has_tma = card.major >= 9 and torch.version.hip is None
+        is_known = triton.__version__.startswith(_GLUON_RELEASES)
+        return cls(shared_bytes, has_tma, card.name, has_tma and card.major == 9 and is_known)
 
 
-H100 = Card(shared_bytes=227 * 1024, has_tma=True)
+H100 = Card(shared_bytes=227 * 1024, has_tma=True, has_persistent_gemm=True)
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,13 @@ class PlanQuery:
     @property
     def may_fuse(self) -> bool:
         return self.may_sort and self.shape.weights != "packed"
+
+    @property
+    def may_persist(self) -> bool:
+        shape = self.shape
+        depth = {"plain": 64, "fp8_block": 128}.get(shape.weights)
+        fits = depth is not None and math.gcd(shape.hidden, shape.width) % depth == 0
+        return self.card.has_persistent_gemm and shape.activation.gated and fits
 
     @property
     def may_use_tma(self) -> bool:

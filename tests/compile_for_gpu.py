@@ -12,7 +12,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moelora_kernels import dense_path
 from moelora_kernels.dense_layer import DenseLora, DenseShape, TokenGroups
@@ -78,7 +77,7 @@ class Recorder:
 
 
 def _described(value):
-    if isinstance(value, TensorDescriptor):
+    if hasattr(value, "block_shape"):  # a tensor descriptor
         return _described(value.base), value.block_shape
     return (value.dtype, value.shape, value.stride()) if isinstance(value, torch.Tensor) else value
 
@@ -149,6 +148,17 @@ def main(architecture):
         in_halves = replace(shape, weights="fp8", activation=Activation())
         by_channel = Fp8Scales(torch.empty(32, 2816, 1), torch.empty(32, 2880, 1), (1, 2**30))
         cases.append((in_halves, 16, BaseWeights(*fp8, scales=by_channel)))
+    if architecture == 90:
+        from moelora_kernels.hopper import gemm
+
+        gemm._programs = lambda device: 132
+        whole = [
+            torch.empty(size, dtype=fp8[0].dtype) for size in [(32, 512, 1024), (32, 1024, 256)]
+        ]
+        blocks = Fp8Scales(torch.empty(32, 4, 8), torch.empty(32, 8, 2), (128, 128))
+        persistent = LayerShape(32, 4, 1024, 256, shape.dtype, weights="fp8_block")
+        cases.append((persistent, 8192, BaseWeights(*whole, scales=blocks)))
+        cases.append((shape, 8192, BaseWeights(base.gate_up, base.down)))
     jobs = []
     for layer_shape, bucket, weights in cases:
         layer = LoraLayer(layer_shape, arena, table, 32, 16)
@@ -179,14 +189,14 @@ def main(architecture):
     assert launches == expected, "a direct launch differs from Triton's"
     assert not parsed & {"_gemm", "_sort_pairs", "_shrink_rows", "_shrink_tokens", "_expand_tokens"}
     assert not [compiled[key].name for key in compiled.keys() - warm], "compiled after the warm-up"
-    assert len({kernel.name for kernel in compiled.values()}) == 10 + (architecture >= 89)
+    assert len({kernel.name for kernel in compiled.values()}) == 10 + 2 * (architecture == 90)
     for kernel in compiled.values():
         assert kernel.metadata.shared <= card.shared_bytes, f"{kernel.name} needs too much memory"
         ptx = kernel.asm["ptx"]
         is_wide = "ld.global.v4" in ptx or "cp.async.cg" in ptx
         assert is_wide, f"{kernel.name} lost its wide loads"
         code = machine_code(kernel)
-        assert kernel.name != "_gemm" or overlaps_its_dots(code)
+        assert not kernel.name.startswith("_gemm") or overlaps_its_dots(code)
         assert waits_for_its_registers(code), f"{kernel.name} overwrites registers in use"
 
     launch_dense(dense, 1, 16, offset=1)

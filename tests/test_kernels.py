@@ -153,15 +153,18 @@ def test_a_released_slot_is_base(device, plan):
     assert relative_error(case.reference(x, routing), base) > 0.1
 
 
-@pytest.mark.parametrize("tokens", [13, 150])
-def test_sort_is_stable_and_tiles_cover_each_row_once(device, tokens):
+@pytest.mark.parametrize("tokens", [13, 150, 1900])
+def test_sort_groups_the_pairs_and_tiles_cover_each_row_once(device, tokens):
     case = Case.make(small_shape(device), MIXED * 4, device)
     _, routing = case.batch(tokens, skew=1.0, padding=3)
     routing.experts[0] = 2  # the same expert twice, as a warm-up batch may have
     order = sort.sort_pairs(case.layer, routing, 16, 128)
     twin = sorted_torch.sort_pairs(case.layer, routing, 16, 128)
     routed = len(twin.pairs)
-    assert order.pairs[:routed].tolist() == twin.pairs.tolist()
+    pairs = order.pairs[:routed].long()
+    assert sorted(pairs.tolist()) == sorted(twin.pairs.tolist())
+    assert routing.experts.flatten()[pairs].tolist() == twin.experts.tolist()
+    assert routing.slots[pairs // 2].remainder(21).tolist() == twin.slots.tolist()
     assert order.slots[:routed].tolist() == twin.slots.tolist()
     covered = [(row, e) for e, first, end, *_ in order.tiles.tolist() for row in range(first, end)]
     assert covered == list(enumerate(twin.experts.tolist()))

@@ -7,14 +7,15 @@ import torch
 import triton
 from dense_cases import DenseCase
 from layer_cases import Case
-from test_kernels import poisoned_scratch  # noqa: F401
+from test_kernels import MIXED, poisoned_scratch  # noqa: F401
 from test_stages import hosted_case
 
 from moelora_kernels.dense_layer import DenseShape
-from moelora_kernels.layer import GPT_OSS_SWIGLU, LayerShape
+from moelora_kernels.layer import GPT_OSS_SWIGLU, Activation, LayerShape
 from moelora_kernels.paths import TRITON, compile_plan
 from moelora_plugin.dense_rule import dense_plan
-from moelora_plugin.plans import PlanTable
+from moelora_plugin.plan_rule import fused_plan
+from moelora_plugin.plans import Card, PlanQuery, PlanTable
 
 pytestmark = pytest.mark.gpu
 
@@ -61,6 +62,34 @@ def test_every_plan_at_real_sizes(name):
         worst = max(worst, case.check(out, x, routing))
         assert torch.equal(out, case.run(TRITON, plan, x, routing))
     print(f"{name}: relative error at most {worst:.1e} over {len(counts)} plans")
+
+
+PERSISTENT = {
+    "tails": LayerShape(5, 2, 320, 192, BF16),
+    "one step": LayerShape(3, 3, 64, 64, torch.float16, Activation("gelu_tanh")),
+    "interleaved": LayerShape(4, 2, 576, 448, BF16, GPT_OSS_SWIGLU),
+    "weight on input": LayerShape(4, 1, 256, 128, BF16, weight_on_input=True),
+    "fp8": LayerShape(6, 2, 384, 256, BF16, weights="fp8_block"),
+}
+
+
+@pytest.mark.parametrize("name", PERSISTENT)
+def test_the_persistent_gemm(name):
+    shape = PERSISTENT[name]
+    query = PlanQuery(shape, 8192, 100, Card.of(CUDA))
+    if not query.card.has_persistent_gemm:
+        pytest.skip("needs Hopper")
+    from moelora_kernels.hopper.gemm import serves
+
+    case, plan = Case.make(shape, [*MIXED, (100, "separate")], CUDA), fused_plan(query)
+    case = case.in_fp8((128, 128)) if shape.is_fp8 else case
+    assert plan.down.persistent and serves(case.layer, case.fp8_base or case.base)
+    for tokens in (2, 70, 333, 9000):
+        x, routing = case.batch(tokens, skew=1.0, padding=tokens // 10)
+        out = case.run(TRITON, plan, x, routing)
+        case.check(out, x, routing)
+        assert all(torch.equal(out, case.run(TRITON, plan, x, routing)) for _ in range(20))
+    assert (case.run(TRITON, plan, *case.batch(3, padding=3)) == 0).all()
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from moelora_kernels.table import DOWN, GATE, UP, B, find_entry, load_offset, lo
 
 
 @triton.jit
-def _find_rows(
+def find_rows(
     entry: tl.tensor, present: tl.tensor, r: tl.tensor, N: tl.constexpr, ALIGN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     return load_offset(entry, present, B, ALIGN) + r * N, r < load_rank(entry, present)
@@ -33,11 +33,11 @@ def find_step(
     slot, first_rank = load_units(units, unit + lane // UNIT, end_unit)
     r = first_rank + lane % UNIT
     entry = find_entry(table, slot, expert, DOWN if IS_DOWN else UP, SLOT_STRIDE)
-    rows, live = _find_rows(entry, slot >= 0, r, N, ALIGN)
+    rows, live = find_rows(entry, slot >= 0, r, N, ALIGN)
     gate_rows, gate_live = rows, live
     if HAS_GATE:
         entry = find_entry(table, slot, expert, GATE, SLOT_STRIDE)
-        gate_rows, gate_live = _find_rows(entry, slot >= 0, r, N, ALIGN)
+        gate_rows, gate_live = find_rows(entry, slot >= 0, r, N, ALIGN)
     return slot, r, gate_rows, gate_live, rows, live
 
 

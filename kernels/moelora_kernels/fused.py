@@ -277,7 +277,12 @@ def _launch_gemm(
     tile: GemmTile,
     *,
     down: bool,
-) -> None:
+) -> Fp8Rows | None:
+    if tile.persistent:
+        from moelora_kernels.hopper import gemm  # older Tritons lack what it imports
+
+        if gemm.serves(layer, base):
+            return gemm.multiply(layer, base, order, x, router_weights, shrunk, out, down=down)
     weights, bias = (base.down, base.down_bias) if down else (base.gate_up, base.gate_up_bias)
     scales, scaling = scale_arguments(base, x, tile.depth, down=down)
     inputs = x.values if isinstance(x, Fp8Rows) else x
@@ -300,6 +305,7 @@ def _launch_gemm(
         *(*operands, *scales, bias, router_weights, shrunk, out),
         *(order.pairs, order.slots, order.tiles, order.units, tile_count, layer.arena, layer.table),
     )
+    return None
 
 
 def gate_up_rows(
@@ -310,9 +316,12 @@ def gate_up_rows(
     shrunk: torch.Tensor,
     hidden: torch.Tensor,
     tile: GemmTile,
-) -> None:
-    """hidden[row] = activation(W x + bias + B shrunk[row]), in sorted order."""
-    _launch_gemm(layer, base, order, x, None, shrunk, hidden, tile, down=False)
+) -> Fp8Rows | None:
+    """hidden[row] = activation(W x + bias + B shrunk[row]), in sorted order.
+
+    Returns the same rows in FP8, if the kernel has made them too.
+    """
+    return _launch_gemm(layer, base, order, x, None, shrunk, hidden, tile, down=False)
 
 
 def down_rows(

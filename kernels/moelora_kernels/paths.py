@@ -170,9 +170,11 @@ def run_fused(
     order = kernels.sort.sort_pairs(layer, routing, plan.rows, plan.sort_block)
     # Both shrinks stay alive to the end: a chained kernel may outlast the launch after it.
     shrunk_x = shrink_rows(layer, order, x, plan.shrink_gate_up, down=False)
-    gemms.gate_up_rows(layer, base, order, quantised_x or x, shrunk_x, hidden, plan.gate_up)
-    inputs = hidden
-    if base.scales is not None:
+    rounded = gemms.gate_up_rows(
+        layer, base, order, quantised_x or x, shrunk_x, hidden, plan.gate_up
+    )
+    inputs = rounded or hidden
+    if base.scales is not None and rounded is None:
         inputs = kernels.fp8.quantise_rows(hidden, fp8.group_columns(base.scales, base.down))
     shrunk_hidden = shrink_rows(layer, order, hidden, plan.shrink_down, down=True, is_sorted=True)
     gemms.down_rows(layer, base, order, routing, inputs, shrunk_hidden, rows, plan.down)

@@ -25,6 +25,8 @@ UNIT = tl.constexpr(UNIT_RANKS)
 TILE_WORDS = tl.constexpr(8)
 GATE_UP_UNITS = tl.constexpr(4)
 DOWN_UNITS = tl.constexpr(6)
+_LOADS = tl.constexpr(4)  # in flight for each lane of a scan
+_MARKS = tl.constexpr(28)
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class SortedPairs:
     slots: torch.Tensor  # the slot of each row; the slot count for base rows
     tiles: torch.Tensor
     units: torch.Tensor
+    counter: torch.Tensor  # at zero, for a persistent GEMM to take its work from
     tile_rows: int
 
 
@@ -121,19 +124,29 @@ def _list_own_pairs(
     experts: tl.tensor, unsorted: tl.tensor, expert: tl.tensor, pairs: tl.tensor, SCAN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Into the rows that will be the expert's. Returns the first and the end."""
+    lane, load = tl.arange(0, SCAN), tl.arange(0, _LOADS)[:, None]
     earlier = tl.zeros((SCAN,), tl.int32)
-    for first in tl.range(0, pairs, SCAN, loop_unroll_factor=2):
-        p = first + tl.arange(0, SCAN)
+    for first in range(0, pairs, _LOADS * SCAN):
+        p = first + load * SCAN + lane[None, :]
         chosen = tl.load(experts + p, p < pairs, -1)
-        earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
+        earlier += tl.sum(((chosen >= 0) & (chosen < expert)).to(tl.int32), 0)
     start = tl.sum(earlier)
 
     end = start
-    for first in range(0, pairs, SCAN):
-        p = first + tl.arange(0, SCAN)
-        mine = (tl.load(experts + p, p < pairs, -1) == expert).to(tl.int32)
-        tl.store(unsorted + end + tl.cumsum(mine, 0) - 1, p, mine != 0)
-        end += tl.sum(mine)
+    for first in range(0, pairs, _MARKS * SCAN):
+        # Scans across warps are slow, so each lane first marks its own finds, a bit for each load.
+        marks, count = tl.zeros((SCAN,), tl.int32), tl.zeros((SCAN,), tl.int32)
+        for step in range(0, tl.minimum(_MARKS, tl.cdiv(pairs - first, SCAN)), _LOADS):
+            p = first + (step + load) * SCAN + lane[None, :]
+            mine = (tl.load(experts + p, p < pairs, -1) == expert).to(tl.int32)
+            marks, count = marks | tl.sum(mine << (step + load), 0), count + tl.sum(mine, 0)
+        place = end + tl.cumsum(count, 0) - count
+        for taken in range(tl.max(count)):
+            lowest = marks & -marks
+            exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+            tl.store(unsorted + place + taken, first + exponent * SCAN + lane, marks != 0)
+            marks ^= lowest
+        end += tl.sum(count)
     tl.debug_barrier()  # other threads read `unsorted` next
     return start, end
 
@@ -148,6 +161,7 @@ def _sort_pairs(
     row_slots: tl.tensor,
     tiles: tl.tensor,
     units: tl.tensor,
+    counter: tl.tensor,
     tokens: tl.tensor,
     tile_count: tl.tensor,
     SLOT_STRIDE: tl.constexpr,
@@ -161,9 +175,11 @@ def _sort_pairs(
     TILES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """One program for each expert. No atomics, so the order is stable."""
+    """One program for each expert. No atomics, so the order is the same in every run."""
     await_previous(CHAINED)
     expert = tl.program_id(0)
+    if expert == 0:
+        tl.store(counter, 0)
     pairs = tokens * TOP_K
     key = tl.arange(0, KEYS)
     gate_rank = load_rank(find_entry(table, key, expert, GATE, SLOT_STRIDE), key < SLOTS)
@@ -255,11 +271,13 @@ def sort_pairs(layer: LoraLayer, routing: Routing, tile_rows: int, scan: int) ->
         slots=new(pairs),
         tiles=new((tile_count, TILE_WORDS.value)),
         units=new(shape.experts * 2 * layer.slots * max_units),
+        counter=new(1),
         tile_rows=tile_rows,
     )
     _sort_launch(shape.top_k, layer.slots, layer.table.stride(0), max_units, tile_rows, scan)(
         shape.experts,
         *(routing.experts, routing.slots, layer.table, new(pairs)),
-        *(order.pairs, order.slots, order.tiles, order.units, routing.tokens, tile_count),
+        *(order.pairs, order.slots, order.tiles, order.units, order.counter),
+        *(routing.tokens, tile_count),
     )
     return order

@@ -47,6 +47,7 @@ class GemmTile:
     units: int = 4  # of 16 ranks, added in one step
     group: int = 1  # row tiles that run together and share weights through L2
     tma: bool = False
+    persistent: bool = False  # `hopper/` runs instead, on tiles of 128 rows, if it serves the layer
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ _CHOICES: dict[type, dict[str, tuple[int, ...]]] = {
         "units": _powers(1, 8),
         "group": (1, 4, 8, 16),
         "tma": (False, True),
+        "persistent": (False, True),
     },
     FusedPlan: {"rows": _powers(16, 128), "sort_block": _powers(128, 8192)},
     HostTile: {
@@ -59,6 +60,8 @@ _CHOICES: dict[type, dict[str, tuple[int, ...]]] = {
 def neighbours(setting: Any) -> Iterator[Any]:
     """Those that differ from `setting` by one step of one value."""
     for field in fields(setting):
+        if getattr(setting, "persistent", False) and field.name != "persistent":
+            continue  # that kernel has no settings
         value = getattr(setting, field.name)
         if is_dataclass(value):
             steps = list(neighbours(value))
@@ -80,6 +83,9 @@ def is_allowed(plan: Plan, query: PlanQuery) -> bool:
     if isinstance(plan, FusedPlan):
         uses_tma = plan.gate_up.tma or plan.down.tma
         if not query.may_fuse or (uses_tma and not query.may_use_tma):
+            return False
+        persists = plan.gate_up.persistent or plan.down.persistent
+        if persists and not (query.may_persist and plan.rows == 128):
             return False
     return _is_in_space(plan)
 

@@ -121,7 +121,8 @@ def test_each_preset_has_a_shipped_config_that_the_rule_is_close_to(monkeypatch,
     card = replace(plans.H100, name="NVIDIA H100 80GB HBM3")
     query = PlanQuery(workload.layer_shape(PRESETS[preset], torch.bfloat16), 1, 16, card)
     entries = store.read(lookup.SHIPPED / store.relative_path(query), query)
-    assert list(entries) == [2**n for n in range(14)]
+    for tokens in {2**n for n in range(14)} - entries.keys():  # that kernel has no settings
+        assert rule(replace(query, tokens=tokens)).down.persistent
     for tokens, entry in entries.items():
         assert lookup.moelora_kernel_plan(replace(query, tokens=tokens)) == entry.plan
         assert entry.rule_microseconds < 1.15 * entry.microseconds
