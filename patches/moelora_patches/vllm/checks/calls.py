@@ -62,7 +62,7 @@ def find_faults(
     runner: Any, manager: Any, contexts: Mapping[str, Any], stock: Mapping[str, Any]
 ) -> dict[str, str]:
     """By layer name. `contexts` are those of pooled layers, and `stock` the host's own layers."""
-    model, faults = manager.model, {}
+    model, faults = manager.model, dict[str, str]()
     calls: dict[str, list[int]] = defaultdict(list)
     heads = {name for name, one in stock.items() if isinstance(one, LogitsProcessorWithLoRA)}
     embeddings = [n for n, one in stock.items() if isinstance(one, VocabParallelEmbeddingWithLoRA)]
