@@ -18,6 +18,7 @@ _RENAMES = [
         (rf"{_LAYER}\.attn\.", r"\1.self_attn."),
         (r"\.mlp\.router(?:\.layer)?$", ".mlp.gate"),
         (r"\.shared_expert\.", ".shared_experts."),
+        (r"\.mlp\.shared_mlp\.", ".mlp.shared_experts."),  # HY-V3, in vLLM and its checkpoint
     )
 ]
 
