@@ -26,9 +26,9 @@ class Base:
     def gated(self):
         return self.family != "nemotron_h"
 
-    def join(self, gate, up):
-        """Along the rows, as the base model's gate_up has them."""
-        if self.family == "gpt_oss":
+    def join(self, gate, up, gate_first=False):
+        """Along the rows, as the base model's gate_up has them, or as Megatron does."""
+        if self.family == "gpt_oss" and not gate_first:
             return torch.stack([gate, up], 1).flatten(0, 1)
         return torch.cat([gate, up])
 
@@ -52,7 +52,7 @@ class Trained:
     def layers(self):
         return sorted({layer for layer, _, _ in self.factors})
 
-    def stacks(self, layer, fuse):
+    def stacks(self, layer, fuse, gate_first=False):
         """projection -> (A [E, r, in], B [E, out, r]). `fuse` makes one of gate and up."""
         found = {}
         for name in ("gate", "up", "down"):
@@ -61,7 +61,8 @@ class Trained:
                 found[name] = tuple(map(torch.stack, zip(*pairs, strict=True)))
         if fuse and "gate" in found:
             (a, gate), (_, up) = found.pop("gate"), found.pop("up")
-            found = {"gate_up": (a, torch.stack([*map(self.base.join, gate, up)])), **found}
+            rows = [self.base.join(*pair, gate_first) for pair in zip(gate, up, strict=True)]
+            found = {"gate_up": (a, torch.stack(rows)), **found}
         return found
 
 
@@ -143,10 +144,11 @@ def unsloth_4bit(trained):
     return saved
 
 
-def fused(trained, *, swapped=False, grouped=False, **fields):
+def fused(trained, *, swapped=False, grouped=False, gate_first=False, **fields):
     saved = Saved(trained, target_parameters=[], **fields)
     for layer in trained.layers():
-        experts, stacks = f"{trained.base.block.format(layer)}.experts", trained.stacks(layer, True)
+        experts = f"{trained.base.block.format(layer)}.experts"
+        stacks = trained.stacks(layer, True, gate_first)
         for depth, (name, (a, b)) in enumerate(reversed(stacks.items())):
             rank, count = a.shape[1], len(a)
             if swapped:
@@ -161,10 +163,21 @@ def fused(trained, *, swapped=False, grouped=False, **fields):
     return saved
 
 
-def bridge_stacked(trained):
+def swift_gate_up(trained):
+    """ms-swift's Megatron export for GPT-OSS, Llama 4 and Qwen3-VL."""
+    saved = Saved(trained, peft_version="0.22.0")
+    for layer in trained.layers():
+        for name, (a, b) in trained.stacks(layer, fuse=True, gate_first=True).items():
+            for expert in range(trained.base.experts):
+                module = f"{trained.base.block.format(layer)}.experts.{expert}.{name}_proj"
+                saved.add(module, a[expert], b[expert], a.shape[1])
+    return saved
+
+
+def bridge_stacked(trained, gate_first=False):
     saved = Saved(trained)
     for layer in trained.layers():
-        for name, (a, b) in trained.stacks(layer, fuse=True).items():
+        for name, (a, b) in trained.stacks(layer, True, gate_first).items():
             saved.add(f"{trained.base.block.format(layer)}.experts.{name}_proj", a, b, a.shape[1])
     return saved
 
@@ -200,12 +213,24 @@ def peft_fields(trained, version="0.22.0"):
     return {"peft_version": version, "swapped": trained.base.family.startswith("llama4")}
 
 
+def nested_marker(packing):
+    """What Unsloth leaves if it cannot rewrite the config after PEFT has saved it."""
+    parameters = {name: {"lora_B_layout": packing} for name in ("gate_up_proj", "down_proj")}
+    details = {
+        "lora_A_layout": "grouped_by_expert",
+        "lora_B_layout": packing,
+        "parameters": parameters,
+    }
+    return {"auto_mapping": {"unsloth_fixed": True, "unsloth_fused_expert_lora": details}}
+
+
 BRIDGE_FIELDS = {
     "auto_mapping": None,
     "fan_in_fan_out": False,
     "inference_mode": True,
     "init_lora_weights": True,
 }
+AUTOMODEL_FIELDS = {"task_type": "CAUSAL_LM", "bias": "none", "target_modules": []}
 UNSLOTH_FIELDS = {"auto_mapping": {"unsloth_fixed": True}}
 MIXTRAL_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 
@@ -214,13 +239,17 @@ _ONE_A = {"one_a": True}
 TRAINERS = {
     "peft_per_expert": ({"uneven": True}, per_expert),
     "ms_swift": (_ONE_A, per_expert),
+    "ms_swift_gate_up": (_ONE_A, swift_gate_up),
     "tinker_converted": ({"shared": True}, per_expert),
     "tinker": ({"shared": True}, tinker),
     "bridge_stacked": (_ONE_A, bridge_stacked),
     "bridge_shared_outer": ({"shared": True}, bridge_shared_outer),
-    "bridge_0.6": (_ONE_A, lambda t: fused(t, swapped=True, grouped=True, **BRIDGE_FIELDS)),
+    "bridge_0.6": (
+        _ONE_A,
+        lambda t: fused(t, swapped=True, grouped=True, gate_first=True, **BRIDGE_FIELDS),
+    ),
     "bridge_0.8": (_ONE_A, lambda t: fused(t, **BRIDGE_FIELDS)),
-    "nemo_swapped": (_ONE_A, lambda t: fused(t, swapped=True)),
+    "nemo_swapped": (_ONE_A, lambda t: fused(t, swapped=True, **AUTOMODEL_FIELDS)),
     "axolotl": (_ONE_A, lambda t: fused(t, **peft_fields(t, "0.19.1"))),
     "unsloth_unmarked": (
         _ONE_A,
@@ -234,6 +263,7 @@ TRAINERS = {
         _ONE_A,
         lambda t: fused(t, lora_B_layout="rank_major", **UNSLOTH_FIELDS, **peft_fields(t)),
     ),
+    "unsloth_nested": (_ONE_A, lambda t: fused(t, **nested_marker("rank_major"), **peft_fields(t))),
     "unsloth_4bit": (_ONE_A, unsloth_4bit),
 }
 

@@ -12,7 +12,7 @@ from moelora_plugin.errors import AdapterError
 
 class Unserved(Enum):
     OTHER_RANK = auto()  # another pipeline stage applies it
-    EXCLUDED = auto()  # by a flag, or by the model itself
+    EXCLUDED = auto()  # the engine never runs this module
 
 
 @dataclass(frozen=True)

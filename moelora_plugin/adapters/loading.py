@@ -1,4 +1,4 @@
-"""Read a whole adapter for a base model. Every tensor is applied, or is named to the user."""
+"""Read a whole adapter for a base model. Every weight that the model runs is applied."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,8 @@ from moelora_plugin.adapters.dense import check_fit, read_dense
 from moelora_plugin.adapters.pacing import give_way
 from moelora_plugin.adapters.peft_config import PeftConfig
 from moelora_plugin.adapters.reading import Context, Findings, read_layer
-from moelora_plugin.adapters.saved import sort_tensors
+from moelora_plugin.adapters.saved import empty_factors, sort_tensors
+from moelora_plugin.adapters.spelling import is_draft_layer
 from moelora_plugin.errors import AdapterError
 
 
@@ -23,7 +24,8 @@ class Adapter:
     experts: CanonicalAdapter = field(default_factory=dict)
     dense: dict[str, DenseFactors] = field(default_factory=dict)
     heads: dict[str, torch.Tensor] = field(default_factory=dict)  # such as score.weight
-    excluded: list[str] = field(default_factory=list)  # saved modules that the model leaves out
+    embedding_copies: dict[str, torch.Tensor] = field(default_factory=dict)  # by saved name
+    excluded: list[str] = field(default_factory=list)  # saved modules that the engine never runs
     findings: Findings = field(default_factory=Findings)
 
 
@@ -31,19 +33,19 @@ def _served_twice(saved: str, name: str) -> AdapterError:
     return AdapterError(f"{saved!r} is a second set of weights for {name!r}. Remove one.")
 
 
-def _check_embedding_copy(
-    saved: str, weight: torch.Tensor, model: BaseModel, findings: Findings
-) -> None:
+def _check_embedding_copy(saved: str, weight: torch.Tensor, model: BaseModel) -> None:
     is_same = model.has_embedding(saved, weight)
+    found = f"The adapter carries a whole weight for {saved!r}, of shape {tuple(weight.shape)},"
+    remedy = "If training left it as it was, save the adapter with save_embedding_layers=False."
     if is_same is None:
-        findings.warn(
-            f"The adapter carries a whole weight for {saved!r}. It is taken for a copy of the base "
-            "model's, which could not be checked here."
-        )
-    elif not is_same:
         raise AdapterError(
-            f"The adapter carries a whole weight for {saved!r} that differs from this model's, as "
-            "after adding tokens. Serve a base model that has this weight."
+            f"{found} and this engine holds its own in a form that cannot be compared with it, "
+            f"as when it is quantised. {remedy}"
+        )
+    if not is_same:
+        raise AdapterError(
+            f"{found} that differs from this model's, as after resizing or training the "
+            f"embeddings. Serve a base model that has this weight. {remedy}"
         )
 
 
@@ -59,17 +61,20 @@ def read_adapter(
 
     for block, modules in saved.experts.items():
         give_way()
-        experts = model.expert_layer(block)
+        experts = Unserved.EXCLUDED if is_draft_layer(block) else model.expert_layer(block)
         if isinstance(experts, ExpertLayer):
             if experts.name in adapter.experts:
                 raise _served_twice(block, experts.name)
+            if experts.geometry.activation.gated and f"{block}.experts.w3" in saved.placeholders:
+                raise empty_factors(f"{block}.experts.w3")
             context = Context(experts.geometry, config, adapter.findings)
             adapter.experts[experts.name] = read_layer(modules, context)
         elif experts is Unserved.EXCLUDED:
             adapter.excluded.append(f"{block}.experts")
 
     for factors in read_dense(saved.dense, model, config, adapter.findings):
-        layer = model.dense_layer(factors.source)
+        is_draft = is_draft_layer(factors.source)
+        layer = Unserved.EXCLUDED if is_draft else model.dense_layer(factors.source)
         if isinstance(layer, DenseLayer):
             if layer.name in adapter.dense:
                 raise _served_twice(factors.source, layer.name)
@@ -79,5 +84,9 @@ def read_adapter(
             adapter.excluded.append(factors.source)
 
     for name, weight in saved.embedding_copies.items():
-        _check_embedding_copy(name, weight, model, adapter.findings)
+        if is_draft_layer(name):
+            adapter.excluded.append(name)
+        else:
+            _check_embedding_copy(name, weight, model)
+            adapter.embedding_copies[name] = weight
     return adapter

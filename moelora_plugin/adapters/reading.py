@@ -16,7 +16,7 @@ class Findings:
     """What the readers took a file to be, and why. Each sentence is kept once."""
 
     layouts: dict[str, list[str]] = field(default_factory=dict)  # with the evidence for each
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # from other packages' readers
 
     def layout(self, name: str, *evidence: str) -> None:
         self.layouts[name] = list(dict.fromkeys([*self.layouts.get(name, ()), *evidence]))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from moelora_plugin.adapters.config_fields import MERGE
 from moelora_plugin.adapters.pacing import give_way
 from moelora_plugin.adapters.peft_config import HEADS
 from moelora_plugin.adapters.tensor_files import DTYPES, wrong_dtype
@@ -23,6 +24,8 @@ _FACTOR_SUFFIXES = {
     for index, side in enumerate("AB")
     for spelling in ("{}.weight", "{}.default.weight", "embedding_{}", "embedding_{}.default")
 }
+# What follows ".lora_" in tensors that PEFT saves, and uses only in training.
+_TRAINING_STATE = ("velora_embed", "monteclora_sampler.")
 # input_linear and output_linear are Granite's experts in older transformers.
 _EXPERTS = re.compile(r"\.experts(?:\.|$)|(?<=\.block_sparse_moe)\.(?:in|out)put_linear$")
 _EMBEDDING_COPY = re.compile(
@@ -57,10 +60,19 @@ class SortedTensors:
     # PEFT saves the base model's embeddings beside LoRA on them.
     embedding_copies: dict[str, torch.Tensor] = field(default_factory=dict)
     heads: dict[str, torch.Tensor] = field(default_factory=dict)  # such as score.weight
+    # Tinker saves an empty w3 for experts that have no gate.
+    placeholders: list[str] = field(default_factory=list)
 
 
 def half_a_module(module: SavedModule) -> AdapterError:
     return AdapterError(f"{module.describe()} lacks a factor. Save the adapter again, whole.")
+
+
+def empty_factors(name: str) -> AdapterError:
+    return AdapterError(
+        f"The factors of {name!r} are empty, as when a sharded run (ZeRO-3, FSDP) saves without "
+        "gathering them. Save the adapter again, whole."
+    )
 
 
 def _twice(key: str) -> AdapterError:
@@ -73,8 +85,7 @@ def _sort_whole_weight(
     name = key.removeprefix(PEFT_PREFIX)
     if any(f"{module}." in name for module in whole_modules):
         raise AdapterError(
-            f"{key!r} was trained whole (modules_to_save), and moelora serves plain LoRA. "
-            "Merge the adapter into its base model, and serve that."
+            f"{key!r} was trained whole (modules_to_save), and moelora serves plain LoRA. {MERGE}"
         )
     if match := _EMBEDDING_COPY.fullmatch(name):
         place, name = found.embedding_copies, match[1]
@@ -110,14 +121,16 @@ def sort_tensors(
             if pair[side] is not ABSENT:
                 raise _twice(key)
             pair[side] = tensor
-        else:
+        elif not (module and suffix.startswith(_TRAINING_STATE)):
             _sort_whole_weight(key, tensor, whole_modules, found)
 
     for (name, is_embedding), (a, b) in pairs.items():
         give_way()
-        if not a.numel() and not b.numel():  # Tinker's placeholder for a gate that does not exist
-            continue
-        if not is_embedding and (match := _EXPERTS.search(name)):
+        if not a.numel() and not b.numel():
+            if not name.endswith(".experts.w3"):
+                raise empty_factors(name)
+            found.placeholders.append(name)
+        elif not is_embedding and (match := _EXPERTS.search(name)):
             cut = match.start()
             found.experts[name[:cut]].append(SavedModule(name, name[cut + 1 :], a, b, False))
         else:

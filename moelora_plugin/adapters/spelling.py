@@ -33,6 +33,11 @@ def without_trunk(name: str) -> str:
     return name[trunk.end() :] if (trunk := _TRUNK.match(name)) else name
 
 
+def is_draft_layer(name: str) -> bool:
+    """Multi-token prediction only proposes tokens, so its weights cannot change an answer."""
+    return name.removeprefix("model.").startswith("mtp.")
+
+
 def standard_name(name: str) -> str | None:
     """Of a module or MoE block in the language model; None for anything else, such as a tower."""
     if not _TRUNK.match(name):

@@ -5,12 +5,10 @@ from typing import Any
 import torch
 
 from moelora_kernels.layer import Activation
-from moelora_plugin.adapters.base_model import DenseLayer, ExpertLayer, Unserved, unknown_layer
+from moelora_plugin.adapters.base_model import DenseLayer, ExpertLayer, unknown_layer
 from moelora_plugin.adapters.canonical import ExpertGeometry
 from moelora_plugin.adapters.spelling import by_standard_name, standard_name
 from moelora_plugin.tools.skeleton import build_skeleton, model_source
-
-_DRAFT_LAYERS = "mtp."  # checkpoints carry them, but they are no part of the model
 
 
 def _is_stack(parameter: object) -> bool:
@@ -54,7 +52,6 @@ class ConfigModel:
         self.skeleton = build_skeleton(self.source)
         self.config = self.skeleton.config
         self.family: str = self.config.model_type
-        self.trusts_embedding_copies = False  # for callers that pass them on to be checked
         modules = dict(self.skeleton.named_modules())
         self._experts = {  # by the block around each
             name.rpartition(".")[0]: ExpertLayer(name, _geometry(module, self.family))
@@ -70,21 +67,22 @@ class ConfigModel:
         self._blocks_by_standard_name = by_standard_name([*self._experts])
         self._dense_by_standard_name = by_standard_name([*self._dense])
 
-    def expert_layer(self, saved_block: str) -> ExpertLayer | Unserved:
+    def expert_layer(self, saved_block: str) -> ExpertLayer:
         block = self._blocks_by_standard_name.get(standard_name(saved_block) or "", saved_block)
-        return self._experts.get(block) or self._unserved(f"{saved_block}.experts")
+        if block not in self._experts:
+            raise unknown_layer(f"{saved_block}.experts")
+        return self._experts[block]
 
-    def dense_layer(self, saved: str) -> DenseLayer | Unserved:
+    def dense_layer(self, saved: str) -> DenseLayer:
         name = self._dense_by_standard_name.get(standard_name(saved) or "", saved)
-        return self._dense.get(name) or self._unserved(saved)
+        if name not in self._dense:
+            raise unknown_layer(saved)
+        return self._dense[name]
 
-    def has_embedding(self, saved: str, weight: torch.Tensor) -> bool | None:
-        layer = self.dense_layer(saved)
-        if isinstance(layer, Unserved):
-            return True
-        if weight.shape != self.skeleton.get_submodule(layer.name).weight.shape:
-            return False
-        return True if self.trusts_embedding_copies else None
+    def has_embedding(self, saved: str, weight: torch.Tensor) -> bool:
+        """By its shape. The engine compares the values."""
+        module = self.skeleton.get_submodule(self.dense_layer(saved).name)
+        return weight.shape == module.weight.shape
 
     def is_bare_parameter(self, name: str) -> bool:
         """Whether PEFT can reach this dense layer only by its weight, as with most routers."""
@@ -92,8 +90,3 @@ class ConfigModel:
         # Llama 4's router is a Linear whose forward also routes.
         is_linear = type(module).forward is torch.nn.Linear.forward
         return not is_linear and not isinstance(module, torch.nn.Embedding)
-
-    def _unserved(self, saved: str) -> Unserved:
-        if saved.removeprefix("model.").startswith(_DRAFT_LAYERS):
-            return Unserved.EXCLUDED
-        raise unknown_layer(saved)

@@ -56,6 +56,10 @@ def needs_embedding_flag(adapter: Adapter) -> bool:
     return any(map(_is_embedding_module, adapter.dense))
 
 
+def needs_tower_flag(adapter: Adapter) -> bool:
+    return any(not standard_name(name) and name not in HEADS for name in adapter.dense)
+
+
 def needs_plain_attention(adapter: Adapter) -> bool:
     return any(name.endswith(".kv_b_proj") for name in adapter.dense)
 
@@ -73,7 +77,7 @@ def needed_flags(adapter: Adapter, given: RankFlags, model: ConfigModel | None) 
         flags.append(f"--max-expert-lora-rank {ranks.max_expert_lora_rank}")
     if needs_embedding_flag(adapter):
         flags.append("--enable-lora-embedding-modules")
-    if model and any(not standard_name(name) and name not in HEADS for name in adapter.dense):
+    if model and needs_tower_flag(adapter):
         flags.append("--enable-tower-connector-lora")
     if adapter.heads and not (model and hasattr(model.skeleton, "score")):
         flags.append("--convert classify")

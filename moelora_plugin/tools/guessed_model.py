@@ -11,7 +11,7 @@ from moelora_kernels.layer import Activation
 from moelora_plugin.adapters.base_model import DenseLayer, ExpertLayer
 from moelora_plugin.adapters.canonical import ExpertGeometry
 from moelora_plugin.adapters.files import SavedAdapter
-from moelora_plugin.adapters.formats import fused_writers as writers
+from moelora_plugin.adapters.formats import writers
 from moelora_plugin.adapters.formats.peft_fused import PeftFused
 from moelora_plugin.adapters.formats.projections import FUSED, PROJECTION
 from moelora_plugin.adapters.peft_config import PeftConfig
@@ -99,5 +99,5 @@ class GuessedModel:
     def dense_layer(self, saved: str) -> DenseLayer:
         return DenseLayer(saved, None, None, is_embedding=saved in self._embeddings)
 
-    def has_embedding(self, saved: str, weight: torch.Tensor) -> None:
-        return None
+    def has_embedding(self, saved: str, weight: torch.Tensor) -> bool:
+        return True

@@ -5,6 +5,7 @@ import torch
 from reading_back import VOCABULARY, Loaded, Model
 from trainers import PREFIX, Base, Saved, Trained
 
+from moelora_plugin.adapters.spelling import by_standard_name, standard_name
 from moelora_plugin.errors import AdapterError
 
 BASE, RANK, ALPHA = Base(), 3, 6
@@ -81,3 +82,26 @@ def test_a_saved_embedding_must_be_the_base_models(saved):
     embedding[-1] = 0
     with pytest.raises(AdapterError, match=r"embed_tokens.*differs"):
         Loaded(BASE, saved)
+
+
+def test_a_saved_embedding_that_cannot_be_compared_is_refused(saved, monkeypatch):
+    add(saved, "lm_head", VOCABULARY)
+    saved.tensors[f"{PREFIX}lm_head.base_layer.weight"] = Model(BASE).embedding
+    Loaded(BASE, saved)
+    monkeypatch.setattr(Model, "has_embedding", lambda *_: None)
+    with pytest.raises(AdapterError, match=r"lm_head.*cannot be compared.*save_embedding_layers"):
+        Loaded(BASE, saved)
+
+
+def test_draft_layers_are_set_aside_whatever_the_model(saved):
+    delta = add(saved, "model.layers.0.self_attn.q_proj", 16)
+    add(saved, "mtp.layers.0.self_attn.q_proj", 16)
+    add(saved, "mtp.layers.0.mlp.experts.0.up_proj", BASE.width)
+    assert_only_delta(saved, "layers.0.self_attn.q_proj", delta)
+    excluded = ["mtp.layers.0.mlp.experts", "mtp.layers.0.self_attn.q_proj"]
+    assert Loaded(BASE, saved).adapter.excluded == excluded
+
+
+def test_hy_v3s_shared_experts_have_two_names():
+    ours, theirs = (f"model.layers.1.mlp.{one}.up_proj" for one in ("shared_mlp", "shared_experts"))
+    assert by_standard_name([ours])[standard_name(theirs)] == ours

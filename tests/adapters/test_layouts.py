@@ -1,5 +1,6 @@
 """Every trainer's layout reads back to the deltas that were trained, or is called ambiguous."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -8,12 +9,16 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from reading_back import Loaded
 from trainers import (
+    BRIDGE_FIELDS,
     MIXTRAL_NAMES,
     TRAINERS,
     UNSLOTH_FIELDS,
     Base,
+    bridge_stacked,
     fused,
+    nested_marker,
     per_expert,
+    swift_gate_up,
     train,
     trained_by,
 )
@@ -23,7 +28,13 @@ from moelora_plugin.errors import AdapterError
 from moelora_plugin.pool import RankLimits
 
 BASE = Base()
-GUESSED = {"bridge_0.6", "bridge_0.8", "nemo_swapped", "unsloth_unmarked"}
+UNVERSIONED = {"bridge_0.6", "bridge_0.8", "nemo_swapped"}
+# On a model that interleaves gate and up, these files do not show their order.
+UNMARKED_ROWS = {
+    "ms_swift_gate_up": "gate_first",
+    "bridge_stacked": "interleaved",
+    "nemo_swapped": "interleaved",
+}
 
 
 @pytest.mark.parametrize("trainer", TRAINERS)
@@ -32,7 +43,7 @@ def test_each_trainers_file(tmp_path, trainer):
     loaded = Loaded(BASE, saved.write(tmp_path))
     loaded.assert_deltas(trained.deltas())
     assert len(loaded.findings.layouts) == 1
-    assert len(loaded.findings.warnings) == (trainer in GUESSED)
+    assert not loaded.findings.warnings
 
 
 @settings(max_examples=400, derandomize=True, deadline=None)
@@ -48,15 +59,17 @@ def test_each_trainers_file(tmp_path, trainer):
 )
 def test_any_adapter_in_any_layout(trainer, family, experts, hidden, width, dtype, seed):
     assume(trainer != "unsloth_4bit" or family != "nemotron_h")
-    assume(trainer != "unsloth_unmarked" or family in ("qwen3_moe",))
+    assume(trainer != "unsloth_unmarked" or family in ("qwen3_moe", "mixtral"))
     base = Base(experts, hidden, width, family, layers=3)
     trained, saved = trained_by(trainer, base, seed, partial=True, dtype=dtype)
+    if family == "gpt_oss" and trainer in UNMARKED_ROWS:
+        saved.config["moelora_gate_up_rows"] = UNMARKED_ROWS[trainer]
     try:
         loaded = Loaded(base, saved)
     except AdapterError as error:
         # Only where the shapes say nothing, and the config too little.
         assert hidden in (width, 2 * width) or not base.gated
-        assert "moelora_orientation" in str(error) and trainer in GUESSED
+        assert "moelora_orientation" in str(error) and trainer in UNVERSIONED
         is_swapped = trainer != "bridge_0.8"
         saved.config["moelora_orientation"] = "swapped" if is_swapped else "straight"
         loaded = Loaded(base, saved)
@@ -109,16 +122,15 @@ class TestPacking:
 
     trained = train(BASE, one_a=True)
 
-    def test_an_unsigned_file_warns_and_the_override_decides(self):
-        saved = fused(self.trained, grouped=True)
-        guessed = Loaded(BASE, saved)
-        assert guessed.distance(self.trained.deltas()) > 0.5
-        (warning,) = guessed.findings.warnings
-        assert "read as rank-major" in warning and "moelora_b_packing" in warning
+    @pytest.mark.parametrize("swapped", [False, True])
+    def test_an_unsigned_file_is_refused_until_the_field_says(self, swapped):
+        saved = fused(self.trained, grouped=True, swapped=swapped)
+        with pytest.raises(AdapterError, match=r"which trainer.*moelora_b_packing"):
+            Loaded(BASE, saved)
         saved.config["moelora_b_packing"] = "grouped_by_expert"
-        told = Loaded(BASE, saved)
-        told.assert_deltas(self.trained.deltas())
-        assert not told.findings.warnings
+        Loaded(BASE, saved).assert_deltas(self.trained.deltas())
+        saved.config["moelora_b_packing"] = "rank_major"
+        assert Loaded(BASE, saved).distance(self.trained.deltas()) > 0.5
 
     def test_unsloths_marker_for_a_parameter_comes_first(self):
         saved = fused(self.trained, grouped=True, lora_B_layout="rank_major")
@@ -128,17 +140,110 @@ class TestPacking:
         saved.config["unsloth_fused_expert_lora"] = {"parameters": entries}
         Loaded(BASE, saved).assert_deltas(self.trained.deltas())
 
-    def test_unmarked_unsloth_is_ambiguous_on_other_families(self):
-        with pytest.raises(AdapterError, match=r"Unsloth.*moelora_b_packing"):
-            Loaded(replace(BASE, family="olmoe"), fused(self.trained, **UNSLOTH_FIELDS))
+    @pytest.mark.parametrize("packing", ["rank_major", "grouped_by_expert"])
+    @pytest.mark.parametrize("kept", ["parameters", "lora_B_layout"])
+    def test_unsloths_marker_inside_auto_mapping(self, packing, kept):
+        fields, is_grouped = nested_marker(packing), packing != "rank_major"
+        details = fields["auto_mapping"]["unsloth_fused_expert_lora"]
+        fields["auto_mapping"]["unsloth_fused_expert_lora"] = {kept: details[kept]}
+        saved = fused(self.trained, grouped=is_grouped, peft_version="0.22", **fields)
+        Loaded(BASE, saved).assert_deltas(self.trained.deltas())
+        # The outer marker comes first.
+        saved.config["lora_B_layout"] = "rank_major" if is_grouped else "grouped_by_expert"
+        assert Loaded(BASE, saved).distance(self.trained.deltas()) > 0.5
 
-    @pytest.mark.parametrize("field", ["lora_B_layout", "moelora_b_packing", "moelora_orientation"])
+    @pytest.mark.parametrize(
+        ("change", "words"),
+        [
+            ({"lora_A_layout": "rank_major"}, "lora_A_layout"),
+            ({"parameters": {"down_proj": {"lora_B_layout": "mixed"}}}, "mixed"),
+            ({"parameters": {}, "lora_B_layout": None}, "markers leave"),
+        ],
+    )
+    def test_a_marker_that_settles_nothing(self, change, words):
+        fields = nested_marker("rank_major")
+        fields["auto_mapping"]["unsloth_fused_expert_lora"] |= change
+        with pytest.raises(AdapterError, match=words):
+            Loaded(BASE, fused(self.trained, peft_version="0.22", **fields))
+
+    @pytest.mark.parametrize("family", ["gpt_oss", "mixtral", "qwen3_5_moe_text"])
+    def test_unmarked_unsloth_is_grouped_where_its_own_loader_says_so(self, family):
+        trained = train(base := replace(BASE, family=family), one_a=True)
+        saved = fused(trained, grouped=True, peft_version="0.22", **UNSLOTH_FIELDS)
+        Loaded(base, saved).assert_deltas(trained.deltas())
+
+    @pytest.mark.parametrize(
+        ("family", "version"),
+        [
+            ("olmoe", "0.22"),
+            ("deepseek_v32", "0.22"),
+            ("qwen3_omni_moe", "0.22"),
+            ("qwen3_moe", "0.17.1"),
+        ],
+    )
+    def test_unmarked_unsloth_is_ambiguous_elsewhere(self, family, version):
+        saved = fused(self.trained, peft_version=version, **UNSLOTH_FIELDS)
+        with pytest.raises(AdapterError, match=r"Unsloth.*moelora_b_packing"):
+            Loaded(replace(BASE, family=family), saved)
+
+    @pytest.mark.parametrize(
+        "field",
+        ["lora_B_layout", "moelora_b_packing", "moelora_orientation", "moelora_gate_up_rows"],
+    )
     def test_an_unknown_value_is_refused(self, field):
         with pytest.raises(AdapterError, match=f"{field} = 'other'; it must be"):
-            Loaded(BASE, fused(self.trained, **{field: "other"}))
+            Loaded(BASE, fused(self.trained, peft_version="0.22", **{field: "other"}))
+
+
+class TestRows:
+    """GPT-OSS interleaves gate and up, and Megatron does not."""
+
+    base = replace(BASE, family="gpt_oss")
+    trained = train(base, one_a=True)
+
+    @pytest.mark.parametrize("trainer", ["bridge_0.6", "bridge_0.8", "axolotl", "unsloth_4bit"])
+    def test_the_writer_settles_the_order(self, trainer):
+        Loaded(self.base, TRAINERS[trainer][1](self.trained)).assert_deltas(self.trained.deltas())
+
+    @pytest.mark.parametrize("kind", ["per expert", "stacked", "shared", "flattened"])
+    def test_other_files_are_refused_until_the_field_says(self, kind):
+        trained = train(self.base, one_a=True, shared=True)
+        if kind == "flattened":  # Bridge's stream, as SkyRL writes it
+            saved = fused(trained, gate_first=True, **BRIDGE_FIELDS)
+            del saved.config["target_parameters"]
+        else:
+            saved = bridge_stacked(trained, True) if kind == "stacked" else swift_gate_up(trained)
+        if kind == "shared":
+            for key in [key for key in saved.tensors if "gate_up_proj.lora_A" in key]:
+                once = re.sub(r"experts\.\d+", "experts", key)
+                saved.tensors[once] = saved.tensors.pop(key)[None]
+        with pytest.raises(AdapterError, match=r"order of its rows.*moelora_gate_up_rows"):
+            Loaded(self.base, saved)
+        saved.config["moelora_gate_up_rows"] = "gate_first"
+        Loaded(self.base, saved).assert_deltas(trained.deltas())
+        saved.config["moelora_gate_up_rows"] = "interleaved"
+        assert Loaded(self.base, saved).distance(trained.deltas()) > 0.5
 
 
 class TestOrientation:
+    @pytest.mark.parametrize(
+        "fields",
+        [
+            {"peft_version": "0.19.1.dev0@abc"},
+            {"peft_version": "UNKNOWN", "megatron_core": "megatron.core"},
+            {"arrow_config": None, "megatron_core": "megatron.core"},
+        ],
+        ids=["between releases", "unreadable", "removed"],
+    )
+    def test_a_version_in_doubt_settles_no_square_projection(self, fields):
+        trained = train(base := replace(BASE, width=BASE.hidden), one_a=True)
+        trained.factors = {key: pair for key, pair in trained.factors.items() if "down" in key}
+        saved = fused(trained, **fields)
+        with pytest.raises(AdapterError, match="moelora_orientation"):
+            Loaded(base, saved)
+        saved.config["moelora_orientation"] = "straight"
+        Loaded(base, saved).assert_deltas(trained.deltas())
+
     def test_an_override_cannot_contradict_the_shapes(self):
         with pytest.raises(AdapterError, match=r"does not fit.*moelora_orientation"):
             Loaded(BASE, fused(train(BASE, one_a=True), moelora_orientation="swapped"))

@@ -1,5 +1,6 @@
 """What is not plain LoRA for this model is refused, by name."""
 
+import json
 import random
 import re
 import time
@@ -30,6 +31,15 @@ each_trainer = pytest.mark.parametrize("trainer", TRAINERS)
         ("trainable_token_indices", [5]),
         ("init_lora_weights", "pissa_niter_4"),
         ("init_lora_weights", "loftq"),
+        ("init_lora_weights", "lora_ga"),
+        ("init_lora_weights", "a_later_method"),
+        ("init_lora_weights", {"pissa": 4}),
+        ("peft_type", "A_LATER_METHOD"),
+        ("lora_alpha", 0),
+        ("lora_scale", 2.0),
+        ("use_a_later_method", True),
+        ("a_later_config", {"blocks": 2}),
+        ("moelora_packing", "rank_major"),
         ("alora_invocation_tokens", [1]),
         ("layer_replication", [[0, 1]]),
         ("use_qalora", True),
@@ -102,6 +112,37 @@ def test_a_config_of_another_rank(trainer):
     _, saved = trained_by(trainer, BASE)
     saved.config["r"] += 7
     with pytest.raises(AdapterError, match="scale is unknown"):
+        Loaded(BASE, saved)
+
+
+@pytest.mark.parametrize("trainer", ["ms_swift", "nemo_swapped", "tinker"])
+@pytest.mark.parametrize("rslora", [False, True])
+def test_the_remedies_for_a_lowered_expert_rank(trainer, rslora):
+    trained, saved = trained_by(trainer, BASE)
+    trained.rslora = saved.config["use_rslora"] = rslora
+    saved.config["r"] *= 4
+    with pytest.raises(AdapterError, match="scale is unknown") as refusal:
+        Loaded(BASE, saved)
+    ranks, alphas = re.findall(r'"\w+_pattern": {.*?}', str(refusal.value))
+    saved.config |= json.loads(f"{{{ranks}}}")
+    Loaded(BASE, saved).assert_deltas(trained.deltas())
+    saved.config |= json.loads(f"{{{alphas}}}")
+    trained.alpha /= 2 if rslora else 4
+    Loaded(BASE, saved).assert_deltas(trained.deltas())
+
+
+@each_trainer
+def test_factors_that_a_sharded_run_did_not_gather(trainer):
+    _, saved = trained_by(trainer, BASE)
+    saved.add("model.layers.0.self_attn.q_proj", torch.empty(0), torch.empty(0))
+    with pytest.raises(AdapterError, match="q_proj' are empty"):
+        Loaded(BASE, saved)
+
+
+def test_an_empty_w3_stands_only_for_a_missing_gate():
+    _, saved = trained_by("tinker", BASE)
+    saved.add("model.layers.0.mlp.experts.w3", torch.empty(0), torch.empty(0))
+    with pytest.raises(AdapterError, match="w3' are empty"):
         Loaded(BASE, saved)
 
 

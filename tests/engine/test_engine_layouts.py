@@ -1,7 +1,5 @@
 """Each trainer's layout through real vLLM, against its deltas merged into transformers."""
 
-import re
-
 import pytest
 import worker_probes
 from hosts import GPU, needs
@@ -19,7 +17,7 @@ class TestQwen3:
     @pytest.fixture(scope="class", params=["torch", GPU])
     @classmethod
     def engine(cls, request, toys, start):
-        with start(toys("qwen3_moe"), request.param, max_loras=16, max_num_seqs=16) as engine:
+        with start(toys("qwen3_moe"), request.param, max_loras=18, max_num_seqs=18) as engine:
             engine.assert_moelora_serves()
             yield engine
 
@@ -30,8 +28,6 @@ class TestQwen3:
     def test_every_layout_in_one_batch(self, toy, engine):
         cases = [Merged(toy, trainer).case() for trainer in TRAINERS]
         assert_matches_peft(engine, [toy.case(None), *cases])
-        warned = re.findall(r"WARNING.*Adapter '(.*)': The fused lora_B", engine.log.read_text())
-        assert sorted(warned) == ["bridge_0.6", "bridge_0.8", "nemo_swapped", "unsloth_unmarked"]
 
     def test_partial_adapters(self, toy, engine):
         names = ("peft_per_expert", "tinker", "bridge_stacked", "unsloth_grouped")
@@ -53,11 +49,10 @@ class TestQwen3:
         assert_matches_peft(engine, [adapter.case("router"), toy.case(None)])
 
     @needs("0.35")
-    def test_weights_that_a_flag_leaves_out_are_named(self, toy, engine, tmp_path):
+    def test_weights_that_a_flag_leaves_out_are_refused(self, toy, engine, tmp_path):
         saved = Merged(toy, "tinker").add("model.unembed_tokens", "lm_head").saved
-        engine.add("with_head", saved.write(tmp_path))
-        warnings = re.findall("WARNING.*'with_head'.*", engine.log.read_text())
-        assert len(warnings) == 1 and "['model.unembed_tokens']" in warnings[0]
+        with pytest.raises(EngineError, match=r"unembed_tokens.*--enable-lora-embedding-modules"):
+            engine.add("with_head", saved.write(tmp_path))
 
     def test_a_projection_trained_whole_where_the_host_has_slices(self, toy, engine):
         adapter = Merged(toy, "tinker").silence_experts()
@@ -97,7 +92,10 @@ def test_the_head_and_the_embedding(toys, start, family, mode):
     cases, others = [head.case("head"), embedding.case("embedding")], [toy.case("fused")]
 
     def check(cases):
-        # With LoRA on the head, vLLM gives no logprobs for the prompt.
+        if not since("0.35"):
+            assert_matches_peft(engine, cases)
+            return
+        # With LoRA on the head, these releases refuse to give logprobs for the prompt.
         answers = engine.generate(cases, prompt_logprobs=None)
         for case, (tokens, logprobs) in zip(cases, answers, strict=True):
             assert tokens == case.continuation
@@ -112,6 +110,11 @@ def test_the_head_and_the_embedding(toys, start, family, mode):
         if mode != "torch":  # the host's layers are told once that they have nothing to do
             assert engine.call("on_workers", worker_probes.host_metadata_updates) == [1]
         check(others + cases)
+        if since("0.35"):
+            with pytest.raises(EngineError, match=r"prompt_logprobs.*lm_head"):
+                engine.generate(cases)
+        else:  # in several steps, beside the base model
+            check([toy.case(None), head.case("head", length=40), *others, toy.case(None, 30)])
 
 
 def test_gpt_oss(toys, start):
@@ -120,7 +123,9 @@ def test_gpt_oss(toys, start):
         "model.layers.0.attn.v_proj", f"{LAYERS[0]}.self_attn.v_proj"
     )
     router = Merged(toy, "tinker").silence_experts().add(f"{LAYERS[0]}.mlp.router", strength=1)
-    cases = [Merged(toy, name).case() for name in ("unsloth_4bit", "bridge_stacked", "bridge_0.6")]
+    swift = Merged(toy, "ms_swift_gate_up")
+    swift.saved.config["moelora_gate_up_rows"] = "gate_first"
+    cases = [swift.case(), *(Merged(toy, name).case() for name in ("unsloth_4bit", "bridge_0.6"))]
     with start(toy, "torch") as engine:
         assert_matches_peft(engine, [*cases, tinker.case()])
         if since("0.19"):

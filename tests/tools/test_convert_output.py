@@ -74,14 +74,19 @@ def test_nan_is_refused(convert, tmp_path):
     assert (status, "NaN" in message, (tmp_path / "out").exists()) == (1, True, False)
 
 
-def test_a_guess_and_weights_left_out_are_named(convert, tmp_path):
+def test_an_ambiguous_file_is_not_written_as_fact(convert, tmp_path):
     _, tensors = adapters.load(tmp_path / "in")
-    tensors |= {f"mtp.fc.lora_{side}.weight": torch.ones(4, 4) for side in "AB"}
     adapters.save(tmp_path / "in", {"r": 4, "lora_alpha": 6}, tensors)
     status, _, message = convert("out")
-    assert status == 0
-    assert "read as rank-major" in message
-    assert "mtp.fc" in message
+    assert (status, "moelora_b_packing" in message, (tmp_path / "out").exists()) == (1, True, False)
+
+
+def test_weights_that_the_model_never_runs_are_named(convert, tmp_path):
+    fields, tensors = adapters.load(tmp_path / "in")
+    tensors |= {f"mtp.fc.lora_{side}.weight": torch.ones(4, 4) for side in "AB"}
+    adapters.save(tmp_path / "in", fields, tensors)
+    status, _, message = convert("out")
+    assert (status, "mtp.fc" in message) == (0, True)
 
 
 def test_it_needs_a_model(convert, moelora, tmp_path):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from moelora_kernels.table import Target
 from moelora_plugin.adapters.canonical import ExpertGeometry, Factors
-from moelora_plugin.adapters.formats import fused_writers as writers
+from moelora_plugin.adapters.formats import writers
 from moelora_plugin.adapters.formats.projections import FUSED, projection_factors
 from moelora_plugin.adapters.reading import Context
 from moelora_plugin.adapters.saved import SavedModule
@@ -122,11 +122,6 @@ def _is_grouped(path: str, rank: int, is_swapped: bool, why: str, context: Conte
     verdict = writers.packing(context.config, context.geometry.family, path, is_swapped)
     packing = "grouped by expert" if verdict.value else "rank-major"
     context.findings.layout(f"{layout}, {packing}", why, verdict.evidence)
-    if verdict.is_guess:
-        context.findings.warn(
-            f"The fused lora_B is read as {packing}, because {verdict.evidence}. "
-            f"To choose, and to end this warning, {writers.SET_PACKING}."
-        )
     return verdict.value
 
 
@@ -138,6 +133,7 @@ class PeftFused:
         geometry, experts = context.geometry, context.geometry.experts
         modules = sorted(modules, key=lambda module: (*_NESTED, *_NAMED).index(module.local_name))
         reading, evidence = _choose_reading(modules, context)
+        rows = writers.fused_rows(context.config, geometry, reading.is_swapped)
         factors = []
         for module, is_down in zip(modules, reading.is_down, strict=True):
             path, rank = _path(module, is_down, geometry), len(module.a) // experts
@@ -150,5 +146,7 @@ class PeftFused:
             if reading.is_swapped:
                 a, b = b.transpose(1, 2), a.transpose(1, 2)
             projection, name = _projection(is_down, geometry), module.name
-            factors += projection_factors(projection, range(experts), a, b, scale, name, geometry)
+            factors += projection_factors(
+                projection, range(experts), a, b, scale, name, context, rows
+            )
         return factors

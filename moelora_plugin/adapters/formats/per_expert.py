@@ -5,6 +5,7 @@ from collections import defaultdict
 
 from moelora_plugin.adapters.canonical import Factors
 from moelora_plugin.adapters.formats.projections import PROJECTION, projection_factors
+from moelora_plugin.adapters.formats.writers import Verdict
 from moelora_plugin.adapters.reading import Context
 from moelora_plugin.adapters.saved import SavedModule
 
@@ -17,6 +18,10 @@ class PerExpert:
 
     def claims(self, module: SavedModule) -> bool:
         return module.a.ndim == module.b.ndim == 2 and bool(self.name.fullmatch(module.local_name))
+
+    def known_rows(self, context: Context) -> Verdict | None:
+        """ms-swift's Megatron export and PEFT write the same keys and the same config."""
+        return None
 
     def read(self, modules: list[SavedModule], context: Context) -> list[Factors]:
         context.findings.layout(self.layout, "2D factors, under keys that number the expert")
@@ -37,7 +42,8 @@ class PerExpert:
                 [module.b for _, module in members],
                 scale,
                 [module.name for _, module in members],
-                context.geometry,
+                context,
+                self.known_rows(context),
             )
         ]
 
@@ -47,3 +53,6 @@ class UnslothPerExpert(PerExpert):
 
     layout = "per expert, as Unsloth's 4-bit GPT-OSS"
     name = re.compile(r"experts\.(?P<projection>gate_up_proj|down_proj)s\.(?P<expert>[0-9]{1,9})")
+
+    def known_rows(self, context: Context) -> Verdict:
+        return Verdict(context.geometry.activation.interleaved, "Unsloth keeps the model's order")

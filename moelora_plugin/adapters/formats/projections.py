@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 
+from moelora_kernels.layer import Activation
 from moelora_kernels.table import Target
-from moelora_plugin.adapters.canonical import ExpertGeometry, Factors, Matrices
+from moelora_plugin.adapters.canonical import Factors, Matrices
+from moelora_plugin.adapters.formats.writers import Verdict, gate_up_rows
+from moelora_plugin.adapters.reading import Context
 from moelora_plugin.errors import AdapterError
 
 FUSED = "gate_up_proj"
@@ -19,10 +22,10 @@ _UNGATED = {"up_proj": Target.UP, "down_proj": Target.DOWN, "w1": Target.UP, "w2
 PROJECTION = "|".join([FUSED, *_GATED])
 
 
-def _split_gate_up(b: Matrices, geometry: ExpertGeometry) -> tuple[Matrices, Matrices]:
+def _split_gate_up(b: Matrices, rows: Activation) -> tuple[Matrices, Matrices]:
     if not isinstance(b, list):
-        return geometry.activation.split(b, 1)
-    halves = [geometry.activation.split(matrix, 0) for matrix in b]
+        return rows.split(b, 1)
+    halves = [rows.split(matrix, 0) for matrix in b]
     return [gate for gate, _ in halves], [up for _, up in halves]
 
 
@@ -33,10 +36,14 @@ def projection_factors(
     b: Matrices,
     scale: float,
     source: str | list[str],
-    geometry: ExpertGeometry,
+    context: Context,
+    known_rows: Verdict | None = None,
 ) -> list[Factors]:
-    """Two factors for a fused gate_up, whose rows are in the base model's order; else one."""
-    name = source if isinstance(source, str) else source[0]
+    """Two factors for a fused gate_up; else one.
+
+    `known_rows` is whether the file's writer interleaves gate and up, if its layout shows that.
+    """
+    name, geometry = source if isinstance(source, str) else source[0], context.geometry
     if not geometry.activation.gated and projection not in _UNGATED:
         raise AdapterError(
             f"{name!r} is for gated experts, and this model's have no gate. "
@@ -50,7 +57,12 @@ def projection_factors(
             f"{name!r} does not fit this model, whose gate and up projections have "
             f"{2 * geometry.width} outputs. Serve the base model that it was trained on."
         )
-    gate, up = _split_gate_up(b, geometry)
+    rows = gate_up_rows(context.config, geometry, name, known_rows)
+    is_interleaved = rows is not None and rows.value
+    if rows and is_interleaved != geometry.activation.interleaved:
+        order = "gate and up interleaved" if is_interleaved else "gate rows first"
+        context.findings.layout(order, rows.evidence)
+    gate, up = _split_gate_up(b, Activation(interleaved=is_interleaved))
     return [
         Factors(Target.GATE, experts, a, gate, scale, source),
         Factors(Target.UP, experts, a, up, scale, source),

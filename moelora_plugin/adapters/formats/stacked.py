@@ -27,7 +27,7 @@ class Stacked:
                 context.findings.layout("shared-outer", "3D factors, one of them of leading size 1")
             projection, scale = local_name.partition(".")[2], context.config.scale(name, a.shape[1])
             experts = range(geometry.experts)
-            factors += projection_factors(projection, experts, a, b, scale, name, geometry)
+            factors += projection_factors(projection, experts, a, b, scale, name, context)
         return factors
 
 
@@ -67,5 +67,5 @@ class SharedBesideIndexed:
             a, b = (matrices, once.b) if once.a is ABSENT else (once.a, matrices)
             # Bridge records a rank under the name of whichever module holds A.
             scale = context.config.scale(names[0] if once.a is ABSENT else once.name, len(a[0]))
-            factors += projection_factors(projection, experts, a, b, scale, names, context.geometry)
+            factors += projection_factors(projection, experts, a, b, scale, names, context)
         return factors

@@ -5,10 +5,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from moelora_plugin.adapters.base_model import DenseLayer
 from moelora_plugin.adapters.files import SavedAdapter, locate, read_saved
 from moelora_plugin.adapters.loading import Adapter, read_adapter
-from moelora_plugin.adapters.saved import sort_tensors
 from moelora_plugin.tools.config_model import ConfigModel
 from moelora_plugin.tools.convert import fused, per_expert
 from moelora_plugin.tools.convert.destination import staged
@@ -22,7 +20,6 @@ def convert(name: str, output: Path, layout: str, given_model: str | None) -> li
     saved = read_saved(source)
     with staged(output, source) as folder:
         model = find_model(given_model, saved.fields)
-        model.trusts_embedding_copies = True
         adapter = read_adapter(saved.fields, saved.tensors, model)
         writer, file = fused if layout == "fused" else per_expert, PeftFile()
         with tqdm(
@@ -33,26 +30,21 @@ def convert(name: str, output: Path, layout: str, given_model: str | None) -> li
                 bar.update()
             for layer, pair in adapter.dense.items():
                 writer.write_dense(file, layer, pair, model)
-            _carry_whole_weights(file, saved, adapter, model)
+            _carry_whole_weights(file, adapter, model)
             bar.set_description("Writing")
             file.save(folder, _carried_fields(saved, adapter, model))
             written = read_saved(folder)  # nothing appears that the loader would refuse
             read_adapter(written.fields, written.tensors, model)
-    left_out = [f"The model has no place for {adapter.excluded!r}, so they were not written."]
+    left_out = [f"The model never runs {adapter.excluded!r}, so they were not written."]
     return adapter.findings.warnings + (left_out if adapter.excluded else [])
 
 
-def _carry_whole_weights(
-    file: PeftFile, saved: SavedAdapter, adapter: Adapter, model: ConfigModel
-) -> None:
+def _carry_whole_weights(file: PeftFile, adapter: Adapter, model: ConfigModel) -> None:
     for name, weight in adapter.heads.items():
         file.add_tensor(name, weight)
-    for name, weight in sort_tensors(saved.tensors).embedding_copies.items():
-        if isinstance(layer := model.dense_layer(name), DenseLayer):
-            inner = ".base_layer" if layer.name in adapter.dense else ""
-            file.add_tensor(f"{layer.name}{inner}.weight", weight)
-        else:
-            adapter.excluded.append(name)
+    for saved_name, weight in adapter.embedding_copies.items():
+        name = model.dense_layer(saved_name).name
+        file.add_tensor(f"{name}{'.base_layer' if name in adapter.dense else ''}.weight", weight)
 
 
 def _carried_fields(saved: SavedAdapter, adapter: Adapter, model: ConfigModel) -> dict[str, Any]:

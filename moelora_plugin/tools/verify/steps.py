@@ -25,7 +25,6 @@ def verify(
     path = locate(name)
     saved = read_saved(path)
     model = find_model(given_model, saved.fields)
-    model.trusts_embedding_copies = True
     adapter = read_adapter(saved.fields, saved.tensors, model)
     if engine_rules.is_classifier(adapter) or not model.skeleton.can_generate():
         raise SetupError("verify scores text generation only. Use `moelora inspect` on this one.")

@@ -9,7 +9,7 @@ from packaging.version import Version
 from peft import LoraConfig, PeftModel, set_peft_model_state_dict
 
 from moelora_plugin.adapters.files import SavedAdapter
-from moelora_plugin.adapters.formats.fused_writers import peft_swaps
+from moelora_plugin.adapters.formats.writers import peft_swaps
 from moelora_plugin.adapters.loading import Adapter
 from moelora_plugin.tools.config_model import ConfigModel
 from moelora_plugin.tools.terminal import cause

@@ -7,7 +7,12 @@ from moelora_plugin.adapters.loading import Adapter
 from moelora_plugin.errors import AdapterError, SetupError
 from moelora_plugin.settings import CpuMode
 from moelora_plugin.tools import serving
-from moelora_plugin.tools.engine_rules import RankFlags, needs_embedding_flag, needs_plain_attention
+from moelora_plugin.tools.engine_rules import (
+    RankFlags,
+    needs_embedding_flag,
+    needs_plain_attention,
+    needs_tower_flag,
+)
 
 SPARE_POSITIONS = 1  # for the token that each request generates
 _NAME = "verified"
@@ -45,6 +50,7 @@ def score(
             "dtype": dtype,
             "max_lora_rank": RankFlags().raised_for(adapter).max_lora_rank,
             "enable_lora_embedding_modules": by_prefix,
+            "enable_tower_connector_lora": needs_tower_flag(adapter),
             "max_model_len": max(map(len, sequences)) + 1,
             "max_num_seqs": 16,
             "max_num_batched_tokens": 1024,  # bounds the logits of the prompts

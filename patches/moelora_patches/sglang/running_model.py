@@ -8,10 +8,11 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from moelora_patches.sglang import linears
 from moelora_patches.sglang.experts import Experts
 from moelora_patches.sglang.shared_expert import FusedSharedExpert
-from moelora_plugin.adapters.base_model import DenseLayer, ExpertLayer, unknown_layer
+from moelora_plugin.adapters.base_model import DenseLayer, ExpertLayer, left_out, unknown_layer
 from moelora_plugin.adapters.files import SavedAdapter
 from moelora_plugin.adapters.loading import Adapter, read_adapter
 from moelora_plugin.adapters.spelling import by_standard_name, standard_name
+from moelora_plugin.errors import AdapterError
 
 
 class RunningModel:
@@ -57,8 +58,14 @@ class RunningModel:
 
     def dense_layer(self, saved: str) -> DenseLayer:
         if (layer := self._dense.get(self._own_name(saved))) is None:
+            if standard_name(saved) in ("embed_tokens", "lm_head"):
+                raise left_out(saved, "Serve it on vLLM, or train without the embeddings and head")
             raise unknown_layer(saved)
         return layer
 
     def has_embedding(self, saved: str, weight: torch.Tensor) -> bool:
-        raise unknown_layer(saved)
+        raise AdapterError(
+            f"The adapter carries a whole weight for {saved!r}, which moelora cannot compare with "
+            "SGLang's. If training left it as it was, save the adapter with "
+            "save_embedding_layers=False."
+        )

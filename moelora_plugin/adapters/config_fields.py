@@ -1,0 +1,111 @@
+"""Every field of adapter_config.json that moelora knows. Any other that is in use is refused."""
+
+import difflib
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from moelora_plugin.errors import AdapterError
+
+ORIENTATION_FIELD = "moelora_orientation"
+PACKING_FIELD = "moelora_b_packing"
+ROWS_FIELD = "moelora_gate_up_rows"
+
+_READ = (
+    *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias"),
+    *("init_lora_weights", "modules_to_save", "target_parameters", "peft_version", "auto_mapping"),
+    *("lora_B_layout", "unsloth_fused_expert_lora", ORIENTATION_FIELD, PACKING_FIELD, ROWS_FIELD),
+)
+_WITHOUT_EFFECT = (
+    # They choose modules, and the tensors show the choice. PEFT saves both of two tied modules.
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    "ensure_weight_tying",
+    # They say how the base layer is stored or split, which A and B do not depend on.
+    *("fan_in_fan_out", "megatron_config", "megatron_core", "merge_weights", "runtime_config"),
+    # They act only in training. The last three are ms-swift's.
+    *("inference_mode", "lora_dropout", "velora_config", "monteclora_config"),
+    *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),
+    # They count only with init_lora_weights or use_qalora, and stay behind after a conversion.
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+    "qalora_group_size",
+    # They describe the base model or the run.
+    *("task_type", "base_model_name_or_path", "revision", "base_model_revision", "model_type"),
+    *("_name_or_path", "_from_model_config", "transformers_version", "torch_dtype"),
+    *("unsloth_training_method", "unsloth_load_in_4bit"),
+)
+_NOT_PLAIN_LORA = {
+    "use_dora": "DoRA",
+    "lora_bias": "biases on lora_B",
+    "trainable_token_indices": "trained embedding rows",
+    "alora_invocation_tokens": "activated LoRA",
+    "layer_replication": "replicated layers",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "block-diagonal LoRA",
+    "arrow_config": "Arrow routing",
+    "kasa_config": "KaSA",
+}
+KNOWN_FIELDS = frozenset((*_READ, *_WITHOUT_EFFECT, *_NOT_PLAIN_LORA))
+
+PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
+# By prefix, as in pissa_niter_4. ms-swift spells LoRA-GA with a hyphen.
+BASE_CHANGING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga", "lora-ga")
+MERGE = "Merge the adapter into its base model, and serve that."
+
+
+def bad_field(field: str, value: object, wanted: str) -> AdapterError:
+    return AdapterError(
+        f"adapter_config.json has {field} = {reprlib.repr(value)}; it must be {wanted}."
+    )
+
+
+def _check_method(fields: Mapping[str, Any]) -> None:
+    if (kind := fields.get("peft_type", "LORA")) != "LORA":
+        raise bad_field("peft_type", kind, "'LORA', the only kind that moelora serves")
+    if "lora_parameters" in fields and "r" not in fields:
+        raise AdapterError(
+            "The adapter is in MLX's format (lora_parameters), which moelora does not read. "
+            "Merge it into its base model with mlx_lm.fuse, and serve that."
+        )
+    used = [f"{what} ({field})" for field, what in _NOT_PLAIN_LORA.items() if fields.get(field)]
+    if (fields.get("bias") or "none") != "none":
+        used.append(f"trained biases (bias = {reprlib.repr(fields['bias'])})")
+    if used:
+        raise AdapterError(
+            f"The adapter uses {' and '.join(used)}, and moelora serves plain LoRA. {MERGE}"
+        )
+
+
+def _check_initialisation(init: object) -> None:
+    name = init.lower() if isinstance(init, str) else ""
+    if init in (None, True, False) or name in PLAIN_INITS:
+        return
+    found = f"The adapter has init_lora_weights = {reprlib.repr(init)}"
+    if name.startswith(BASE_CHANGING_INITS):
+        raise AdapterError(
+            f"{found}, which changed the base weights before training, and the file does not hold "
+            "that change. Save it with PEFT's path_initial_model_for_weight_conversion, or set the "
+            "field to true if you serve the changed model."
+        )
+    raise AdapterError(
+        f"{found}, which moelora does not know. If it left the base weights as they were, set the "
+        "field to true in adapter_config.json."
+    )
+
+
+def _check_unknown(fields: Mapping[str, Any]) -> None:
+    """Null, false, zero and empty are how a config says that an option is off."""
+    unknown = [str(name)[:100] for name in fields if name not in KNOWN_FIELDS and fields[name]]
+    if unknown:
+        close = difflib.get_close_matches(unknown[0], KNOWN_FIELDS, n=1, cutoff=0.85)
+        hint = f" Is {unknown[0]!r} meant to be {close[0]!r}?" if close else ""
+        raise AdapterError(
+            f"adapter_config.json sets {', '.join(map(repr, unknown[:10]))}, which moelora does "
+            f"not know and which may change what the weights mean.{hint} Remove what does not "
+            "affect inference; otherwise merge the adapter into its base model, and serve that."
+        )
+
+
+def check_plain_lora(fields: Mapping[str, Any]) -> None:
+    _check_method(fields)
+    _check_initialisation(fields.get("init_lora_weights"))
+    _check_unknown(fields)
