@@ -5,14 +5,19 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
 from moelora_patches.patching import Patches, Seam, require
-from moelora_patches.vllm import lora_seams, scheduling_seams, serving_seams
+from moelora_patches.vllm import lora_seams, prompt_head_seams, scheduling_seams, serving_seams
 from moelora_patches.vllm.release import present
 from moelora_plugin import compat
 from moelora_plugin.errors import SetupError
 from moelora_plugin.hookspecs import hookimpl
 from moelora_plugin.registry import plugin_manager
 
-SHARED_SEAMS = (*lora_seams.SEAMS, *scheduling_seams.SEAMS, *serving_seams.SEAMS)
+SHARED_SEAMS = (
+    *lora_seams.SEAMS,
+    *prompt_head_seams.SEAMS,
+    *scheduling_seams.SEAMS,
+    *serving_seams.SEAMS,
+)
 
 _patches = Patches()
 
@@ -47,6 +52,7 @@ def attach(seams: Sequence[Seam], patch_experts: Callable[[Patches], None]) -> N
     names = [f"{one.__module__}.{one.__qualname__}" for one in classes]
     lora_seams.patch(_patches, classes, salt=" ".join([version("moelora"), *names]))
     patch_experts(_patches)
+    prompt_head_seams.patch(_patches)
     scheduling_seams.patch(_patches)
     serving_seams.patch(_patches)
 
