@@ -31,6 +31,7 @@ _EXPERTS = re.compile(r"\.experts(?:\.|$)|(?<=\.block_sparse_moe)\.(?:in|out)put
 _EMBEDDING_COPY = re.compile(
     r"((?:.+\.)?(?:embed_tokens|embeddings|word_embeddings|lm_head))(?:\.base_layer)?\.weight"
 )
+_OTHER_FACTOR = re.compile(r"lora_(?:[ab]|up|down)(?!\.bias$)(?:\.|$)", re.IGNORECASE)
 _HEAD = re.compile(rf"(?:.+\.)?({'|'.join(HEADS)})\.(weight|bias)")
 
 
@@ -91,6 +92,12 @@ def _sort_whole_weight(
         place, name = found.embedding_copies, match[1]
     elif match := _HEAD.fullmatch(name):
         place, name = found.heads, f"{match[1]}.{match[2]}"
+    elif _OTHER_FACTOR.search(name):
+        raise AdapterError(
+            f"{key!r} is a LoRA factor under a name that moelora does not read, such as "
+            "torchtune's or MLX's. Save the adapter in PEFT's format, or merge it into its base "
+            "model and serve that."
+        )
     else:
         raise AdapterError(
             f"{key!r} is neither a LoRA factor nor a classifier head. moelora serves plain LoRA: "

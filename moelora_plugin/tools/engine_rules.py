@@ -108,6 +108,8 @@ def doubts(adapter: Adapter, model: ConfigModel) -> list[str]:
         found.append("The model is quantised. The engine serves most such formats, but not all.")
     if needs_plain_attention(adapter):
         found.append("With LoRA on kv_b_proj, it loads only under VLLM_MLA_DISABLE=1.")
+    for name in adapter.embedding_copies:
+        found.append(f"It loads only if its whole weight for {name!r} equals the base model's.")
     if is_classifier(adapter):
         found.append("A classifier head loads only if the engine's own has as many labels.")
     return found

@@ -16,10 +16,12 @@ SIZES = {
     "qwen3_moe": (24, 10),
     "mixtral": (20, 10),
     "gpt_oss": (12, 12),
+    "gpt_oss_unflagged": (12, 12),  # as in transformers 4
     "llama4_text": (20, 10),
     "nemotron_h": (24, 10),
 }
 PARTS = ("both", "first", "down")
+_TRANSPOSED = ("gpt_oss", "llama4")
 
 
 def make_model(family):
@@ -28,7 +30,7 @@ def make_model(family):
     experts = torch.nn.Module()
     first = "gate_up_proj" if gated else "up_proj"
     for name, size in ((first, ((1 + gated) * width, hidden)), ("down_proj", (hidden, width))):
-        size = size[::-1] if family in ("gpt_oss", "llama4_text") else size
+        size = size[::-1] if family.startswith(_TRANSPOSED) else size
         experts.register_parameter(name, torch.nn.Parameter(torch.zeros(EXPERTS, *size)))
     if family == "gpt_oss":
         experts.is_transposed = True
@@ -41,11 +43,11 @@ def make_model(family):
 def merged_deltas(family, experts):
     deltas = {}
     for name, weight in experts.named_parameters():
-        weight = weight.data.mT if family in ("gpt_oss", "llama4_text") else weight.data
+        weight = weight.data.mT if family.startswith(_TRANSPOSED) else weight.data
         parts = {name.removesuffix("_proj"): weight}
         if name == "gate_up_proj":
             halves = (
-                (weight[:, ::2], weight[:, 1::2]) if family == "gpt_oss" else weight.chunk(2, 1)
+                (weight[:, ::2], weight[:, 1::2]) if "gpt_oss" in family else weight.chunk(2, 1)
             )
             parts = dict(zip(("gate", "up"), halves, strict=True))
         for part, stack in parts.items():

@@ -9,6 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from reading_back import Loaded
 from trainers import (
+    AUTOMODEL_FIELDS,
     BRIDGE_FIELDS,
     MIXTRAL_NAMES,
     TRAINERS,
@@ -131,6 +132,12 @@ class TestPacking:
         Loaded(BASE, saved).assert_deltas(self.trained.deltas())
         saved.config["moelora_b_packing"] = "rank_major"
         assert Loaded(BASE, saved).distance(self.trained.deltas()) > 0.5
+
+    @pytest.mark.parametrize("fields", [BRIDGE_FIELDS, AUTOMODEL_FIELDS])
+    def test_a_config_with_more_than_an_exporter_writes_is_not_its(self, fields):
+        saved = fused(self.trained, swapped=True, layers_to_transform=None, **fields)
+        with pytest.raises(AdapterError, match="which trainer"):
+            Loaded(BASE, saved)
 
     def test_unsloths_marker_for_a_parameter_comes_first(self):
         saved = fused(self.trained, grouped=True, lora_B_layout="rank_major")

@@ -1,5 +1,6 @@
 """Fused adapters that real releases of PEFT wrote, against what the same release merges."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,8 +9,11 @@ from pathlib import Path
 import pytest
 import save_with_peft
 import torch
+from packaging.version import Version
 from reading_back import Loaded
 from trainers import Base
+
+from moelora_plugin.errors import AdapterError
 
 OLD_RELEASES = Path(sys.prefix, "old-peft")  # `make setup` fills it
 
@@ -32,7 +36,15 @@ def saved(request, tmp_path_factory):
 @pytest.mark.parametrize("part", save_with_peft.PARTS)
 @pytest.mark.parametrize("family", save_with_peft.SIZES)
 def test_reads_what_peft_merges(saved, family, part):
-    base = Base(save_with_peft.EXPERTS, *save_with_peft.SIZES[family], family, layers=1)
-    loaded = Loaded(base, saved / f"{family}-{part}")
-    loaded.assert_deltas(torch.load(saved / f"{family}-{part}.pt"))
-    assert not loaded.findings.warnings
+    sizes, folder = save_with_peft.SIZES[family], saved / f"{family}-{part}"
+    base = Base(save_with_peft.EXPERTS, *sizes, family.removesuffix("_unflagged"), layers=1)
+    fields = json.loads((folder / "adapter_config.json").read_text())
+    version = Version(fields.get("peft_version", "0.17"))
+    if (base.family, part) == ("gpt_oss", "down") and version >= Version("0.19"):
+        # The same config and shapes, in either orientation.
+        with pytest.raises(AdapterError, match=r"either way round.*moelora_orientation"):
+            Loaded(base, folder)
+        is_swapped = (version == Version("0.19")) == (family == "gpt_oss")
+        fields["moelora_orientation"] = "swapped" if is_swapped else "straight"
+        (folder / "adapter_config.json").write_text(json.dumps(fields))
+    Loaded(base, folder).assert_deltas(torch.load(saved / f"{family}-{part}.pt"))

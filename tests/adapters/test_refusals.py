@@ -81,6 +81,14 @@ def test_a_stray_tensor(key):
         Loaded(BASE, saved)
 
 
+@pytest.mark.parametrize("suffix", ["lora_a.weight", "lora_b", "lora_down.weight", "up_lora_a"])
+def test_factors_under_another_trainers_names(suffix):
+    _, saved = trained_by("axolotl", BASE)
+    saved.tensors[f"decoder.layers.0.attn.{suffix}"] = torch.ones(3, 3)
+    with pytest.raises(AdapterError, match="is a LoRA factor under a name that"):
+        Loaded(BASE, saved)
+
+
 @each_trainer
 @pytest.mark.parametrize(
     "change", [{"experts": 3}, {"hidden": 25}, {"width": 9}, {"layers": 1}], ids=str

@@ -92,10 +92,19 @@ def test_rank_flags(inspect, tmp_path, rank, given, loads, needed):
     ],
 )
 def test_layers_that_need_a_flag_or_take_no_lora(inspect, tmp_path, family, settings, flag):
-    adapters.peft_adapter(model := tiny_model(family), tmp_path / "in", **settings)
+    adapted = adapters.peft_adapter(model := tiny_model(family), tmp_path / "in", **settings)
+    adapted.save_pretrained(tmp_path / "in", save_embedding_layers=False)
     report = inspect(model)
     assert report["will_load"] is bool(flag)
     assert flag in report["flags"] if flag else "not a layer" in report["refusal"]
+
+
+def test_only_the_engine_can_compare_a_saved_embedding(inspect, tmp_path):
+    model = tiny_model("qwen3_moe")
+    adapters.peft_adapter(model, tmp_path / "in", target_modules=["lm_head"])
+    report = inspect(model)
+    assert report["will_load"] is None
+    assert "'lm_head' equals the base model's" in report["doubts"][0]
 
 
 @pytest.mark.parametrize(("module", "will_load"), [("q_b_proj", True), ("kv_b_proj", None)])

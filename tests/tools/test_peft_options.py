@@ -96,7 +96,7 @@ def test_lora_ga_is_refused_until_peft_has_converted_it(tmp_path):
 
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(
-    name=st.text("ab_é\n\x1b\"", max_size=20),
+    name=st.text('ab_é\n\x1b"', max_size=20),
     off=st.sampled_from([None, False, 0, "", [], {}]),
     on=st.sampled_from([True, 0.5, -1, "x", [0], {"x": None}]),
 )

@@ -25,7 +25,11 @@ from moelora_plugin.errors import AdapterError
 _IS_SWAPPED = {"straight": False, "swapped": True}
 _IS_GROUPED = {"rank_major": False, "grouped_by_expert": True}
 _IS_INTERLEAVED = {"gate_first": False, "interleaved": True}
-SET_ORIENTATION = f'set "{ORIENTATION_FIELD}" to "straight" or "swapped" in adapter_config.json'
+SET_ORIENTATION = (
+    f'set "{ORIENTATION_FIELD}" in adapter_config.json: "straight" if lora_A takes the '
+    "projection's input, as from current PEFT on transformers 5 (but for Llama 4), or else "
+    '"swapped"'
+)
 _SET_PACKING = (
     f'set "{PACKING_FIELD}" in adapter_config.json: "rank_major" as PEFT packs it, or '
     '"grouped_by_expert" as Megatron-Bridge 0.5 and 0.6 and older Unsloth do'
@@ -39,6 +43,14 @@ _UNSLOTH_GROUPED = (
 # Exporters that build the config by hand each write their own few fields.
 _BRIDGE_FIELDS = {"auto_mapping", "fan_in_fan_out", "inference_mode", "init_lora_weights"}
 _AUTOMODEL_FIELDS = {"task_type", "bias", "target_modules", "target_parameters"}
+# With any other field, a config is neither exporter's. It may be PEFT's with some removed.
+_EXPORTED_FIELDS = {
+    *_BRIDGE_FIELDS,
+    *_AUTOMODEL_FIELDS,
+    *("peft_type", "base_model_name_or_path", "r", "lora_alpha", "lora_dropout", "use_dora"),
+    *("use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save"),
+    *(ORIENTATION_FIELD, PACKING_FIELD, ROWS_FIELD),
+}
 _FIELDS_SINCE_PEFT_0_18 = {"peft_version", "alora_invocation_tokens", "arrow_config"}
 
 
@@ -77,11 +89,11 @@ def _by_peft(fields: Mapping[str, Any]) -> str | None:
 
 
 def _is_by_bridge(fields: Mapping[str, Any]) -> bool:
-    return not _by_peft(fields) and fields.keys() >= _BRIDGE_FIELDS
+    return _BRIDGE_FIELDS <= fields.keys() <= _EXPORTED_FIELDS
 
 
 def _is_by_automodel(fields: Mapping[str, Any]) -> bool:
-    return fields.keys() >= _AUTOMODEL_FIELDS and _BRIDGE_FIELDS.isdisjoint(fields)
+    return _AUTOMODEL_FIELDS <= fields.keys() <= _EXPORTED_FIELDS - _BRIDGE_FIELDS
 
 
 def peft_swaps(family: str, version: Version) -> bool | None:
@@ -90,7 +102,7 @@ def peft_swaps(family: str, version: Version) -> bool | None:
         return None
     if family.startswith("llama4"):  # [E, in, out], with no flag that says so
         return version >= Version("0.19.1")
-    if family.startswith("gpt_oss"):  # [E, in, out], flagged
+    if family.startswith("gpt_oss"):  # [E, in, out], flagged in transformers 5
         return Version("0.19") <= version < Version("0.19.1")
     return version < Version("0.19.1")
 
@@ -104,6 +116,10 @@ def versioned_orientation(config: PeftConfig, family: str) -> Verdict | None:
     """Whether the PEFT that the config names would have swapped."""
     version = _peft_version(config.fields)
     if version is None or (is_swapped := peft_swaps(family, version)) is None:
+        return None
+    # PEFT now reads a flag that transformers 4 does not set, and no field names that release.
+    is_by_peft = "megatron_core" in config.fields  # and not by `moelora convert`
+    if family.startswith("gpt_oss") and version >= Version("0.19") and is_by_peft:
         return None
     # A build from between two releases may act as either.
     if version.is_devrelease and Version("0.18") < version < Version("0.19.1"):

@@ -51,11 +51,6 @@ def _examine(
     report.layouts, report.warnings = adapter.findings.layouts, adapter.findings.warnings
     if adapter.excluded:
         report.warnings.append(f"The model never runs these modules: {adapter.excluded!r}.")
-    for name in adapter.embedding_copies:
-        report.warnings.append(
-            f"The adapter carries a whole weight for {name!r}. The engine loads the adapter only "
-            "if that equals the base model's."
-        )
     sizes = (ExpertSizes(one.experts, one.hidden, one.width) for one in base.geometries.values())
     report.sizes = list(dict.fromkeys(sizes))
     report.coverage, report.heads = coverage(adapter, base.geometries), sorted(adapter.heads)

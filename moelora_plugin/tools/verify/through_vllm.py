@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from moelora_plugin import compat
 from moelora_plugin.adapters.loading import Adapter
 from moelora_plugin.errors import AdapterError, SetupError
 from moelora_plugin.settings import CpuMode
@@ -42,14 +43,15 @@ def score(
     scratch: Path,
 ) -> list[float]:
     """The logprob of each token but a sequence's first, without and then with the adapter."""
-    # vLLM gives no prompt logprobs once lm_head can take LoRA, so each token is then a request.
-    by_prefix = needs_embedding_flag(adapter)
+    # These releases give no prompt logprobs once lm_head can take LoRA: each token is a request.
+    has_embeddings = needs_embedding_flag(adapter)
+    by_prefix = has_embeddings and compat.is_since(compat.installed_version("vllm"), "0.35")
     job = {
         "engine": {
             "model": model,
             "dtype": dtype,
             "max_lora_rank": RankFlags().raised_for(adapter).max_lora_rank,
-            "enable_lora_embedding_modules": by_prefix,
+            "enable_lora_embedding_modules": has_embeddings,
             "enable_tower_connector_lora": needs_tower_flag(adapter),
             "max_model_len": max(map(len, sequences)) + 1,
             "max_num_seqs": 16,
