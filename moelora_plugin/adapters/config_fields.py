@@ -31,7 +31,10 @@ _WITHOUT_EFFECT = (
     # They describe the base model or the run.
     *("task_type", "base_model_name_or_path", "revision", "base_model_revision", "model_type"),
     *("_name_or_path", "_from_model_config", "transformers_version", "torch_dtype"),
-    *("unsloth_training_method", "unsloth_load_in_4bit"),
+    *("unsloth_training_method", "unsloth_load_in_4bit", "architectures"),
+    # People's notes.
+    *("_comment", "comment", "comments", "note", "notes", "remarks", "description", "author"),
+    *("license", "name", "tags"),
 )
 _NOT_PLAIN_LORA = {
     "use_dora": "DoRA",

@@ -115,6 +115,8 @@ def _find_weights(folder: Path) -> Path:
             )
         if found:
             return found[0]
+    if (by_mlx := folder / "adapters.safetensors").is_file():  # so that the refusal names MLX
+        return by_mlx
     raise AdapterError(
         f"{str(folder)!r} has no adapter_model.safetensors, .bin or .pt, or it is a broken link. "
         "Copy or download the adapter again, whole."

@@ -109,9 +109,13 @@ def test_an_unknown_field_loads_only_while_it_is_off(name, off, on):
 
 def test_trainers_own_notes_load():
     notes = {"unsloth_training_method": "qlora", "unsloth_load_in_4bit": True, "lorap_emb_lr": 1e-6}
+    notes |= {"_comment": "second run", "tags": ["sql"]}
     assert PeftConfig(PLAIN | notes).scale("q_proj", 4) == 2
 
 
-def test_an_mlx_config_is_named():
-    with pytest.raises(AdapterError, match="MLX"):
-        PeftConfig({"num_layers": 2, "lora_parameters": {"rank": 4, "scale": 20.0}})
+def test_an_mlx_adapter_is_named(tmp_path):
+    fields = {"num_layers": 2, "lora_parameters": {"rank": 4, "scale": 20.0}}
+    adapters.save(tmp_path, fields, {"model.layers.0.self_attn.q_proj.lora_a": torch.ones(8, 4)})
+    (tmp_path / adapters.WEIGHTS).rename(tmp_path / "adapters.safetensors")
+    with pytest.raises(AdapterError, match="MLX's format"):
+        PeftConfig(read_saved(tmp_path).fields)
