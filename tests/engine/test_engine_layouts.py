@@ -71,6 +71,8 @@ class TestQwen3:
     def test_dense_weights_of_another_model(self, toy, engine, tmp_path, key, change, words):
         adapter = Merged(toy, "tinker").add("model.embed_tokens")
         saved = adapter.add("model.layers.0.self_attn.k_proj").saved
+        for side in "AB":  # which would need a flag; the copy of the embedding stays
+            del saved.tensors[f"{PREFIX}model.embed_tokens.lora_embedding_{side}"]
         saved.tensors[PREFIX + key] = change(saved.tensors[PREFIX + key]).contiguous()
         with pytest.raises(EngineError, match=words):
             engine.add(tmp_path.name, saved.write(tmp_path))
