@@ -113,7 +113,7 @@ def test_mixed_dtypes_after_an_unaligned_header(folder):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_from_windows(folder, encoding):
-    text = json.dumps(SAVED.config | {"née": [1]}, indent=2, ensure_ascii=False)
+    text = json.dumps(SAVED.config | {"notes": "née"}, indent=2, ensure_ascii=False)
     (folder / CONFIG).write_text(text, encoding, newline="\r\n")
     assert_loads(folder)
 
