@@ -77,6 +77,16 @@ class TestAFaultyModel:
         assert_matches_peft(engine, [case])
 
 
+@pytest.mark.gpu
+def test_adapters_survive_a_level_2_sleep(toys, start):
+    toy = toys("qwen3_moe")
+    cases = [toy.case("all_linear"), toy.case("per_expert"), toy.case(None)]
+    with start(toy, "gpu", enable_sleep_mode=True) as engine:
+        assert_matches_peft(engine, cases)
+        engine.call("with_llm", worker_probes.sleep_at_level_2)
+        assert_matches_peft(engine, cases)
+
+
 @pytest.mark.parametrize("with_adapters", [[], [8], [8, 16]])
 def test_each_graph_without_lora_needs_one_with_it(with_adapters):
     from moelora_patches.vllm.checks.graphs import checking_captures

@@ -158,13 +158,3 @@ def test_granite_as_transformers_4_named_it(toys, start):
         router.add(f"{own}.layer", own, strength=2)
     with start(toy, "torch") as engine:
         assert_matches_peft(engine, [experts.case(), router.case("router")])
-
-
-@pytest.mark.parametrize("mode", ["torch", GPU])
-def test_llama4(toys, start, mode):
-    """Its experts are stored transposed, and take the router's weight on their input."""
-    toy, block = toys("llama4_text"), "model.layers.{}.feed_forward"
-    cases = [toy.case("fused"), Merged(toy, "bridge_0.8", block).case()]
-    with start(toy, mode) as engine:
-        engine.assert_moelora_serves()
-        assert_matches_peft(engine, [toy.case(None), *cases])

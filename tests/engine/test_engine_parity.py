@@ -60,6 +60,19 @@ def test_offline(toys, start, family, mode):
             assert engine.call("on_workers", worker_probes.lora_steps) == [NEW_TOKENS]
 
 
+@pytest.mark.gpu
+@needs("0.35")
+def test_large_steps_run_in_graphs_by_default(toys, start):
+    toy = toys("qwen3_moe")
+    with start(toy, "gpu", max_num_batched_tokens=1024, compilation_config={}) as engine:
+        assert engine.call("on_workers", worker_probes.largest_graph) == [1024]
+        check_mixed_batch_and_swaps(engine, toy)
+        for names in (MIXED, SWAPPED_IN):
+            assert_matches_peft(
+                engine, [toy.case(name, LONG_PROMPT) for name in (None, *names)] * 2
+            )
+
+
 @pytest.mark.parametrize(("family", "mode"), list(matrix([("granitemoe", "interpret")])))
 def test_serve(toys, tmp_path, family, mode):
     toy = toys(family)

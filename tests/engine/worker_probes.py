@@ -71,6 +71,28 @@ def sleep_and_lose_lora_memory(worker):
     return len(lost)
 
 
+def save_base_weights(worker):
+    worker.saved_weights = [one.to("cpu", copy=True) for one in worker.get_model().parameters()]
+
+
+def restore_base_weights(worker):
+    for parameter, saved in zip(worker.get_model().parameters(), worker.saved_weights, strict=True):
+        parameter.data.copy_(saved)
+
+
+def sleep_at_level_2(llm):
+    """As an RL step does, with the trainer's weights in place of the saved ones."""
+    llm.collective_rpc(save_base_weights)
+    llm.sleep(level=2)
+    torch.full((2**28,), 255, dtype=torch.uint8, device="cuda")  # into the memory just freed
+    llm.wake_up()
+    llm.collective_rpc(restore_base_weights)
+
+
+def largest_graph(worker):
+    return worker.vllm_config.compilation_config.max_cudagraph_capture_size
+
+
 def graph_sizes(worker, has_lora, settings):
     """The largest graphs, for any step and for decoding, as a GPU's config would have them."""
     from vllm.config import CompilationConfig

@@ -10,6 +10,8 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.lora.layers import LogitsProcessorWithLoRA, VocabParallelEmbeddingWithLoRA
 
+from moelora_patches.vllm.release import since
+
 UNCALLED = "this model does not call that layer in every step"
 OTHER_ROWS = "this model gives that layer other rows than the batch's tokens"
 _MOST_CPU_TOKENS = 5
@@ -42,7 +44,8 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 def _run_model(runner: Any, tokens: int, is_decode: bool) -> torch.Tensor | None:
     """With attention, since some layers run only there. Returns the rows that would be sampled."""
     if hasattr(runner, "lora_state"):  # Model Runner V2, which has captured no graph yet
-        options: dict[str, Any] = {"skip_attn": False, "num_active_loras": 0}
+        options: dict[str, Any] = {"skip_attn": False}
+        options |= {"num_active_loras": 0} if since("0.35") else {}
     else:
         options = {"force_attention": True, "cudagraph_runtime_mode": CUDAGraphMode.NONE}
     return runner._dummy_run(tokens, uniform_decode=is_decode, **options)[1]
