@@ -33,6 +33,7 @@ def register_vllm() -> None:
     if settings.is_selected():
         settings.pool_bytes()  # likewise, before the model takes minutes to load
         settings.host_bytes()
+        settings.read_timeout()
         apply_patches("vllm")
 
 
@@ -42,6 +43,7 @@ def register_sglang() -> None:
         if settings.is_selected("sglang"):
             settings.cpu_mode()
             settings.pool_bytes()
+            settings.read_timeout()
             apply_patches("sglang")
     except Exception as error:
         raise SystemExit(f"moelora stops the start: {error}") from error

@@ -59,19 +59,22 @@ def cpu_mode() -> CpuMode:
     raise SetupError(f"MOELORA_CPU={value!r} is not understood: set it to 1, interpret or 0.")
 
 
-def _size(name: str) -> int | None:
+def _amount(name: str, unit: int, wanted: str) -> float | None:
     value = _read(name)
     if not value:
         return None
     try:
-        size = float(value) * 2**30
+        amount = float(value) * unit
     except ValueError:
-        size = math.nan
-    if not 1 <= size < 2**63:
-        raise SetupError(
-            f"{name}={value!r} is not a size: give a positive number of GiB, such as 7.5."
-        )
-    return int(size)
+        amount = math.nan
+    if not 1 <= amount < 2**63:
+        raise SetupError(f"{name}={value!r} is not {wanted}, such as 7.5.")
+    return amount
+
+
+def _size(name: str) -> int | None:
+    size = _amount(name, 2**30, "a size: give a positive number of GiB")
+    return None if size is None else int(size)
 
 
 def pool_bytes() -> int | None:
@@ -82,6 +85,12 @@ def pool_bytes() -> int | None:
 def host_bytes() -> int | None:
     """Each worker's host memory for adapters, from MOELORA_HOST_GB, or None for the default."""
     return _size("MOELORA_HOST_GB")
+
+
+def read_timeout() -> float:
+    """The seconds for which a read of an adapter may make no progress."""
+    wanted = "a time: give a positive number of seconds"
+    return (_amount("MOELORA_READ_TIMEOUT", 1000, wanted) or 30_000) / 1000
 
 
 def config_folder() -> Path:

@@ -65,6 +65,7 @@ def test_the_pool_is_sized_in_gibibytes(monkeypatch, value, size):
     [
         ("MOELORA", "2", "set it to 1 or 0"),
         ("MOELORA_CPU", "interpreter", "set it to 1, interpret or 0"),
+        *(("MOELORA_READ_TIMEOUT", value, "positive number of seconds") for value in ("0", "1m")),
         *(
             (name, value, "a positive number of GiB")
             for name in ("MOELORA_POOL_GB", "MOELORA_HOST_GB")

@@ -1,15 +1,20 @@
 """Find an adapter's files and read them."""
 
+import hashlib
 import json
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from moelora_plugin.adapters.tensor_files import TensorBudget, read_tensor_file
+from moelora_plugin.adapters import other_files, read_watch, trainer_files, writers
+from moelora_plugin.adapters.private_copy import FileCopy, copy_file
+from moelora_plugin.adapters.tensor_files import TensorBudget, check_size, read_tensors
+from moelora_plugin.adapters.trainer_files import KTRANSFORMERS_EXPERTS
 from moelora_plugin.errors import AdapterError, AdapterNotFoundError
 
 CONFIG_NAME = "adapter_config.json"
@@ -17,19 +22,54 @@ MAX_JSON_BYTES = 64 * 2**20
 _SUFFIXES = (".safetensors", ".bin", ".pt")  # the first that is present wins, as in PEFT
 _SHARD = re.compile(r"(?P<stem>.+)-[0-9]{5}-of-(?P<count>[0-9]{5})(?P<suffix>\.\w+)")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_State = tuple[int, int, int, int]
 
 TRIES = 3
-KEEPS_CHANGING = (
-    "Its files kept changing while they were read. Save each version to a folder of its own."
-)
+DOWNLOAD_SECONDS = 3600  # a hub's client reports no progress, and times out dead connections itself
 
 
 @dataclass(frozen=True)
 class SavedAdapter:
     fields: dict[str, Any]  # of adapter_config.json
     tensors: dict[str, torch.Tensor]
-    stamp: int = 0  # on one machine, the same for two readings of the same unchanged files
+
+
+@dataclass(frozen=True)
+class SavedFiles:
+    """A private copy of one whole save. Nothing here touches storage."""
+
+    location: Path  # without links to folders, which may point at another save later
+    fields: dict[str, Any]
+    weights: list[FileCopy]
+    listed: dict[str, str]  # by the shards' index
+    other_configs: dict[str, dict[str, Any]]
+    other_keys: dict[str, list[str]]  # by the files that were not copied
+    budget: TensorBudget
+
+    def digest(self) -> bytes:
+        """The same on any machine. It takes several times as long as the copy."""
+        fields = dict(self.fields)
+        if isinstance(targets := fields.get("target_modules"), list):  # a set, in PEFT
+            fields["target_modules"] = sorted(map(str, targets))
+        config = json.dumps(fields, sort_keys=True).encode()
+        return hashlib.sha256(config + b"".join(one.digest() for one in self.weights)).digest()
+
+    def parse(self) -> SavedAdapter:
+        tensors: dict[str, torch.Tensor] = {}
+        for copy in self.weights:
+            found = read_tensors(copy, self.budget)
+            if copy.path.name == KTRANSFORMERS_EXPERTS:
+                found = trainer_files.from_ktransformers(found, self.fields)
+            if twice := tensors.keys() & found.keys():
+                raise AdapterError(f"{min(twice)!r} is in two files. Save the adapter again.")
+            tensors.update(found)
+        if lost := self.listed.keys() - tensors.keys():
+            raise AdapterError(
+                f"The index lists {min(lost)!r}, but no shard holds it. Save the adapter again."
+            )
+        other_files.check_nothing_left_out(self.other_keys, tensors)
+        names = [copy.path.name for copy in self.weights]
+        trainer_files.check_configs(self.other_configs, self.fields, names, tensors)
+        return SavedAdapter(self.fields, tensors)
 
 
 def locate(name: str) -> Path:
@@ -37,10 +77,13 @@ def locate(name: str) -> Path:
     path = Path(os.path.expanduser(name))
     if os.path.lexists(path) or not _HUB_ID.fullmatch(name):
         return path
+    read_watch.note_progress(DOWNLOAD_SECONDS)
+    wanted = ["adapter_*", *trainer_files.CONFIGS, *other_files.TENSOR_FILES]
+    unwanted = ["*/*", *other_files.TRAINER_STATE, *other_files.OTHER_MODELS]
     try:
         from huggingface_hub import snapshot_download
 
-        return Path(snapshot_download(name, allow_patterns="adapter_*"))
+        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=unwanted))
     except Exception as error:
         raise AdapterNotFoundError(
             f"{name!r} is not a path here, and the Hub did not give it ({type(error).__name__}). "
@@ -50,37 +93,76 @@ def locate(name: str) -> Path:
 
 def read_saved(path: Path) -> SavedAdapter:
     """`path` is the adapter's folder, its config, its weights, their index or one shard."""
+    return _copy_saved(path, waits_for_quiet=False).parse()
+
+
+def copy_for_serving(name: str, find: Callable[[str], Path] = locate) -> SavedFiles:
+    """For an engine, where a trainer may be saving at this moment, and storage may hang."""
+    return read_watch.with_timeout(name, lambda: _copy_saved(find(name), waits_for_quiet=True))
+
+
+def _copy_saved(path: Path, waits_for_quiet: bool) -> SavedFiles:
+    read_watch.note_progress()
     try:
-        folder = path.parent if path.is_file() else path
-        if not (folder / CONFIG_NAME).is_file():
-            raise AdapterNotFoundError(
-                f"There is no {str(folder / CONFIG_NAME)!r}. "
-                "Give the folder that the trainer saved the adapter to."
-            )
-        weights_name = path.name if path != folder and path.name != CONFIG_NAME else None
-        for _ in range(TRIES):
-            # Resolved, since a trainer may point its link at the next save meanwhile.
-            if saved := _read_unless_changed(folder.resolve(), weights_name):
-                return saved
-        raise AdapterError(KEEPS_CHANGING)
+        for _ in range(TRIES - 1):
+            try:
+                return _copy_once(path, waits_for_quiet)
+            except writers.UnfinishedSaveError:
+                read_watch.pause(writers.POLL_SECONDS)
+        return _copy_once(path, waits_for_quiet)
     except OSError as error:
         raise AdapterError(
             f"{str(path)!r} cannot be read ({error.strerror}). Check the path and its permissions."
         ) from error
 
 
-def _state(path: Path) -> _State:
-    status = path.stat()
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+def _copy_once(path: Path, waits_for_quiet: bool) -> SavedFiles:
+    folder = path.parent if path.is_file() else path
+    if not (folder / CONFIG_NAME).is_file():
+        raise AdapterNotFoundError(
+            f"There is no {str(folder / CONFIG_NAME)!r}. "
+            "Give the folder that the trainer saved the adapter to."
+        )
+    is_named = path != folder and path.name not in (CONFIG_NAME, KTRANSFORMERS_EXPERTS)
+    folder = folder.resolve()  # a trainer may point its link at the next save meanwhile
+    first = folder / path.name if is_named else _find_weights(folder)
+    stamps = {one: writers.stamp(one) for one in (folder / CONFIG_NAME, first)}
+    listed, names = _shards_of(first)
+    extras = _known_extras(folder)
+    names += [KTRANSFORMERS_EXPERTS] if KTRANSFORMERS_EXPERTS in extras else []
+    for name in {*names, *extras} - {first.name}:
+        stamps[folder / name] = writers.stamp(folder / name)
+    if waits_for_quiet:
+        writers.wait_until_quiet(stamps)
+
+    present = os.listdir(folder)
+    writers.check_no_successor(first, present)
+    other_keys = other_files.keys_of_other_files(folder, present, names)
+    try:
+        fields, budget = _read_json(folder / CONFIG_NAME), TensorBudget()
+        configs = {one: _read_json(folder / one) for one in trainer_files.CONFIGS if one in extras}
+        sizes = {folder / name: stamps[folder / name].size for name in names}
+        for one, size in sizes.items():
+            check_size(one, size, budget)
+        read_watch.wait_for_memory(sum(sizes.values()))
+        weights = [copy_file(one, size) for one, size in sizes.items()]
+    finally:
+        writers.check_unchanged(stamps)  # also the likelier cause of any error
+    if _known_extras(folder) != extras:
+        raise writers.changed(folder)
+    location = first if is_named else folder
+    return SavedFiles(location, fields, weights, listed, configs, other_keys, budget)
 
 
-def _read_unless_changed(folder: Path, weights_name: str | None) -> SavedAdapter | None:
-    states = {folder / CONFIG_NAME: _state(folder / CONFIG_NAME)}
-    fields = _read_json(folder / CONFIG_NAME)
-    weights = folder / weights_name if weights_name else _find_weights(folder)
-    tensors = _read_weights(weights, states)
-    is_unchanged = all(_state(path) == state for path, state in states.items())
-    return SavedAdapter(fields, tensors, hash(tuple(states.values()))) if is_unchanged else None
+def _known_extras(folder: Path) -> set[str]:
+    known = KTRANSFORMERS_EXPERTS, *trainer_files.CONFIGS
+    names = {one for one in known if os.path.lexists(folder / one)}
+    if broken := next((name for name in names if not (folder / name).is_file()), None):
+        raise AdapterError(
+            f"{str(folder / broken)!r} is no file, or is a broken link. "
+            "Copy or download the adapter again, whole."
+        )
+    return names
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -135,8 +217,8 @@ def _read_index(path: Path) -> dict[str, str]:
     return places
 
 
-def _read_weights(path: Path, states: dict[Path, _State]) -> dict[str, torch.Tensor]:
-    """Notes in `states` how it found each file."""
+def _shards_of(path: Path) -> tuple[dict[str, str], list[str]]:
+    """What the index lists, if `path` is one, and the names of all the files of weights."""
     listed, names = {}, [path.name]
     if path.name.endswith(".index.json"):
         listed = _read_index(path)
@@ -148,16 +230,4 @@ def _read_weights(path: Path, states: dict[Path, _State]) -> dict[str, torch.Ten
             f"The shard {missing!r} is missing from {str(path.parent)!r}. "
             "Copy or download the adapter again, whole."
         )
-
-    budget, tensors = TensorBudget(), dict[str, torch.Tensor]()
-    for name in names:
-        states[path.parent / name] = _state(path.parent / name)
-        found = read_tensor_file(path.parent / name, budget)
-        if twice := tensors.keys() & found.keys():
-            raise AdapterError(f"{min(twice)!r} is in two shards. Save the adapter again.")
-        tensors.update(found)
-    if lost := listed.keys() - tensors.keys():
-        raise AdapterError(
-            f"{path.name!r} lists {min(lost)!r}, but no shard holds it. Save the adapter again."
-        )
-    return tensors
+    return listed, names

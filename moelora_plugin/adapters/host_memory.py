@@ -17,6 +17,7 @@ from moelora_plugin.adapters.pacing import give_way
 # Pinning and copying go piece by piece, since each call holds up the steps that run beside it.
 _PIECE_BYTES = 32 * 2**20
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUP_HELD = (("anon", "shmem"), ("total_rss", "total_shmem"))
 
 
 def limit() -> int:
@@ -26,6 +27,17 @@ def limit() -> int:
         with contextlib.suppress(OSError, ValueError):  # absent, or "max"
             limits.append(int(Path(path).read_text()))
     return min(limits)
+
+
+def available() -> int:
+    """The bytes that can still be taken, counting those that only cache files."""
+    amounts = [psutil.virtual_memory().available]
+    for path, held in zip(map(Path, _CGROUP_LIMITS), _CGROUP_HELD, strict=True):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            most, lines = int(path.read_text()), path.with_name("memory.stat").read_text()
+            figures = dict(line.split() for line in lines.splitlines())
+            amounts.append(most - sum(int(figures[name]) for name in held))
+    return min(amounts)
 
 
 def reserve(elements: int, dtype: torch.dtype) -> torch.Tensor:

@@ -1,6 +1,7 @@
-"""Map one file of tensors into memory, within limits."""
+"""Read the tensors in the private copy of one file, within limits."""
 
 import functools
+import io
 import json
 import math
 import pickle
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 
 from moelora_plugin.adapters.pacing import give_way
+from moelora_plugin.adapters.private_copy import CopyReader, FileCopy
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.tools.terminal import printable
 
@@ -56,19 +58,21 @@ def wrong_dtype(key: str, dtype: object) -> AdapterError:
     )
 
 
-def read_tensor_file(path: Path, budget: TensorBudget) -> dict[str, torch.Tensor]:
+def check_size(path: Path, size: int, budget: TensorBudget) -> None:
+    """Before the file is copied."""
     with path.open("rb") as file:
         start = file.read(len(_LFS_POINTER))
     if start == _LFS_POINTER:
         raise AdapterError(f"{str(path)!r} is a Git LFS pointer. Run `git lfs pull` there.")
-    size = path.stat().st_size
     budget.spend(path, size=size)
+    if path.suffix == ".safetensors":
+        budget.spend(path, header_bytes=min(int.from_bytes(start[:8], "little"), size))
+
+
+def read_tensors(copy: FileCopy, budget: TensorBudget) -> dict[str, torch.Tensor]:
+    path = copy.path
     try:
-        if path.suffix != ".safetensors":
-            return _read_pickle(path, size, budget)
-        header_bytes = int.from_bytes(start[:8], "little")
-        budget.spend(path, header_bytes=min(header_bytes, size))
-        return _map_safetensors(path, 8 + header_bytes, size, budget)
+        return (_read_safetensors if path.suffix == ".safetensors" else _read_pickle)(copy, budget)
     except AdapterError:
         raise
     except pickle.UnpicklingError as error:
@@ -83,7 +87,7 @@ def read_tensor_file(path: Path, budget: TensorBudget) -> dict[str, torch.Tensor
         ) from error
 
 
-def _read_header(path: Path, end: int) -> dict[str, Any]:
+def parse_header(text: bytes) -> dict[str, Any]:
     """Not through safetensors, which would hold the interpreter lock, and so the engine's steps,
     for the whole header. The hook lets other threads in after each entry."""
 
@@ -91,20 +95,19 @@ def _read_header(path: Path, end: int) -> dict[str, Any]:
         give_way()
         return entry
 
-    with path.open("rb") as file:
-        header = json.loads(file.read(end)[8:].decode(), object_hook=hook)
+    header = json.loads(text.decode(), object_hook=hook)
     header.pop("__metadata__", None)
     return header
 
 
-def _map_safetensors(
-    path: Path, offset: int, size: int, budget: TensorBudget
-) -> dict[str, torch.Tensor]:
+def _read_safetensors(copy: FileCopy, budget: TensorBudget) -> dict[str, torch.Tensor]:
+    """The tensors are views of the copy."""
+    raw, size = copy.data, len(copy.data)
+    first = offset = 8 + int.from_bytes(raw[:8].numpy().tobytes(), "little")
     if offset > size:
         raise ValueError("it ends within its header")
-    header, first = _read_header(path, offset), offset
-    budget.spend(path, tensors=len(header))
-    raw = torch.from_file(str(path), size=size, dtype=torch.uint8)
+    header = parse_header(raw[8:offset].numpy().tobytes())
+    budget.spend(copy.path, tensors=len(header))
 
     @functools.cache
     def layout(dtype: str, *shape: int) -> tuple[torch.Tensor, tuple[int, ...], list[int], int]:
@@ -137,16 +140,24 @@ def _map_safetensors(
     return tensors
 
 
-def _read_pickle(path: Path, size: int, budget: TensorBudget) -> dict[str, torch.Tensor]:
-    is_zip = zipfile.is_zipfile(path)
-    if is_zip:
-        with zipfile.ZipFile(path) as archive:
-            members = archive.infolist()
-        if any(member.compress_type != zipfile.ZIP_STORED for member in members):
-            raise AdapterError(f"{str(path)!r} is a compressed archive. Unpack it, or save again.")
-        pickled = sum(member.file_size for member in members if member.filename.endswith(".pkl"))
-        budget.spend(path, header_bytes=pickled)
-    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+def _check_archive(path: Path, archive: zipfile.ZipFile, budget: TensorBudget) -> None:
+    members = archive.infolist()
+    if any(member.compress_type != zipfile.ZIP_STORED for member in members):
+        raise AdapterError(f"{str(path)!r} is a compressed archive. Unpack it, or save again.")
+    pickled = sum(member.file_size for member in members if member.filename.endswith(".pkl"))
+    budget.spend(path, header_bytes=pickled)
+    # torch writes checksums, unless it is told not to, but does not check them.
+    if any(member.CRC for member in members) and (damaged := archive.testzip()):
+        raise ValueError(f"the checksum of {damaged} is wrong")
+
+
+def _read_pickle(copy: FileCopy, budget: TensorBudget) -> dict[str, torch.Tensor]:
+    path, size, file = copy.path, len(copy.data), io.BufferedReader(CopyReader(copy))
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            _check_archive(path, archive, budget)
+    file.seek(0)
+    tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
     if not isinstance(tensors, Mapping) or not all(
         isinstance(key, str) and torch.is_tensor(value) and value.layout == torch.strided
         for key, value in tensors.items()

@@ -1,37 +1,33 @@
 """Every decision about adapters, made once for all workers, which only carry out its orders."""
 
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any
 
-from moelora_plugin.adapters.files import KEEPS_CHANGING, TRIES
+from moelora_plugin.adapters.files import TRIES
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.residency import refusals
-from moelora_plugin.residency.orders import Drop, Failure, Order, Read, Shard, Source
+from moelora_plugin.residency.orders import Drop, Failure, Order, Shard, Source
+from moelora_plugin.residency.reads import Load, Reads
 from moelora_plugin.residency.room import Room, fits, left
 from moelora_plugin.residency.seating import Seating
 from moelora_plugin.residency.shelf import Shelf
 from moelora_plugin.residency.statistics import Statistics
-from moelora_plugin.residency.versions import Ticket, Version, are_of_different_saves
+from moelora_plugin.residency.versions import (
+    Group,
+    Identity,
+    Ticket,
+    Version,
+    are_of_different_saves,
+)
 
 # For this long, later requests may pass one that waits for room, which keeps batches full.
 PATIENCE_STEPS = 64
 # Adapters that are read for requests before the pool has room for them.
 READ_AHEAD = 4
-
-
-@dataclass
-class _Load:
-    key: int
-    source: Source
-    outcome: "Future[Failure | None] | None" = None  # None if only requests want it
-    is_kept: bool = False
-    is_reload: bool = False
-    tries: int = 0
-    started: float = field(default_factory=time.monotonic)
 
 
 class Ledger:
@@ -40,34 +36,56 @@ class Ledger:
         self.is_asleep = False  # the pool's memory is given back
         self.seating, self.shelf = Seating(pool, self.orders.append), Shelf(host)
         self._statistics = Statistics()
-        self._next_number = pool[0] + 1  # above the ids of the host's warm-up adapters
-        self._reading: dict[int, _Load] = {}  # by number
-        self._loads: dict[int, deque[_Load]] = {}  # by id: one at a time, so that the last wins
+        # Numbers start above the ids of the host's warm-up adapters.
+        self.reads = Reads(pool[0] + 1, self.orders.append)
         self._unresolved: dict[int, set[Ticket]] = defaultdict(set)  # by id
-        # Where an id was last loaded from. Requests that were under way still name an older path.
-        self._origins: dict[int, tuple[str, str]] = {}
         self._awaited: set[Version] = set()
+        self._groups: dict[str, Group] = defaultdict(Group)  # by label
+        self._staged: dict[str, tuple[Load, Version]] = {}  # by label
 
     @property
     def expects_reports(self) -> bool:
-        return bool(self._reading or self.seating.arriving)
+        return bool(self.reads.under_way or self.seating.arriving)
 
     # What users ask for
 
     def load(
-        self, key: int, source: Source, *, replace: bool, keep: bool = False
+        self, key: int, source: Source, *, replace: bool, keep: bool = False, stage: str = ""
     ) -> "Future[Failure | None]":
+        """With a label for `stage`, it is only read, so that several engines can agree on it."""
         outcome: Future[Failure | None] = Future()
+        load = Load(key, source, outcome, is_kept=keep, replaces=replace, stage=stage or None)
         if not replace and (version := self.shelf.current.get(key)):
-            self._origins.setdefault(key, version.origin)
+            self.reads.origins.setdefault(key, version.origin)
             self._offer(key)
             outcome.set_result(None)
+        elif stage:
+            self.reads.start(load)
         else:
-            self._enqueue(_Load(key, source, outcome, is_kept=keep))
+            self.reads.enqueue(load)
         return outcome
 
+    def staged_digest(self, stage: str) -> bytes | None:
+        """None if there was nothing to read."""
+        return self._staged[stage][1].saved_digest if stage in self._staged else None
+
+    def conclude(self, stage: str, is_agreed: bool, open_groups: Sequence[str]) -> Failure | None:
+        """`open_groups` have begun on other engines, and keep the version that is replaced."""
+        if stage not in self._staged:
+            return None
+        load, version = self._staged.pop(stage)
+        if not is_agreed or (not load.replaces and load.key in self.shelf.current):
+            self.orders.append(Drop(version.number))
+            return None
+        for label in open_groups if load.key in self.reads.identities else ():
+            group = self._groups[label]
+            if not (group.version or group.digest):
+                group.follow(self.shelf.current.get(load.key))
+            group.digest = group.digest or (group.version or self.reads.identities[load.key]).digest
+        return self._account(load, version.number, self._commit(load, version))
+
     def remove(self, key: int) -> bool:
-        self._origins.pop(key, None)
+        self.reads.forget(key)
         if key not in self.shelf.current:
             return False
         self._retire(key)
@@ -98,11 +116,29 @@ class Ledger:
 
     # The life of a request
 
-    def enter(self, key: int, source: Source, must_reload: bool = False) -> Ticket:
-        ticket = Ticket(key, source, self._next_number, must_reload)
+    def enter(
+        self,
+        key: int,
+        source: Source,
+        must_reload: bool = False,
+        group: str | None = None,
+        must_be_loaded: bool = False,
+    ) -> Ticket:
+        """The requests of one `group` run on one version. The group lasts until `close`."""
+        shared = self._groups[group] if group else None
+        ticket = Ticket(key, source, self.reads.next_number, must_reload, shared, must_be_loaded)
         self._unresolved[key].add(ticket)
         self._resolve(ticket)
         return ticket
+
+    def close(self, labels: Sequence[str]) -> None:
+        """These groups get no more requests. Those that they have still agree."""
+        for label in labels:
+            group = self._groups.pop(label, None) or Group()
+            version, group.is_open = group.version, False
+            group.follow(None)
+            if version in self.shelf.retired:
+                self._trim()
 
     def admit(self, ticket: Ticket, step: int) -> bool:
         """Whether the request may run on `ticket.version`. If it never will, see its `failure`."""
@@ -154,30 +190,48 @@ class Ledger:
         self._detach(ticket)
         ticket.failure = failure
 
-    def _resolve(self, ticket: Ticket) -> Version | None:
+    def _refuse(self, ticket: Ticket, failure: Failure) -> None:
+        self._statistics.refusals += 1
+        self._fail(ticket, failure)
+
+    def _current_for(self, ticket: Ticket) -> Version | None:
         version = self.shelf.current.get(ticket.key)
         if version is None or (ticket.must_reload and version.confirmed_by < ticket.next_read):
             return None
-        is_loaded_by_id = ticket.key in self._origins and not ticket.must_reload
-        if not (is_loaded_by_id or version.origin == (ticket.source.name, ticket.source.path)):
+        is_loaded_by_id = ticket.key in self.reads.origins and not ticket.must_reload
+        is_own = version.origin == (ticket.source.name, ticket.source.path)
+        return version if is_loaded_by_id or is_own else None
+
+    def _resolve(self, ticket: Ticket) -> Version | None:
+        group = ticket.group
+        if (version := (group and group.version) or self._current_for(ticket)) is None:
             return None
         self._detach(ticket)
         ticket.version = version
         version.tickets.add(ticket)
-        self.shelf.touch(ticket.key)
+        if group and group.is_open:
+            group.follow(version)
+        if version is self.shelf.current.get(ticket.key):
+            self.shelf.touch(ticket.key)
         return version
 
     def _seat(self, ticket: Ticket, version: Version, step: int) -> bool:
         seating, since = self.seating, ticket.blocked_at_step
-        if not seating.can_ever_seat(version.number, version.size):
-            self._statistics.refusals += 1
-            self._fail(ticket, refusals.beside_pins(version.size, seating.beside_pins))
+        failure = None
+        if ticket.group and ticket.group.digest not in (None, version.digest):
+            failure = refusals.REPLACED_MIDWAY
+        elif not seating.can_ever_seat(version.number, version.size):
+            failure = refusals.beside_pins(version.size, seating.beside_pins)
+        if failure:
+            self._refuse(ticket, failure)
             self._trim()
             return False
         is_overdue = since is not None and step - since >= PATIENCE_STEPS
         if not seating.claim(version.number, version.size, is_overdue):
             ticket.blocked_at_step = step if since is None else since
             return False
+        if ticket.group:
+            ticket.group.digest = version.digest
         version.bound += not ticket.is_bound
         ticket.is_seated = ticket.is_bound = True
         ticket.blocked_at_step = None
@@ -186,66 +240,78 @@ class Ledger:
 
     # Reading
 
-    def _source_for(self, ticket: Ticket) -> Source:
-        own = ticket.source
-        name, path = self._origins.get(ticket.key, (own.name, own.path))
-        is_outdated = name == own.name and path != own.path and not ticket.must_reload
-        return Source(name, path) if is_outdated else own
-
     def _read_for(self, ticket: Ticket) -> None:
-        if ticket.key not in self._loads and len(self._awaited) + len(self._reading) < READ_AHEAD:
-            load = _Load(ticket.key, self._source_for(ticket), is_reload=ticket.must_reload)
-            self._enqueue(load)
-
-    def _enqueue(self, load: _Load) -> None:
-        queue = self._loads.setdefault(load.key, deque())
-        queue.append(load)
-        if len(queue) == 1:
-            self._start(load)
-
-    def _start(self, load: _Load) -> None:
-        load.tries += 1
-        self._reading[self._next_number] = load
-        self.orders.append(Read(self._next_number, load.source))
-        self._next_number += 1
+        if ticket.key in self.reads.queues:
+            return
+        if ticket.must_be_loaded and ticket.key in self.reads.removed:
+            return self._refuse(ticket, refusals.UNLOADED)
+        if len(self._awaited) + self.reads.progressing < READ_AHEAD:
+            load = Load(ticket.key, self.reads.source_for(ticket))
+            load.is_reload = load.replaces = ticket.must_reload
+            self.reads.enqueue(load)
 
     def finish_read(self, number: int, results: Sequence[Shard | Failure]) -> None:
         """With every worker's result."""
-        load = self._reading.pop(number)
+        load = self.reads.under_way.pop(number)
         failure = next((one for one in results if isinstance(one, Failure)), None)
         shards = [one for one in results if isinstance(one, Shard)]
+        if load.expected and load.expected is not self.reads.identities.get(load.key):
+            self.orders.append(Drop(number))  # the id has been replaced or removed meanwhile
+            return self.reads.start(load) if load.outcome else self.reads.start_next(load.key)
         if not failure and are_of_different_saves(shards):
-            if load.tries < TRIES:
+            if load.tries < TRIES and load.source.tensors is None:
                 self.orders.append(Drop(number))
-                return self._start(load)
-            failure = Failure(KEEPS_CHANGING)
-        failure = failure or self._commit(load, Version(number, load.source, shards))
-        if failure:
-            self._statistics.refusals += 1
-            self.orders.append(Drop(number))
-            for ticket in list(self._unresolved.get(load.key, ())):
-                if ticket.next_read <= number and self._source_for(ticket).path == load.source.path:
-                    self._fail(ticket, failure)
-        else:
-            self._statistics.loads += 1
-            self._statistics.load_seconds.add(time.monotonic() - load.started)
-        queue = self._loads[load.key]
-        queue.popleft()
-        if queue:
-            self._start(queue[0])
-        else:
-            del self._loads[load.key]
+                return self.reads.start(load)
+            failure = refusals.DIFFERENT_SAVES
+        if not failure:
+            version = Version(number, load.source, shards)
+            if load.expected and load.expected.digest != version.digest:
+                failure = refusals.OTHER_WEIGHTS
+            elif not load.stage:
+                failure = self._commit(load, version)
+            elif not (failure := self._refusal(load, version)):
+                self._staged[load.stage] = load, version
+        if failure and load.expected:
+            failure = refusals.at_second_read(failure)
+        if failure or not load.stage:
+            self._account(load, number, failure)
+        if not load.stage:
+            self.reads.start_next(load.key)
         if load.outcome:
             load.outcome.set_result(failure)
 
-    def _commit(self, load: _Load, version: Version) -> Failure | None:
-        key, old = load.key, self.shelf.current.get(load.key)
-        is_pinned = old is not None and old.number in self.seating.pinned
+    def _account(self, load: Load, number: int, failure: Failure | None) -> Failure | None:
+        if not failure:
+            self._statistics.loads += 1
+            self._statistics.load_seconds.add(time.monotonic() - load.started)
+            return None
+        self._statistics.refusals += 1
+        self.orders.append(Drop(number))
+        # A replacement that failed says nothing of the weights that other requests wait for.
+        is_replacement = load.replaces and load.key in self.reads.identities
+        for ticket in list(self._unresolved.get(load.key, ())):
+            is_for_it = not load.expected if ticket.must_reload else not is_replacement
+            is_same_path = self.reads.source_for(ticket).path == load.source.path
+            if is_for_it and is_same_path and ticket.next_read <= number:
+                self._fail(ticket, failure)
+        return failure
+
+    def _is_pinned(self, key: int) -> bool:
+        return key in self.shelf.current and self.shelf.current[key].number in self.seating.pinned
+
+    def _refusal(self, load: Load, version: Version) -> Failure | None:
         if not fits(version.size, self.seating.capacity):
             return refusals.larger_than_pool(version.size, self.seating.capacity)
-        if (load.is_kept or is_pinned) and (bad := self._refusal_to_last(key, version, is_pinned)):
-            return bad
+        is_pinned = self._is_pinned(load.key)
+        must_last = load.is_kept or is_pinned
+        return self._refusal_to_last(load.key, version, is_pinned) if must_last else None
 
+    def _commit(self, load: Load, version: Version) -> Failure | None:
+        key, old, is_pinned = load.key, self.shelf.current.get(load.key), self._is_pinned(load.key)
+        if failure := self._refusal(load, version):
+            return failure
+
+        self.reads.remember(load, Identity(version.origin, version.digest, version.location))
         if old and old.digest == version.digest:  # its requests can go on sharing one slot
             self.orders.append(Drop(version.number))
             old.origin, old.confirmed_by, version = version.origin, version.number, old
@@ -255,10 +321,6 @@ class Ledger:
             self.shelf.current[key] = version
             self.seating.set_pin(version.number, version.size if is_pinned else None)
         version.is_kept = load.is_kept
-        if load.outcome or load.is_reload:
-            self._origins[key] = version.origin
-        elif self._origins.get(key) != version.origin:
-            self._origins.pop(key, None)
 
         self.shelf.touch(key)
         resolved = [self._resolve(one) for one in list(self._unresolved.get(key, ()))]
@@ -292,6 +354,8 @@ class Ledger:
         if failure:
             self._statistics.refusals += 1
             (version,) = (one for one in self.shelf if one.number == number)
+            for group in list(version.groups):
+                group.follow(None)
             for ticket in list(version.tickets):
                 self._fail(ticket, failure)
             for key in [key for key, one in self.shelf.current.items() if one is version]:
@@ -313,6 +377,8 @@ class Ledger:
         for version in surplus:
             self.seating.evict(version.number)
             self.orders.append(Drop(version.number))
+            for group in list(version.groups):
+                group.follow(None)
             for ticket in list(version.tickets):
                 self._detach(ticket)
                 self._unresolved[ticket.key].add(ticket)

@@ -24,6 +24,8 @@ class Source:
     name: str
     path: str
     tensors: SavedAdapter | Delivered | Offered | None = None  # in place of the file
+    location: str = ""  # where `path` led when it was loaded, if this is a second read
+    is_compared: bool = False  # with what other engines read
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,8 @@ class Shard:
     pool_bytes: int
     host_bytes: int
     digest: bytes
-    machine: str = ""
-    stamp: int = 0  # of the files
+    saved_digest: bytes = b""  # of the whole adapter as it was saved, if others read it too
+    location: str = ""
 
 
 @dataclass(frozen=True)
@@ -90,3 +92,4 @@ class Report:
 
     read: dict[int, Shard | Failure] = field(default_factory=dict)
     placed: dict[int, Failure | None] = field(default_factory=dict)
+    stalled: set[int] = field(default_factory=set)  # the reads that now wait for their storage

@@ -54,7 +54,28 @@ def beside_lasting(size: Room, room: Room) -> Failure:
     )
 
 
+def at_second_read(cause: Failure) -> Failure:
+    return Failure(
+        f"It was dropped from host memory to make room, and had to be read again. {cause.message}",
+        cause.is_adapters_fault,
+    )
+
+
+OTHER_WEIGHTS = Failure(
+    "Its files now hold other weights than those that were loaded. Restore them, or load the "
+    "new ones with load_inplace."
+)
+DIFFERENT_SAVES = Failure(
+    "The engine's ranks read different bytes at its path. Give every machine the same files, and "
+    "load it once the save has ended."
+)
+REPLACED_MIDWAY = Failure(
+    "It was replaced while this request ran, and host memory had no room to keep the version "
+    "that the request began with. Send it again, or raise MOELORA_HOST_GB and --max-cpu-loras."
+)
+UNLOADED = Failure("It was unloaded while this request waited, and does not exist any more.")
+CHECKPOINTED = Failure("The engine's workers are checkpointed while it sleeps. Call wake_up first.")
 FIXED_AT_START = (
-    "Under data parallelism, every rank loads the same adapters before the first request, and "
-    "keeps them. Name them in --lora-modules, or pass them to add_lora on each rank."
+    "Under data parallelism, every rank holds the same adapters, and keeps them. Name them in "
+    "--lora-modules, or pass each to add_lora once: before vLLM 0.36, ahead of the first request."
 )

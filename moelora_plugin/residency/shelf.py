@@ -38,7 +38,7 @@ class Shelf:
         for version in reversed(self.retired):
             if is_needed(version):
                 continue
-            if version.tickets and fits(version.host_size, room):
+            if (version.tickets or version.groups) and fits(version.host_size, room):
                 room = left(room, [version.host_size])
             else:
                 spent.append(version)

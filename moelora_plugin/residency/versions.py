@@ -8,9 +8,17 @@ from moelora_plugin.residency.orders import Failure, Shard, Source
 
 
 def are_of_different_saves(shards: Sequence[Shard]) -> bool:
-    """Each worker opens the files for itself, and a trainer may replace them in between."""
-    machines = {shard.machine for shard in shards}
-    return len({(shard.machine, shard.stamp) for shard in shards}) > len(machines)
+    """Each worker reads for itself: at another moment, and perhaps from another disk."""
+    return len({shard.saved_digest for shard in shards}) > 1
+
+
+@dataclass(frozen=True, eq=False)
+class Identity:
+    """What an id stands for. It outlasts the weights' time in host memory."""
+
+    origin: tuple[str, str]  # name and path
+    digest: str
+    location: str
 
 
 class Version:
@@ -22,10 +30,30 @@ class Version:
         self.size = (1, *(shard.pool_bytes for shard in shards))
         self.host_size = (1, *(shard.host_bytes for shard in shards))
         self.digest = hashlib.sha256(b"".join(shard.digest for shard in shards)).hexdigest()
+        self.saved_digest = shards[0].saved_digest
+        locations = {shard.location for shard in shards}
+        self.location = locations.pop() if len(locations) == 1 else ""
         self.confirmed_by = number  # the last read that found these weights
         self.is_kept = False  # it has no file to be read from again
         self.tickets: set[Ticket] = set()
+        self.groups: set[Group] = set()
         self.bound = 0  # the tickets that can take no other version
+
+
+@dataclass(eq=False)
+class Group:
+    """The engine's requests that make up one of the user's: its samples, prompts and beams."""
+
+    version: Version | None = None
+    digest: str | None = None  # once one of them has run, the others can take no other weights
+    is_open: bool = True
+
+    def follow(self, version: Version | None) -> None:
+        if self.version:
+            self.version.groups.remove(self)
+        self.version = version
+        if version:
+            version.groups.add(self)
 
 
 @dataclass(eq=False)
@@ -34,6 +62,8 @@ class Ticket:
     source: Source
     next_read: int  # the number of the first read to start after the request came
     must_reload: bool
+    group: Group | None = None
+    must_be_loaded: bool = False  # it names an adapter of a server, and is no request to load one
     version: Version | None = None
     is_bound: bool = False
     is_seated: bool = False

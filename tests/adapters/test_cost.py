@@ -1,4 +1,4 @@
-"""Loading takes time in proportion to the tensors, and little memory beyond the result."""
+"""Loading takes time in proportion to the tensors, and memory for a copy and the result."""
 
 import select
 import subprocess
@@ -57,4 +57,4 @@ def test_peak_memory(tmp_path):
             )
             assert loader.stdout.readline()
     print(f"peak: {(peak - before) / adapter.size:.2f} times the file")
-    assert 0.9 < (peak - before) / adapter.size < 1.3
+    assert 1 < (peak - before) / adapter.size < 2.3

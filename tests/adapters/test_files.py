@@ -18,8 +18,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save, save_file
 from trainers import TRAINERS, Base, per_expert, train, trained_by
 
-from moelora_plugin.adapters import files, tensor_files
+from moelora_plugin.adapters import tensor_files
 from moelora_plugin.adapters.files import locate
+from moelora_plugin.adapters.private_copy import copy_file
 from moelora_plugin.errors import AdapterError, AdapterNotFoundError
 
 BASE = Base()
@@ -212,7 +213,8 @@ def test_a_header_is_read_as_safetensors_reads_it(tmp_path_factory, key, field, 
     path = tmp_path_factory.getbasetemp() / "edited.safetensors"
     path.unlink(missing_ok=True)
     path.write_bytes(len(text).to_bytes(8, "little") + text + raw[end:])
-    read = functools.partial(tensor_files.read_tensor_file, path, tensor_files.TensorBudget())
+    copy = copy_file(path, path.stat().st_size)
+    read = functools.partial(tensor_files.read_tensors, copy, tensor_files.TensorBudget())
     try:
         expected = load_file(path)
     except (SafetensorError, RuntimeError):
@@ -284,24 +286,3 @@ def test_any_tensor_lost_or_reshaped(trainer, place, damage):
         is_one_experts_own_factor = trainer == "bridge_shared_outer" and len(shape) == 2
         fits = damage is not None and tuple(damage[-2:]) == shape[-2:]
         assert fits or (is_one_experts_own_factor and (damage is None or 0 in damage))
-
-
-@pytest.mark.parametrize("saves", [1, 2, 3])
-def test_a_save_during_the_read_never_pairs_one_config_with_other_weights(folder, mocker, saves):
-    alphas, read_for_real = list(range(101, 101 + saves)), files.read_tensor_file
-
-    def save_first(*arguments):
-        if alphas:
-            fields = json.loads((folder / CONFIG).read_text()) | {"lora_alpha": alphas.pop(0)}
-            (folder / "next").write_text(json.dumps(fields))
-            (folder / "next").replace(folder / CONFIG)
-        return read_for_real(*arguments)
-
-    before = files.read_saved(folder).stamp
-    mocker.patch.object(files, "read_tensor_file", save_first)
-    if saves == files.TRIES:
-        with pytest.raises(AdapterError, match="kept changing"):
-            files.read_saved(folder)
-    saved = files.read_saved(folder)
-    assert saved.fields["lora_alpha"] == 100 + saves
-    assert before != saved.stamp == files.read_saved(folder).stamp

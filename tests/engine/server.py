@@ -29,7 +29,8 @@ def serve(toy, mode, adapters, folder, variables=(), **overrides):
     if adapters:
         arguments += ["--lora-modules", *(f"{name}={toy.adapter_path(name)}" for name in adapters)]
     log = folder / "server.log"
-    process = launch(arguments, mode, log, dict(variables, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1"))
+    variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", **dict(variables)}
+    process = launch(arguments, mode, log, variables)
     server = Server(port, f"{toy.family}, {mode}, serve", log, process.pid)
     try:
         deadline = time.monotonic() + TIMEOUT_SECONDS
@@ -112,29 +113,22 @@ class Server:
 
     def complete(self, model, prompt, **options):
         """(status, the tokens and their logprobs, or else the error's text)"""
+        status, answers = self.choices(model, prompt, **options)
+        return status, answers[0] if status == 200 else answers
+
+    def choices(self, model, prompt, **options):
+        """As `complete`, with an answer for each prompt and sample."""
         status, text = self.request(
             "/v1/completions",
             model=model,
             prompt=prompt,
-            temperature=0,
             max_tokens=NEW_TOKENS,
             ignore_eos=True,
             logprobs=TOP_LOGPROBS,
             return_tokens_as_token_ids=True,
-            **options,
+            **{"temperature": 0} | options,
         )
-        if status != 200:
-            return status, text
-        (choice,) = json.loads(text)["choices"]
-        prompt = [
-            {int(token): entry["logprob"] for token, entry in step.items()}
-            for step in (choice.get("prompt_logprobs") or [])[1:]
-        ]
-        generated = [
-            {_token_id(token): logprob for token, logprob in step.items()}
-            for step in choice["logprobs"]["top_logprobs"]
-        ]
-        return 200, (list(map(_token_id, choice["logprobs"]["tokens"])), prompt + generated)
+        return status, list(map(_answer, json.loads(text)["choices"])) if status == 200 else text
 
     def _complete(self, case):
         status, answer = self.complete(
@@ -149,3 +143,15 @@ class Server:
 
 def _token_id(token):
     return int(token.removeprefix("token_id:"))
+
+
+def _answer(choice):
+    prompt = [
+        {int(token): entry["logprob"] for token, entry in step.items()}
+        for step in (choice.get("prompt_logprobs") or [])[1:]
+    ]
+    generated = [
+        {_token_id(token): logprob for token, logprob in step.items()}
+        for step in choice["logprobs"]["top_logprobs"]
+    ]
+    return list(map(_token_id, choice["logprobs"]["tokens"])), prompt + generated

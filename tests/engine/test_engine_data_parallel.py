@@ -1,12 +1,18 @@
 """Two engines behind one server, whose experts serve each other's tokens."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from hosts import needs
 from launching import announcements
-from parity import assert_matches_peft
+from parity import assert_matches_peft, matches
+from racing import two_saves, versions_in_responses
 from server import serve
+from two_engines import load_while_serving
+
+from moelora_patches.vllm.release import since
 
 pytestmark = needs("0.35")
 AT_START = ("per_expert", "fused_with_attention", "all_linear")
@@ -30,7 +36,9 @@ def server(request, toy, tmp_path_factory):
     (mode, is_expert_parallel), folder = request.param, tmp_path_factory.mktemp("server")
     options = {"data_parallel_size": 2, "api_server_count": 1, "max_loras": 4}
     options["enable_expert_parallel"] = is_expert_parallel
-    with serve(toy, mode, AT_START, folder, **options) as server:
+    # From 0.36, vLLM does not start with its routes that load and unload.
+    variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(not since("0.36")))}
+    with serve(toy, mode, AT_START, folder, variables, **options) as server:
         assert len(announcements(server.log)) == 2
         yield server
 
@@ -57,6 +65,7 @@ def test_each_rank_matches_peft(toy, server, by_rank):
         check.result()
 
 
+@pytest.mark.skipif(since("0.36"), reason="this vLLM has no such routes here")
 def test_adapters_cannot_change_once_it_serves(toy, server):
     case = toy.case("per_expert")
     assert_matches_peft(server.on_rank(0), [case])
@@ -68,3 +77,37 @@ def test_adapters_cannot_change_once_it_serves(toy, server):
         assert (status, "--lora-modules" in text) == (400, True), text
     assert server.models() == {"base", *AT_START}
     assert_matches_peft(server.on_rank(1), [case])
+
+
+@needs("0.36")
+@pytest.mark.full_matrix
+def test_adapters_are_added_on_both_ranks_or_on_neither_while_it_serves(toy, start, tmp_path):
+    cases = list(toy.cases_of_one_prompt(AT_START, 10).values())
+    machines = [str(tmp_path / name) for name in "ab"]
+    for machine, case in zip(machines, two_saves(toy, "fused"), strict=True):
+        shutil.copytree(case.path, f"{machine}/adapter")
+    script = partial(load_while_serving, cases[0].prompt, [one.path for one in cases], machines)
+    options = {"data_parallel_size": 2, "enable_expert_parallel": True}
+    options["worker_extension_cls"] = "worker_probes.OverHttp"
+    options["variables"] = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    with start(toy, "torch", instead=script, **options) as engine:
+        answers, errors = engine.result
+    for case, its_answers in zip(cases, answers, strict=True):
+        assert all(matches(case, answer) for answer in its_answers)
+    for mistake, words in {
+        "missing": "No adapter found",
+        "differs": "ranks read different bytes",
+        "full": "--max-loras",
+        "replaced": "every rank holds the same adapters, and keeps them",
+        "removed": "cannot be unloaded",
+    }.items():
+        assert words in errors[mistake]
+
+
+@pytest.mark.full_matrix
+def test_with_no_experts_a_request_sees_one_version_on_both_ranks(toys, tmp_path):
+    toy = toys("qwen3")
+    saves = two_saves(toy, "linear_only")
+    with serve(toy, "torch", (), tmp_path, data_parallel_size=2, api_server_count=1) as server:
+        found = versions_in_responses(server, saves, [{"prompt": [saves[0].prompt] * 32}] * 30)
+    assert set(map(frozenset, found)) == {frozenset([(True, False)]), frozenset([(False, True)])}

@@ -1,10 +1,15 @@
 """A bad adapter fails its own requests, and never the engine."""
 
+import contextlib
 import dataclasses
 import shutil
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import trainer_side
+import worker_probes
 from launching import FORKED_RANKS
 from offline import EngineError
 from parity import assert_matches_peft
@@ -13,7 +18,7 @@ from safetensors.torch import load_file, save_file
 from moelora_patches.vllm.release import since
 
 PARALLEL = {
-    "one": {},
+    "one": {"scheduler_cls": "schedulers.Counting"},
     "tensor": {"tensor_parallel_size": 2, "variables": FORKED_RANKS},
     "pipeline": {"pipeline_parallel_size": 2},
 }
@@ -38,6 +43,7 @@ def engine(request, toy, start):
     mode, layout = request.param
     with start(toy, mode, max_loras=2, max_cpu_loras=2, **PARALLEL[layout]) as engine:
         engine.assert_moelora_serves()
+        engine.layout = layout
         yield engine
 
 
@@ -83,6 +89,43 @@ def test_damaged_after_it_was_evicted(toy, engine, tmp_path):
     assert "NaN" in engine.outcomes([case])[0]
 
 
+def check_other_bytes_on_one_rank(toy, engines, folder):
+    """`engines` get every call at once."""
+    machines = [folder / "a", folder / "b"]
+    for machine in machines:
+        shutil.copytree(toy.adapter_path("fused"), machine / "adapter")
+    weights = machines[1] / "adapter" / "adapter_model.safetensors"
+    whole = weights.read_bytes()
+    case = dataclasses.replace(toy.case("fused"), adapter="by machine", path="./adapter")
+    for engine in engines:
+        engine.call("on_workers", worker_probes.work_in_own_folder, machines)
+    with ThreadPoolExecutor() as ranks:
+        for content, words in ((whole[:-4] + bytes(4), "different bytes"), (b"", "cannot be read")):
+            weights.write_bytes(content)
+            assert all(words in one for (one,) in ranks.map(lambda e: e.outcomes([case]), engines))
+        weights.write_bytes(whole)
+        list(ranks.map(lambda engine: assert_matches_peft(engine, [case]), engines))
+
+
+def test_workers_that_read_different_bytes(toy, engine, tmp_path):
+    if engine.layout == "one":
+        pytest.skip("it has one worker")
+    check_other_bytes_on_one_rank(toy, [engine], tmp_path)
+
+
+@pytest.mark.full_matrix
+def test_ranks_under_torchrun_that_read_different_bytes(toy, start, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1])}
+    options = {"tensor_parallel_size": 2, "distributed_executor_backend": "external_launcher"}
+    starts = [
+        start(toy, "torch", variables=shared | {"RANK": rank, "LOCAL_RANK": rank}, **options)
+        for rank in "01"
+    ]
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as ranks:
+        check_other_bytes_on_one_rank(toy, list(ranks.map(stack.enter_context, starts)), tmp_path)
+
+
 def test_a_failed_reload_keeps_the_old_adapter(toy, engine, tmp_path):
     case = own_copy(toy, "fused", tmp_path / "reloaded")
     assert_matches_peft(engine, [case])
@@ -109,6 +152,19 @@ def test_a_running_request_outlives_its_adapters_file(toy, engine, tmp_path, los
         engine.add(name, toy.adapter_path(name))
     assert (case.adapter in engine.loaded()) == (loss == "crowded")
     assert engine.call("finish") == case.continuation
+
+
+def test_checkpointed_workers_get_no_orders_until_they_wake(toy, engine):
+    case = toy.case("fused")
+    engine.add(case.adapter, case.path)
+    engine.call("with_llm", trainer_side.checkpoint_the_workers, True)
+    try:
+        with pytest.raises(EngineError, match="Call wake_up first"):
+            engine.add("down_only", toy.adapter_path("down_only"), load_inplace=True)
+        assert engine.remove(case.adapter)
+    finally:
+        engine.call("with_llm", trainer_side.checkpoint_the_workers, False)
+    assert_matches_peft(engine, [case, toy.case("down_only")])
 
 
 def test_a_pooling_model(toy, start, tmp_path):

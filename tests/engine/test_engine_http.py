@@ -2,9 +2,11 @@
 
 import dataclasses
 import shutil
+from pathlib import Path
 
 import pytest
-from parity import assert_matches_peft
+from parity import assert_matches_peft, matches
+from racing import WEIGHTS, WRITERS, race, two_saves, versions_in_responses
 from safetensors.torch import load_file, save_file
 from server import serve
 
@@ -76,14 +78,43 @@ def test_a_bad_file_fails_only_its_own_load(toy, server, tmp_path, damage, messa
     assert_matches_peft(server, [toy.case(None), toy.case("per_expert")])
 
 
-def test_a_file_damaged_after_eviction_fails_only_its_own_requests(toy, server, tmp_path):
-    folder = shutil.copytree(toy.adapter_path("fused"), tmp_path / "evicted")
-    assert server.load("evicted", folder)[0] == 200
-    others = [toy.case(name) for name in AT_START]
-    assert_matches_peft(server, others)
-    poison(folder / "adapter_model.safetensors")
-    status, text = server.request("/v1/completions", model="evicted", prompt=[1, 2, 3])
-    assert status == 400
-    assert "NaN" in text
-    assert_matches_peft(server, [toy.case(None), *others])
-    assert server.request("/v1/unload_lora_adapter", lora_name="evicted")[0] == 200
+def test_by_default_host_memory_holds_more_adapters_than_the_pool(toy, server, tmp_path):
+    case = dataclasses.replace(toy.case("fused"), adapter="evicted")
+    assert server.load("evicted", shutil.copytree(case.path, tmp_path / "evicted"))[0] == 200
+    shutil.rmtree(tmp_path / "evicted")
+    assert_matches_peft(server, [toy.case(name) for name in AT_START])
+    assert_matches_peft(server, [case])
+    assert server.metrics()["moelora_host_evictions_total"] == 0
+    assert server.unload("evicted")[0] == 200
+
+
+@pytest.fixture(scope="module")
+def saves(toy):
+    return two_saves(toy, "all_linear")
+
+
+def test_a_mix_of_two_saves_would_show(server, saves, tmp_path):
+    first, second = (Path(case.path, WEIGHTS).read_bytes() for case in saves)
+    folder = shutil.copytree(saves[0].path, tmp_path / "mixed")
+    (folder / WEIGHTS).write_bytes(second[: len(first) // 16] + first[len(first) // 16 :])
+    assert server.load("mixed", folder)[0] == 200
+    _, answer = server.complete("mixed", saves[0].prompt)
+    assert not any(matches(case, answer) for case in saves)
+    assert server.unload("mixed")[0] == 200
+
+
+@pytest.mark.parametrize("loads", [20, pytest.param(1000, marks=pytest.mark.full_matrix)])
+def test_a_load_that_races_a_writer_gets_one_whole_save_or_a_400(server, saves, tmp_path, loads):
+    outcomes = race(server, saves, tmp_path, loads)
+    print(*sorted(outcomes.items()), sep="\n")
+    assert outcomes.total() == loads and server.is_healthy()
+    assert len({writer for writer, outcome in outcomes if outcome != "refused"}) >= len(WRITERS) - 2
+
+
+@pytest.mark.parametrize("rounds", [4, pytest.param(50, marks=pytest.mark.full_matrix)])
+def test_one_request_sees_one_version(server, saves, rounds):
+    prompt, greedy = saves[0].prompt, {"temperature": 1, "top_k": 1}
+    bodies = [{"prompt": prompt, "n": 32, **greedy}, {"prompt": [prompt] * 32}] * rounds
+    found = versions_in_responses(server, saves, bodies)
+    assert all(versions in ({(True, False)}, {(False, True)}) for versions in found), found
+    assert rounds < 50 or len(set().union(*found)) == 2

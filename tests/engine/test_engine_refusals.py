@@ -20,6 +20,19 @@ def test_batch_invariance(toys, start):
         pass
 
 
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("OwnSchedule", "schedules a request before its adapter is loaded"),
+        pytest.param("Unrelated", "is no subclass", marks=pytest.mark.full_matrix),
+    ],
+)
+def test_a_scheduler_that_would_not_wait_for_adapters(toys, start, name, fault):
+    starting = start(toys("qwen3_moe"), "torch", scheduler_cls=f"schedulers.{name}")
+    with refused(f"with the scheduler {name}: it {fault}"), starting:
+        pass
+
+
 @pytest.mark.skipif(since("0.21"), reason="this vLLM serves it")
 def test_expert_parallelism_on_an_older_host(toys, start):
     options = {"tensor_parallel_size": 2, "enable_expert_parallel": True}

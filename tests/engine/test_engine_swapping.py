@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from hanging import hanging
 from hosts import needs
 from launching import PREFIX_CACHING, TIMEOUT_SECONDS
 from parity import assert_matches_peft, matches
@@ -22,7 +23,10 @@ from server import serve
 from soak import Soak
 from toy_models import MAX_LENGTH
 
+from moelora_plugin.residency.ledger import READ_AHEAD
+
 VERSIONS = ("fused", "per_expert", "down_only", "fused_with_attention")
+READ_TIMEOUT = 5
 PROMPT_TOKENS = 18  # a block of the prefix cache
 
 
@@ -78,6 +82,7 @@ def shared_server(request, toy, cases, hub, tmp_path_factory):
     variables |= {"HF_ENDPOINT": hub, "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
     search_path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     variables |= {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": os.pathsep.join(search_path)}
+    variables["MOELORA_READ_TIMEOUT"] = str(READ_TIMEOUT)
     options = {"max_cpu_loras": 4, "tensor_parallel_size": ranks, **PREFIX_CACHING}
     options["worker_extension_cls"] = "worker_probes.OverHttp"
     with serve(toy, mode, (), folder, variables, **options) as server:
@@ -133,6 +138,60 @@ def test_only_the_client_that_loads_waits_for_a_slow_download(server, cases):
         finally:
             SlowHub.may_answer.set()
         assert loading.result()[0] == 404
+
+
+def crowd_out(server, cases):
+    """Fills host memory with other adapters."""
+    for number in range(4):
+        assert server.load(f"other-{number}", cases["down_only"].path)[0] == 200
+    for number in range(4):
+        assert server.unload(f"other-{number}")[0] == 200
+    assert server.metrics()["moelora_loaded_adapters"] == 0
+
+
+def test_a_second_read_gives_what_was_loaded_or_fails_that_request(server, cases, tmp_path):
+    old, new = cases["fused"], cases["per_expert"]
+    folder, link = shutil.copytree(old.path, tmp_path / "policy"), tmp_path / "latest"
+    link.symlink_to(old.path)
+    assert server.load("folder", folder)[0] == server.load("link", link)[0] == 200
+    crowd_out(server, cases)
+    shutil.copytree(new.path, folder, dirs_exist_ok=True)
+    link.unlink()
+    link.symlink_to(new.path)
+
+    assert matches(old, server.complete("link", old.prompt)[1])
+    status, text = server.complete("folder", old.prompt)
+    assert status == 400 and "other weights than those that were loaded" in text
+    shutil.rmtree(folder)
+    status, text = server.complete("folder", old.prompt)
+    assert status == 400 and "had to be read again" in text
+    shutil.copytree(old.path, folder)
+    assert matches(old, server.complete("folder", old.prompt)[1])
+    assert server.load("link", link, load_inplace=True)[0] == 200
+    assert matches(new, server.complete("link", new.prompt)[1])
+
+
+@needs("0.17")
+def test_reads_that_hang_delay_only_their_own_adapters(server, cases, tmp_path):
+    case, names = cases["fused"], [f"hung-{n}" for n in range(READ_AHEAD + 2)]
+    folders = [shutil.copytree(case.path, tmp_path / name) for name in names]
+    for name, folder in [("dropped", case.path), *zip(names[1:], folders[1:], strict=True)]:
+        assert server.load(name, folder)[0] == 200
+    crowd_out(server, cases)
+
+    weights = [folder / "adapter_model.safetensors" for folder in folders]
+    with hanging(*weights) as await_reader, ThreadPoolExecutor(len(names)) as clients:
+        hung = [clients.submit(server.load, names[0], folders[0])]
+        await_reader()
+        for name in names[1:]:
+            hung.append(clients.submit(server.complete, name, case.prompt))
+            await_reader()
+        assert server.load("new", cases["per_expert"].path)[0] == 200
+        assert matches(case, server.complete("dropped", case.prompt)[1])
+        assert not any(one.done() for one in hung)
+        for status, text in (one.result() for one in hung):
+            assert status == 400 and f"timed out: nothing came for {READ_TIMEOUT} s" in text
+    assert matches(case, server.complete(names[1], case.prompt)[1])
 
 
 @needs("0.17")

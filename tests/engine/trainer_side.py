@@ -11,15 +11,16 @@ from moelora_plugin import load_adapter, load_adapter_async
 from moelora_plugin.errors import SetupError
 
 
-def _in_memory(folder):
+def in_memory(folder):
     tensors = load_file(Path(folder, "adapter_model.safetensors"))
     config = json.loads(Path(folder, "adapter_config.json").read_text())
     return {key: tensor.clone() for key, tensor in tensors.items()}, config
 
 
-def load(llm, name, number, folder, is_poisoned=False):
+def load(llm, name, number, folder, is_poisoned=False, others=None):
     """Returns the request's path."""
-    tensors, config = _in_memory(folder)
+    tensors, config = in_memory(folder)
+    tensors |= {key: torch.tensor(values) for key, values in (others or {}).items()}
     if is_poisoned:
         tensors[max(tensors)].fill_(torch.nan)
     request = load_adapter(llm, name, number, tensors, config)
@@ -34,6 +35,16 @@ def sleep(llm, level):
 
 def wake_up(llm):
     llm.wake_up()
+
+
+def checkpoint_the_workers(llm, is_active):
+    """As the sleep of vLLM's CUDA checkpoint executor, which needs a GPU, leaves it."""
+    executor = llm.llm_engine.engine_core.engine_core.model_executor
+    executor._checkpoint_active = is_active
+    if is_active:
+        executor.collective_rpc = None
+    else:
+        del executor.collective_rpc
 
 
 def replace_during_a_request(prompt, old, new, options):
@@ -53,14 +64,14 @@ def replace_during_a_request(prompt, old, new, options):
             return list([one async for one in stream][-1].outputs[0].token_ids)
 
         try:
-            adapter = await load_adapter_async(engine, "policy", 1, *_in_memory(old))
+            adapter = await load_adapter_async(engine, "policy", 1, *in_memory(old))
             undisturbed, straddling = await tokens(begin("a", adapter)), begin("b", adapter)
             await anext(straddling)
-            await load_adapter_async(engine, "policy", 1, *_in_memory(new))
+            await load_adapter_async(engine, "policy", 1, *in_memory(new))
             was_running = engine.output_processor.has_unfinished_requests()
             answers = undisturbed, await tokens(straddling), await tokens(begin("c", adapter))
             try:
-                load_adapter(engine, "policy", 1, *_in_memory(old))
+                load_adapter(engine, "policy", 1, *in_memory(old))
             except SetupError as error:
                 return was_running, answers, str(error)
         finally:

@@ -1,6 +1,7 @@
 """Functions that run inside an engine's worker: `engine.call("on_workers", function, ...)`."""
 
 import copy
+import os
 import time
 from types import SimpleNamespace
 from unittest import mock
@@ -15,6 +16,9 @@ class OverHttp:
 
     def gpu_memory(self):
         return {"reserved": torch.cuda.memory_reserved()}
+
+    def work_in_own_folder(self, folders):
+        work_in_own_folder(self, folders)
 
     def start_counting_pauses(self):
         """Even a toy's read is due for a pause at every turn."""
@@ -155,6 +159,18 @@ def run_the_tower_in_torch(worker):
     for module in worker.get_model().visual.modules():
         if isinstance(module, CustomOp):
             module._forward_method = module.forward_native
+
+
+def work_in_own_folder(worker, folders):
+    """So that one relative path leads each rank to other files, as on several machines."""
+    parallel = worker.vllm_config.parallel_config
+    os.chdir(folders[parallel.data_parallel_rank * parallel.world_size + worker.rank])
+
+
+def negate_the_embedding(worker):
+    """The CPU platform keeps its weights in a sleep, where a GPU would hold nothing to compare."""
+    embedding = worker.get_model().model.embed_tokens
+    getattr(embedding, "base_layer", embedding).weight.data.neg_()
 
 
 def pretend_latent_attention(worker):

@@ -1,6 +1,7 @@
 """The real ledger and real pools, with the scheduler and the order of events in a test's hands."""
 
 import itertools
+from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
@@ -27,6 +28,7 @@ class File:
 class Request:
     ticket: Ticket
     acceptable: set[int]  # the stamps that its id has stood for since it came
+    group: str | None = None
     number: int | None = None  # of the version that it runs on
     stamp: int | None = None
 
@@ -59,6 +61,7 @@ class PlayedEngine:
         self.files, self.stamps, self.steps = {}, itertools.count(1), 0
         self.reading, self.held, self.copying = {}, {}, set()  # by number
         self.requests = []
+        self.acceptable, self.stamp_of_group = defaultdict(set), {}  # by group
 
     def write(self, key, *sizes):
         """With no sizes, a damaged file."""
@@ -121,10 +124,16 @@ class PlayedEngine:
         self.obey()
         return outcome
 
-    def submit(self, key, must_reload=False):
-        self.requests.append(Request(self.ledger.enter(key, self.source(key), must_reload), set()))
+    def submit(self, key, must_reload=False, group=None):
+        ticket = self.ledger.enter(key, self.source(key), must_reload, group)
+        acceptable = self.acceptable[group] if group else set()
+        self.requests.append(Request(ticket, acceptable, group))
         self.obey()
         return self.requests[-1]
+
+    def close(self, group):
+        self.ledger.close([group])
+        self.obey()
 
     def end(self, request):
         self.requests.remove(request)
@@ -144,5 +153,7 @@ class PlayedEngine:
                 request.stamp = self.held[request.number].stamp
                 assert request.stamp in request.acceptable
                 assert request.number not in self.copying
+                if group := request.group:
+                    assert self.stamp_of_group.setdefault(group, request.stamp) == request.stamp
             elif request.ticket.failure:
                 self.end(request)

@@ -1,6 +1,7 @@
 """Loads, replacements, pins and requests in any order, on two ranks whose shards differ."""
 
 import contextlib
+import itertools
 import re
 
 import pytest
@@ -28,6 +29,7 @@ class LedgerMachine(RuleBasedStateMachine):
         self.engine = PlayedEngine()
         self.pinned = set()
         self.seated_pins = set()
+        self.groups, self.labels = {}, map(str, itertools.count())  # the open one, by id
 
     @initialize(all_sizes=st.lists(sizes, min_size=len(KEYS), max_size=len(KEYS)))
     def start_busy(self, all_sizes):
@@ -63,6 +65,12 @@ class LedgerMachine(RuleBasedStateMachine):
     @rule(key=keys, must_reload=st.sampled_from([False, False, True]))
     def submit(self, key, must_reload):
         self.engine.submit(key, must_reload)
+
+    @rule(key=st.sampled_from(KEYS[:3]), is_last=st.booleans())
+    def submit_a_part(self, key, is_last):
+        self.engine.submit(key, group=self.groups.setdefault(key, next(self.labels)))
+        if is_last:
+            self.engine.close(self.groups.pop(key))
 
     @precondition(lambda self: self.engine.requests)
     @rule(index=picks)
@@ -127,6 +135,8 @@ class LedgerMachine(RuleBasedStateMachine):
 
     def teardown(self):
         engine = self.engine
+        for group in self.groups.values():
+            engine.close(group)
         for _ in range(2 * len(engine.requests) + 3):
             self.turn_over()
         assert not engine.requests, "a request waits for ever"
@@ -237,18 +247,75 @@ def test_adapters_with_no_file_are_refused_rather_than_dropped(options, words):
     assert {1, 2} <= engine.ledger.shelf.current.keys()
 
 
+def test_a_second_read_must_find_what_was_loaded():
+    engine = loaded(3, 3, 3, host_count=2)
+    first = engine.files[1]
+    engine.write(1, 3, 3)
+    assert "other weights" in serve(engine, 1).ticket.failure.message
+    engine.files[1], later = first, engine.files[1]
+    assert serve(engine, 1).stamp == first.stamp
+    engine.files[1] = later
+    engine.ledger.remove(1)  # the id is free for anything
+    assert serve(engine, 1).stamp == later.stamp
+
+
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_the_later_parts_of_a_request_never_get_a_replacement(is_dropped):
+    engine = loaded(3, 3, 3, host_count=3)
+    first = engine.submit(1, group="request")
+    engine.schedule()
+    engine.end(first)
+    for key in (2, 3, 4) if is_dropped else ():
+        engine.write(key, 3, 3)
+        engine.load(key)
+        engine.settle()
+    engine.write(1, 3, 3)
+    engine.load(1)
+    engine.settle()
+    second = engine.submit(1, group="request")
+    assert serve(engine, 1).stamp != first.stamp
+    if is_dropped:
+        assert "replaced while this request ran" in second.ticket.failure.message
+    else:
+        assert second.stamp == first.stamp
+
+
+def test_reads_that_stall_leave_room_for_others():
+    engine = PlayedEngine()
+    for key in range(1, READ_AHEAD + 2):
+        engine.submit(key)
+    engine.schedule()
+    assert len(engine.reading) == READ_AHEAD
+    engine.ledger.reads.stalled = set(engine.reading)
+    engine.schedule()
+    assert len(engine.reading) == READ_AHEAD + 1
+
+
+@pytest.mark.parametrize("is_agreed", [False, True])
+def test_a_load_on_several_engines_takes_effect_only_once_they_agree(is_agreed):
+    engine = loaded(3)
+    old = engine.files[1]
+    engine.write(1, 3, 3)
+    outcome = engine.ledger.load(1, engine.source(1), replace=True, stage="load")
+    engine.settle()
+    assert outcome.result(0) is None and engine.current(1) == old
+    assert engine.ledger.conclude("load", is_agreed, ["begun on another engine"]) is None
+    engine.settle()
+    assert engine.current(1) == (engine.files[1] if is_agreed else old)
+    ticket = engine.ledger.enter(1, engine.source(1), group="begun on another engine")
+    assert engine.held[ticket.version.number] == old
+
+
 @pytest.mark.parametrize(
-    ("machines", "stamps", "is_loaded"),
-    [("aa", [(1, 2), (2, 2)], True), ("aa", [(1, 2)] * 3, False), ("ab", [(1, 2)], True)],
+    ("digests", "is_loaded"), [([(b"a", b"b"), (b"b", b"b")], True), ([(b"a", b"b")] * 3, False)]
 )
-def test_ranks_that_met_different_saves_read_again(machines, stamps, is_loaded):
+def test_ranks_that_met_different_saves_read_again(digests, is_loaded):
     ledger = Ledger((1, 9, 9), (1, 9, 9))
     outcome = ledger.load(1, Source("policy", "latest"), replace=True)
-    for pair in stamps:
+    for pair in digests:
         assert not ledger.shelf.current
         *_, read = (order for order in ledger.orders if isinstance(order, Read))
-        shards = [Shard(1, 1, b"", *seen) for seen in zip(machines, pair, strict=True)]
-        ledger.finish_read(read.number, shards)
+        ledger.finish_read(read.number, [Shard(1, 1, b"", digest) for digest in pair])
     failure = outcome.result(0)
     assert bool(ledger.shelf.current) == is_loaded
-    assert failure is None if is_loaded else "kept changing" in failure.message
+    assert failure is None if is_loaded else "different bytes" in failure.message

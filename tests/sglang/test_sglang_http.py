@@ -91,6 +91,15 @@ def test_adapters_come_and_go_and_bad_ones_leave_it_serving(toy, server, tmp_pat
     assert "late" not in server.models()
     assert_matches_peft(server, first)
 
+    # SGLang reads a dropped adapter again for a request.
+    folder = shutil.copytree(late.path, tmp_path / "again")
+    assert server.load("late", folder)[0] == server.unload("late")[0] == 200
+    assert_matches_peft(server, [late])
+    assert server.unload("late")[0] == 200
+    shutil.copytree(toy.adapter_path("down_only"), folder, dirs_exist_ok=True)
+    status, text = server.request("/generate", input_ids=late.prompt, lora_path="late")
+    assert status == 400 and "other weights than those that were loaded" in text
+
     # The name is free again, and neither the pool nor the prefix cache has its old weights.
     same_prompt = toy.cases_of_one_prompt(["down_only", "per_expert"], 20)
     for case in same_prompt.values():

@@ -11,6 +11,7 @@ _READERS = (
     settings.cpu_mode,
     settings.pool_bytes,
     settings.host_bytes,
+    settings.read_timeout,
     settings.allows_unsupported,
 )
 

@@ -14,9 +14,10 @@ from sglang.srt.runtime_context import get_lora, get_parallel, get_schedule
 
 from moelora_patches.sglang.pooled_layers import PooledLayers
 from moelora_patches.sglang.running_model import RunningModel
+from moelora_patches.sglang.second_reads import is_second_read
 from moelora_patches.sglang.support import check_engine
 from moelora_plugin import settings
-from moelora_plugin.adapters.files import SavedAdapter, locate, read_saved
+from moelora_plugin.adapters.files import SavedAdapter, copy_for_serving
 from moelora_plugin.adapters.loading import Adapter
 from moelora_plugin.adapters.packing import PackedAdapter, pack
 from moelora_plugin.adapters.ranks import check_ranks, expert_rank_limits, least_rank_limit
@@ -30,6 +31,8 @@ from moelora_plugin.residency.seating import Seating
 from moelora_plugin.tools.terminal import printable
 
 logger = logging.getLogger("sglang.moelora")
+
+_Read = tuple[Adapter, bytes]  # and the digest of its files
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Manager:
         self.memory_pool = SimpleNamespace(max_device_loras=slots, max_loras_per_batch=slots)
         self.lora_refs: dict[str, Any] = {}
         self._loaded: dict[str, _Loaded] = {}
+        self._digests: dict[str, bytes] = {}  # by name, also of those that SGLang has dropped
         self._by_slot: list[int | None] = [None] * slots
         self._claimed: dict[int, _Loaded] = {}  # by number, those of the last batch
         self._unloaded: list[int] = []
@@ -61,7 +65,9 @@ class Manager:
         self._shards = {name: one.shard for name, one in model.experts.items()}
         self._shards |= model.linear_shards
         first = [(ref, self._read_at_start(ref)) for ref in options.lora_paths or ()]
-        self._max_rank = options.max_lora_rank or max(least_rank_limit(one) for _, one in first)
+        self._max_rank = options.max_lora_rank or max(
+            least_rank_limit(one) for _, (one, _) in first
+        )
         limits, _ = expert_rank_limits(self._max_rank, None)
         own = slots * largest_adapter(self._shards, limits, self._max_rank) * self._dtype.itemsize
         pool_bytes = settings.pool_bytes() or max(self._from_every_rank(own))
@@ -71,8 +77,8 @@ class Manager:
         self._pool = Pool(self._shards, slots, elements, self._dtype, device)
         self._layers = PooledLayers(model, self._pool, limits, slots, _most_tokens(runner))
         self._layers.guard(runner.model)
-        for ref, adapter in first:
-            if not (result := self._load(ref, partial(lambda one: one, adapter))).success:
+        for ref, read in first:
+            if not (result := self._load(ref, partial(lambda one: one, read))).success:
                 raise AdapterError(result.error_message)
         logger.info(
             "moelora replaced the LoRA manager, for %d MoE layers and %d linear layers; "
@@ -88,16 +94,17 @@ class Manager:
         group = get_parallel().tp_group
         return group.all_gather_object(value) if group.world_size > 1 else [value]
 
-    def _read(self, saved: SavedAdapter) -> Adapter:
+    def _read(self, saved: SavedAdapter, digest: bytes = b"") -> _Read:
         adapter = self._model.read(saved)
         if adapter.heads:
             raise AdapterError("It has a classifier head, which moelora serves only on vLLM.")
-        return adapter
+        return adapter, digest
 
-    def _read_file(self, ref: Any) -> Adapter:
-        return self._read(read_saved(locate(ref.lora_path)))
+    def _read_file(self, ref: Any) -> _Read:
+        files = copy_for_serving(ref.lora_path)
+        return self._read(files.parse(), files.digest())
 
-    def _read_at_start(self, ref: Any) -> Adapter:
+    def _read_at_start(self, ref: Any) -> _Read:
         try:
             return self._read_file(ref)
         except AdapterError as error:
@@ -107,13 +114,20 @@ class Manager:
         loaded = {ref.lora_name: ref.lora_path for ref in self.lora_refs.values()}
         return LoRAUpdateOutput(success=not error, error_message=error, loaded_adapters=loaded)
 
-    def _load(self, ref: Any, read: Callable[[], Adapter]) -> Any:
+    def _load(self, ref: Any, read: Callable[[], _Read]) -> Any:
         """On every rank, or on none."""
         outcome: int | str
+        digest = b""
         try:
             if any(one.lora_name == ref.lora_name for one in self.lora_refs.values()):
-                raise AdapterError("That name is loaded already. Unload it first.")
-            adapter, is_on_gpu = read(), self._pool.arena.is_cuda
+                # SGLang looks for these two words when requests race to load an adapter again.
+                raise AdapterError("That name is already loaded. Unload it first.")
+            (adapter, digest), is_on_gpu = read(), self._pool.arena.is_cuda
+            if is_second_read(ref) and digest != self._digests.get(ref.lora_name):
+                raise AdapterError(
+                    "It had to be read again, and its files now hold other weights than those "
+                    "that were loaded. Restore them, or load the new ones."
+                )
             check_ranks(adapter, self._max_rank, None)
             packed = pack(
                 adapter.experts,
@@ -125,8 +139,10 @@ class Manager:
             outcome = packed.nbytes
         except Exception as error:  # or the other ranks would wait for ever
             outcome = str(error) if isinstance(error, AdapterError) else repr(error)
-        outcomes = self._from_every_rank(outcome)
+        outcomes, digests = zip(*self._from_every_rank((outcome, digest)), strict=True)
         reason = next((one for one in outcomes if isinstance(one, str)), None)
+        if not reason and len(set(digests)) > 1:
+            reason = refusals.DIFFERENT_SAVES.message
         if reason := reason or self._lack_of_room((1, max(outcomes)), ref.pinned):
             logger.error("%s", printable(message := refusal_message(ref.lora_name, reason)))
             return self._result(message)
@@ -140,7 +156,7 @@ class Manager:
         size, names = (1, max(outcomes)), frozenset(layers.union(adapter.experts))
         self._loaded[ref.lora_id] = loaded = _Loaded(next(self._numbers), packed, size, names)
         self._seating.set_pin(loaded.number, size if ref.pinned else None)
-        self.lora_refs[ref.lora_id] = ref
+        self.lora_refs[ref.lora_id], self._digests[ref.lora_name] = ref, digest
         return self._result()
 
     def _lack_of_room(self, size: Room, is_pinned: bool) -> str | None:

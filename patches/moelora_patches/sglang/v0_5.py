@@ -15,10 +15,12 @@ _INIT_MANAGER = Seam(f"{_RUNNER}.init_lora_manager")
 _DLLM_RESOLUTION = Seam(f"{_SRT}.arg_groups.dllm_hook:declare_resolution")
 _DLLM_LOGGER = Seam(f"{_SRT}.arg_groups.dllm_hook:logger")
 _DLLM_ADMISSION = Seam(f"{_SRT}.dllm.mixin.scheduler:SchedulerDllmMixin._fetch_waiting_reqs")
+_RESOLVE = Seam(f"{_SRT}.managers.tokenizer_manager:TokenizerManager._resolve_lora_path")
+_REFERENCE = Seam(f"{_SRT}.managers.tokenizer_control_mixin:LoRARef")
 
 # What we replace, what we call, and then what the host asks of a manager.
 SEAMS = (
-    *(_INIT_MANAGER, _DLLM_RESOLUTION, _DLLM_LOGGER, _DLLM_ADMISSION),
+    *(_INIT_MANAGER, _DLLM_RESOLUTION, _DLLM_LOGGER, _DLLM_ADMISSION, _RESOLVE, _REFERENCE),
     *(Seam(f"{_SRT}.runtime_context:get_{part}") for part in ("lora", "parallel", "schedule")),
     Seam(f"{_SRT}.distributed.utils:get_group_rank_size"),
     Seam(f"{_SRT}.managers.io_struct:LoRAUpdateOutput"),
@@ -69,12 +71,14 @@ def apply() -> None:
     version = compat.installed_version("sglang")
     require([seam for seam in SEAMS if seam.is_in(version)], compat.remedy("sglang"))
     from moelora_patches.quiet import WithoutWarning
-    from moelora_patches.sglang import diffusion
+    from moelora_patches.sglang import diffusion, second_reads
 
     _patches.replace(_INIT_MANAGER, lambda _: _init_lora_manager)
     _patches.replace(_DLLM_RESOLUTION, _decorate_resolution)
     _patches.replace(_DLLM_LOGGER, lambda host: WithoutWarning(host, "Currently LoRA is not"))
     _patches.replace(_DLLM_ADMISSION, diffusion.decorate_admission)
+    _patches.replace(_RESOLVE, second_reads.decorate_resolve)
+    _patches.replace(_REFERENCE, second_reads.decorate_reference)
 
 
 undo = _patches.undo

@@ -14,7 +14,7 @@ from moelora_patches.vllm.shared_gate import SharedGate
 from moelora_patches.vllm.workers import Workers
 from moelora_plugin.errors import SetupError
 
-_CALLS = ("statistics", "deliver", "load_delivered")
+_CALLS = ("statistics", "deliver", "load_delivered", "stage", "conclude", "close_groups")
 _POLL_SECONDS = 0.001
 
 
@@ -76,6 +76,15 @@ def decorate_worker_call(host_call: HostMethod) -> HostMethod:
         return answers
 
     return collective_rpc
+
+
+def decorate_sleep(host_sleep: HostMethod) -> HostMethod:
+    @functools.wraps(host_sleep)
+    def sleep(core: Any, *arguments: Any, **options: Any) -> Any:
+        _gate_of(core)  # while the workers can still be asked for their sizes
+        return host_sleep(core, *arguments, **options)
+
+    return sleep
 
 
 def decorate_add_request(host_add_request: HostMethod) -> HostMethod:

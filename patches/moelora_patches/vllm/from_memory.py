@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm.lora.request import LoRARequest
 
+from moelora_patches.vllm import joint_loading
 from moelora_patches.vllm.frontend import ask_every_engine
 from moelora_patches.vllm.release import since
 from moelora_plugin.errors import AdapterError, SetupError
@@ -39,10 +40,9 @@ class _Transfer:
     def cancellation(self) -> _Call:
         return "deliver", (self._label, 0, None)
 
-    def loading(self) -> _Call:
+    def loading(self) -> tuple[int, str, str, str]:
         request = self.request
-        fields = request.lora_int_id, request.lora_name, request.lora_path
-        return "load_delivered", (*fields, self._label)
+        return request.lora_int_id, request.lora_name, request.lora_path, self._label
 
 
 @contextlib.contextmanager
@@ -80,7 +80,7 @@ def load(engine: Any, name: str, lora_int_id: int, parcel: Parcel) -> LoRAReques
             with contextlib.suppress(Exception):
                 call(*transfer.cancellation())
             raise
-        call(*transfer.loading())
+        call("load_delivered", transfer.loading())
     if since("0.35"):
         engine._lora_adapters[lora_int_id] = name, transfer.request.lora_path
     return transfer.request
@@ -99,5 +99,9 @@ async def load_async(engine: Any, name: str, lora_int_id: int, parcel: Parcel) -
             with contextlib.suppress(Exception):
                 await asyncio.shield(call(*transfer.cancellation()))
             raise
-        await asyncio.shield(call(*transfer.loading()))
+        if joint_loading.has_several_engines(engine.engine_core):
+            key, name, path, label = transfer.loading()
+            await joint_loading.load(engine.engine_core, key, name, path, True, label)
+        else:
+            await asyncio.shield(call("load_delivered", transfer.loading()))
     return transfer.request

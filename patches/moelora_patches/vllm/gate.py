@@ -5,6 +5,7 @@ vLLM loads inside the model step, where decoding waits for it and a bad file end
 
 import dataclasses
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -14,17 +15,21 @@ from vllm.v1.request import RequestStatus
 
 from moelora_patches.vllm.manager import logger
 from moelora_patches.vllm.release import since
-from moelora_patches.vllm.requests import VersionRequest, source_of
+from moelora_patches.vllm.requests import VersionRequest, group_of, source_of
 from moelora_patches.vllm.workers import Workers
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.residency.orders import Deliver, Delivered, Failure, Source
-from moelora_plugin.residency.refusals import refusal_message
+from moelora_plugin.residency.refusals import CHECKPOINTED, refusal_message
 from moelora_plugin.residency.versions import Ticket, Version
 from moelora_plugin.tools.terminal import printable
 
 
 def _message(name: str, failure: Failure) -> str:
     return refusal_message(name, failure.message) if failure.is_adapters_fault else failure.message
+
+
+def _error(name: str, failure: Failure) -> Exception:
+    return (AdapterError if failure.is_adapters_fault else RuntimeError)(_message(name, failure))
 
 
 class Gate:
@@ -35,21 +40,49 @@ class Gate:
         self._logged: Failure | None = None
         self.failed: dict[Any, str] = {}  # requests and why, where the host cannot end them
 
-    def _load(self, key: int, source: Source, replace: bool, keep: bool = False) -> Any:
-        """True, or else a future of it, which the engine's loop awaits beside its steps."""
-        self.workers.catch_up()
-        answer: Future[bool] = Future()
+    def _answer(self, name: str, load: "Future[Failure | None]", value: Callable[[], Any]) -> Any:
+        """The value, or else a future of it, which the engine's loop awaits beside its steps."""
+        answer: Future[Any] = Future()
 
         def pass_on(outcome: "Future[Failure | None]") -> None:
             if failure := outcome.result():
-                kind = AdapterError if failure.is_adapters_fault else RuntimeError
-                answer.set_exception(kind(_message(source.name, failure)))
+                answer.set_exception(_error(name, failure))
             else:
-                answer.set_result(True)
+                answer.set_result(value())
 
-        self._ledger.load(key, source, replace=replace, keep=keep).add_done_callback(pass_on)
+        load.add_done_callback(pass_on)
         self.workers.exchange()
         return answer.result() if answer.done() else answer
+
+    def _load(self, key: int, source: Source, replace: bool, keep: bool = False) -> Any:
+        if self.workers.are_frozen:
+            if isinstance(source.tensors, Delivered):
+                self.deliver(source.tensors.parcel, 0, None)
+            raise _error(source.name, CHECKPOINTED)
+        self.workers.catch_up()
+        load = self._ledger.load(key, source, replace=replace, keep=keep)
+        return self._answer(source.name, load, lambda: True)
+
+    def stage(
+        self, label: str, key: int, name: str, path: str, replace: bool, parcel: str | None
+    ) -> Any:
+        """The first half of a load on several engines. Answers with the digest of what it read."""
+        self.workers.catch_up()
+        source = Source(name, path, Delivered(parcel) if parcel else None, is_compared=True)
+        load = self._ledger.load(key, source, replace=replace, keep=bool(parcel), stage=label)
+        return self._answer(name, load, lambda: self._ledger.staged_digest(label))
+
+    def conclude(self, label: str, key: int, name: str, is_agreed: bool, groups: list[str]) -> None:
+        self.workers.catch_up()
+        failure = self._ledger.conclude(label, is_agreed, groups)
+        self.workers.exchange()
+        if failure:
+            raise _error(name, failure)
+
+    def close_groups(self, labels: list[str]) -> None:
+        self._ledger.close(labels)
+        if self._ledger.orders:
+            self.workers.exchange()
 
     def add_lora(self, request: LoRARequest) -> Any:
         return self._load(request.lora_int_id, source_of(request), request.load_inplace)
@@ -84,7 +117,7 @@ class Gate:
         self.workers.catch_up()
         adapter = request.lora_request
         self._tickets[request.request_id] = self._ledger.enter(
-            adapter.lora_int_id, source_of(adapter), adapter.load_inplace
+            adapter.lora_int_id, source_of(adapter), adapter.load_inplace, *group_of(adapter)
         )
 
     def admits(self, request: Any, step: int) -> bool:

@@ -2,9 +2,8 @@
 
 import hashlib
 import os
-import platform
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +15,26 @@ from moelora_patches.vllm.dense import host_heads, host_weights
 from moelora_patches.vllm.manager import Manager, PooledAdapter, logger
 from moelora_patches.vllm.release import since
 from moelora_patches.vllm.running_model import RunningModel
-from moelora_plugin.adapters.files import SavedAdapter, locate, read_saved
+from moelora_plugin.adapters.files import DOWNLOAD_SECONDS, SavedAdapter, copy_for_serving, locate
 from moelora_plugin.adapters.loading import Adapter, read_adapter
 from moelora_plugin.adapters.packing import pack
 from moelora_plugin.adapters.ranks import check_ranks
+from moelora_plugin.adapters.read_watch import note_progress
 from moelora_plugin.errors import AdapterError, AdapterNotFoundError
 from moelora_plugin.residency.loader import beside_steps
 from moelora_plugin.residency.orders import Shard, Source
 from moelora_plugin.residency.parcel import NO_FILE, unpack
 
 
-def _find(path: str) -> Path:
+def _find(path: str, location: str) -> Path:
     if path.startswith(NO_FILE):
         raise AdapterNotFoundError("It came from memory, and has been removed. Load it again.")
-    is_on_modelscope = envs.VLLM_USE_MODELSCOPE and not os.path.lexists(path)
-    return Path(get_adapter_absolute_path(path)) if is_on_modelscope else locate(path)
+    if location and os.path.exists(location):  # a link, or a hub's branch, may have moved on
+        return Path(location)
+    if envs.VLLM_USE_MODELSCOPE and not os.path.lexists(path):
+        note_progress(DOWNLOAD_SECONDS)
+        return Path(get_adapter_absolute_path(path))
+    return locate(path)
 
 
 def _not_found(source: Source, cause: Exception) -> Exception:
@@ -46,17 +50,16 @@ def _warn(name: str, adapter: Adapter) -> None:
     for sentence in adapter.findings.warnings:
         logger.warning("Adapter %r: %s", name, sentence)
     if adapter.excluded:
-        logger.warning(
-            "Adapter %r: the weights of %d modules are not applied, because this engine's "
-            "LoRA flags (--lora-target-modules, --enable-lora-embedding-modules, "
-            "--enable-tower-connector-lora) or the model leave them out: %r",
+        logger.info(
+            "Adapter %r has weights for %d modules that this engine never runs, such as a draft "
+            "layer's. They cannot change its outputs: %r",
             name,
             len(adapter.excluded),
             sorted(adapter.excluded),
         )
 
 
-def _describe(loaded: PooledAdapter, heads: dict[str, Any], stamp: int) -> Shard:
+def _describe(loaded: PooledAdapter, heads: dict[str, Any], saved_digest: bytes) -> Shard:
     tensors = {f"{name}.A": one.lora_a for name, one in loaded.loras.items()}
     tensors |= {f"{name}.B": one.lora_b for name, one in loaded.loras.items()}
     tensors |= {f"{name}.weight": one.weight for name, one in heads.items()}
@@ -67,50 +70,39 @@ def _describe(loaded: PooledAdapter, heads: dict[str, Any], stamp: int) -> Shard
         digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
     pooled = loaded.packed.nbytes if loaded.packed else 0
     held = pooled + sum(one.nbytes for one in tensors.values())
-    return Shard(pooled, held, digest.digest(), platform.node(), stamp)
-
-
-@dataclass(frozen=True)
-class _SleepingModel:
-    """Its weights are not there to compare with."""
-
-    model: RunningModel
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.model, name)
-
-    def has_embedding(self, saved: str, weight: torch.Tensor) -> None:
-        return None
+    return Shard(pooled, held, digest.digest(), saved_digest)
 
 
 class Reader:
-    def __init__(self, manager: Manager) -> None:
-        self._manager = manager
+    def __init__(self, manager: Manager, has_peers: bool, is_only_reader: bool) -> None:
+        """Its peers are other engines that serve the same tokens, each with its own caller."""
+        self._manager, self._has_peers, self._is_only_reader = manager, has_peers, is_only_reader
 
     @cached_property
     def _model(self) -> RunningModel:
         return RunningModel(self._manager)
 
-    def read(
-        self, source: Source, parcel: torch.Tensor | None = None, is_asleep: bool = False
-    ) -> PooledAdapter:
+    def read(self, source: Source, parcel: torch.Tensor | None = None) -> PooledAdapter:
         """The caller gives it its id."""
-        try:
-            if isinstance(source.tensors, SavedAdapter):
-                return self._convert(source.name, source.tensors, is_asleep)
-            found = _find(source.path) if parcel is None else parcel  # perhaps a long download
+        if isinstance(source.tensors, SavedAdapter):
+            return self._convert(source.name, source.tensors)
+        if parcel is not None:
+            digest = hashlib.sha256(parcel.numpy().data).digest() if self._has_peers else b""
             with beside_steps():
-                saved = read_saved(found) if isinstance(found, Path) else unpack(found)
-                loaded = self._convert(source.name, saved, is_asleep)
-                del saved  # freeing thousands of tensors is work too
-            return loaded
+                return self._convert(source.name, unpack(parcel), digest)
+        try:  # not under the lock of `beside_steps`, since storage may hang
+            files = copy_for_serving(source.path, partial(_find, location=source.location))
         except AdapterNotFoundError as error:
             raise _not_found(source, error) from error
+        digest = files.digest() if source.is_compared or not self._is_only_reader else b""
+        with beside_steps():  # freeing thousands of tensors is work too, so no name holds them
+            loaded = self._convert(source.name, files.parse(), digest)
+        loaded.shard = replace(loaded.shard, location=str(files.location))
+        return loaded
 
-    def _convert(self, name: str, saved: SavedAdapter, is_asleep: bool) -> PooledAdapter:
+    def _convert(self, name: str, saved: SavedAdapter, digest: bytes = b"") -> PooledAdapter:
         manager, config = self._manager, self._manager.lora_config
-        model: Any = _SleepingModel(self._model) if is_asleep else self._model
-        adapter, dtype = read_adapter(saved.fields, saved.tensors, model), config.lora_dtype
+        adapter, dtype = read_adapter(saved.fields, saved.tensors, self._model), config.lora_dtype
         check_ranks(adapter, config.max_lora_rank, manager.max_expert_rank)
 
         rank = max((factors.rank for factors in adapter.dense.values()), default=1)
@@ -129,7 +121,7 @@ class Reader:
             loaded.packed = pack(
                 adapter.experts, manager.shards, dtype, dense=pooled, pin_memory=is_on_gpu
             )
-        loaded.shard = _describe(loaded, heads, saved.stamp)
+        loaded.shard = _describe(loaded, heads, digest)
         manager._create_merged_loras_inplace(loaded)
         _warn(name, adapter)
         return loaded

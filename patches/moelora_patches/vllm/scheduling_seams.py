@@ -16,29 +16,48 @@ _LIST_LORAS = Seam(f"{_CORE.path}.list_loras")
 _WORKER_CALL = Seam(f"{_CORE.path}.collective_rpc")
 _ADD_REQUEST = Seam(f"{_CORE.path}.add_request", ("request",))
 _POST_STEP = Seam(f"{_CORE.path}.post_step", ("model_executed",))
+_CORE_SLEEP = Seam(f"{_CORE.path}.sleep")
 _HAS_WORK = Seam(f"{_LOOP}.has_work", since="0.17")
 _IS_READY = Seam(f"{_SCHEDULER}._handle_blocked_waiting_request", ("request",), since="0.31")
 _FREE_REQUEST = Seam(f"{_SCHEDULER}._free_request", ("request",))
 _SCHEDULE = Seam(f"{_SCHEDULER}.schedule", before="0.31")
 _UPDATE = Seam(f"{_SCHEDULER}.update_from_output", before="0.33")
 _NAME_ONLY_HASH_KEYS = Seam(_HASH_KEYS, ("request",), before="0.31")
+_SCHEDULER_CLASS = Seam("vllm.config.scheduler:SchedulerConfig.get_scheduler_cls")
+_CREATE_CONFIG = Seam("vllm.engine.arg_utils:EngineArgs.create_engine_config")
+_SLEEP = Seam("vllm.v1.executor.abstract:Executor.sleep")
+_WAKE_UP = Seam("vllm.v1.executor.abstract:Executor.wake_up")
 
 SEAMS = (
     *(_CORE, _ADD_LORA, _REMOVE_LORA, _PIN_LORA, _LIST_LORAS, _WORKER_CALL, _ADD_REQUEST),
     *(_POST_STEP, _HAS_WORK, _IS_READY, _FREE_REQUEST, _SCHEDULE, _UPDATE, _NAME_ONLY_HASH_KEYS),
+    *(_SCHEDULER_CLASS, _CREATE_CONFIG, _CORE_SLEEP, _SLEEP, _WAKE_UP),
+    Seam("vllm.config.parallel:ParallelConfig.data_parallel_size_local"),
+    Seam(f"{_SCHEDULER}.__init__", ("vllm_config",)),
+    Seam(f"{_SCHEDULER}.add_request", ("request",)),
+    Seam(f"{_SCHEDULER}.schedule", since="0.31"),
+    Seam(f"{_REQUEST}.__init__", ("prompt_token_ids", "pooling_params", "lora_request")),
+    Seam("vllm.model_executor.layers.vocab_parallel_embedding:VocabParallelEmbedding"),
+    *(Seam(f"vllm.distributed.parallel_state:get_{kind}_group") for kind in ("tp", "pp")),
     Seam(_HASH_KEYS, since="0.31"),
     Seam(f"{_LOOP}.is_running", since="0.18"),
     Seam(f"{_LOOP}._invoke_utility_method", since="0.17"),
     Seam(f"{_REQUEST}.update_block_hashes", since="0.16"),
     Seam(f"{_REQUEST}Status.WAITING_FOR_STREAMING_REQ"),
-    Seam(f"{_SCHEDULER}.finish_requests", before="0.33"),
+    Seam(f"{_SCHEDULER}.finish_requests"),
     Seam("vllm.v1.core.sched.request_queue:create_request_queue", before="0.31"),
     Seam("vllm.outputs:RequestError", ("code", "message"), since="0.33"),
 )
 
 
 def patch(patches: Patches) -> None:
-    from moelora_patches.vllm import engine_core, older_scheduler
+    from moelora_patches.vllm import (
+        engine_core,
+        host_cache,
+        older_scheduler,
+        scheduler_check,
+        workers,
+    )
 
     patches.add(_CORE, "moelora_call", engine_core.moelora_call)
     decorators = {
@@ -47,11 +66,16 @@ def patch(patches: Patches) -> None:
         _WORKER_CALL: engine_core.decorate_worker_call,
         _ADD_REQUEST: engine_core.decorate_add_request,
         _POST_STEP: engine_core.decorate_post_step,
+        _CORE_SLEEP: engine_core.decorate_sleep,
         _HAS_WORK: engine_core.decorate_has_work,
         _IS_READY: engine_core.decorate_is_ready,
         _FREE_REQUEST: engine_core.decorate_free_request,
         _SCHEDULE: older_scheduler.decorate_schedule,
         _UPDATE: older_scheduler.decorate_update,
         _NAME_ONLY_HASH_KEYS: older_scheduler.decorate_hash_keys,
+        _SCHEDULER_CLASS: scheduler_check.decorate_scheduler_class,
+        _CREATE_CONFIG: host_cache.decorate_create_config,
+        _SLEEP: workers.decorate_sleep,
+        _WAKE_UP: workers.decorate_wake_up,
     }
     replace_present(patches, decorators)

@@ -1,4 +1,4 @@
-"""Where refusals and metrics attach to the front end. Importing this changes nothing."""
+"""Where refusals, groups and metrics attach to the front end. Importing this changes nothing."""
 
 from moelora_patches.patching import HostMethod, Patches, Seam
 from moelora_patches.vllm.release import replace_present
@@ -6,6 +6,9 @@ from moelora_patches.vllm.release import replace_present
 _MODELS = "vllm.entrypoints.openai.models.serving"
 _METRICS = "vllm.entrypoints.serve.instrumentator.metrics"
 _OFFLINE = "vllm.v1.engine.llm_engine:LLMEngine"
+_ASYNC = "vllm.v1.engine.async_llm:AsyncLLM"
+_CLIENTS = "vllm.v1.engine.core_client"
+_LLM = "vllm.entrypoints.llm:LLM"
 
 _PROCESS_OUTPUTS = Seam(
     "vllm.v1.engine.output_processor:OutputProcessor.process_outputs", ("engine_core_outputs",)
@@ -16,19 +19,36 @@ _UNLOAD_ROUTE = Seam(f"{_MODELS}:OpenAIServingModels.unload_lora_adapter", ("req
 _MODELS_LOGGER = Seam(f"{_MODELS}:logger")
 _METRICS_ROUTE = Seam(f"{_METRICS}:attach_router", ("app",))
 _METRICS_REGISTRY = Seam(f"{_METRICS}:get_prometheus_registry")
+_NOTE_REQUEST = Seam(
+    "vllm.v1.engine.output_processor:OutputProcessor.add_request",
+    ("request", "prompt", "parent_req"),
+)
+_ADD_REQUEST = Seam(f"{_OFFLINE}.add_request")
+_ADD_REQUEST_ASYNC = Seam(f"{_ASYNC}.add_request", ("lora_request",))
+_ADD_ON_ENGINES = Seam(f"{_CLIENTS}:AsyncMPClient.add_lora_async", ("lora_request",))
+_REMOVE_ON_ENGINES = Seam(f"{_CLIENTS}:AsyncMPClient.remove_lora_async", ("lora_id",))
+_OFFLINE_CALLS = (
+    *(Seam(f"{_LLM}.{name}") for name in ("generate", "chat", "beam_search", "encode", "score")),
+    *(Seam(f"{_LLM}.{name}", since="0.36") for name in ("enqueue", "enqueue_chat")),
+)
 
 SEAMS = (
     *(_PROCESS_OUTPUTS, _OFFLINE_ADD, _LOAD_ROUTE, _UNLOAD_ROUTE, _MODELS_LOGGER),
-    *(_METRICS_ROUTE, _METRICS_REGISTRY),
+    *(_METRICS_ROUTE, _METRICS_REGISTRY, _NOTE_REQUEST, _ADD_REQUEST, _ADD_REQUEST_ASYNC),
+    *(_ADD_ON_ENGINES, _REMOVE_ON_ENGINES, *_OFFLINE_CALLS),
+    Seam(f"{_ASYNC}.add_lora", ("lora_request",)),
+    Seam(f"{_CLIENTS}:SyncMPClient._send_input", ("request_type", "request")),
+    Seam("vllm.v1.engine:EngineCoreRequestType.UTILITY"),
+    Seam("vllm.lora.request:LoRARequest.base_model_name"),
     Seam(f"{_MODELS}:create_error_response", ("message", "err_type", "status_code")),
     Seam(f"{_OFFLINE}._register_lora", since="0.35"),
     Seam("vllm.exceptions:VLLMValidationError"),
-    Seam("vllm.v1.engine.core_client:AsyncMPClient._call_utility_async", ("engine",)),
+    Seam(f"{_CLIENTS}:AsyncMPClient._call_utility_async", ("engine",)),
 )
 
 
 def patch(patches: Patches) -> None:
-    from moelora_patches.vllm import frontend, metrics
+    from moelora_patches.vllm import frontend, joint_loading, metrics, request_groups
 
     decorators: dict[Seam, HostMethod] = {
         _PROCESS_OUTPUTS: frontend.decorate_process_outputs,
@@ -38,5 +58,16 @@ def patch(patches: Patches) -> None:
         _MODELS_LOGGER: frontend.without_stale_cache_warning,
         _METRICS_ROUTE: metrics.decorate_attach_router,
         _METRICS_REGISTRY: metrics.decorate_registry,
+        _ADD_ON_ENGINES: joint_loading.decorate_add_lora,
+        _REMOVE_ON_ENGINES: joint_loading.decorate_remove_lora,
+        _ADD_REQUEST_ASYNC: joint_loading.decorate_add_request,
     }
     replace_present(patches, decorators)
+    grouping: dict[Seam, HostMethod] = {
+        **dict.fromkeys(_OFFLINE_CALLS, request_groups.decorate_offline_call),
+        _METRICS_ROUTE: request_groups.decorate_attach_router,
+        _NOTE_REQUEST: request_groups.decorate_note_request,
+        _ADD_REQUEST: request_groups.decorate_add_request,
+        _ADD_REQUEST_ASYNC: request_groups.decorate_add_request_async,
+    }
+    replace_present(patches, grouping)

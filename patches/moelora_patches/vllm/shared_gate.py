@@ -1,8 +1,8 @@
 """The gate under data parallelism, where each engine's experts also serve the others' tokens.
 
 Tokens travel with their slot's number, so a slot must mean one adapter everywhere, at all times.
-Adapters are therefore pinned at start, and each engine posts its slots in the store that the
-engines share.
+Adapters are therefore pinned for good, and each engine posts its slots, and the digests of what
+it read, in the store that the engines share.
 """
 
 import json
@@ -10,11 +10,12 @@ import time
 from typing import Any
 
 from moelora_patches.vllm.gate import Gate
+from moelora_patches.vllm.release import since
 from moelora_patches.vllm.requests import VersionRequest
 from moelora_patches.vllm.workers import Workers
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.residency.orders import Failure, Source
-from moelora_plugin.residency.refusals import FIXED_AT_START, refusal_message
+from moelora_plugin.residency.refusals import DIFFERENT_SAVES, FIXED_AT_START, refusal_message
 
 _PATIENCE_SECONDS = 60  # for an engine that is still loading
 
@@ -29,25 +30,58 @@ class SharedGate(Gate):
         self._first_asked: dict[int, float] = {}
         self._has_served = False
 
-    def _load(self, key: int, source: Source, replace: bool, keep: bool = False) -> bool:
-        version = self._ledger.shelf.current.get(key)
-        if version and not replace:  # each API server loads the same list
-            return True
-        if version or self._has_served:
-            raise AdapterError(refusal_message(source.name, FIXED_AT_START))
-        if self._store is None:
+    def _check_load(self, key: int, name: str, replace: bool) -> None:
+        is_loaded, reason = key in self._ledger.shelf.current, None
+        if is_loaded and not replace:  # each API server loads the same list
+            return
+        self.workers.catch_up()
+        # From 0.36, the front end loads each adapter on all engines, one after another.
+        if is_loaded or (self._has_served and not since("0.36")):
+            reason = FIXED_AT_START
+        elif self._store is None:
             reason = "Data parallelism needs engine processes. Use vllm serve, or the default LLM."
-            raise AdapterError(refusal_message(source.name, reason))
+        elif self.workers.is_asleep:
+            reason = "Under data parallelism, adapters go to the pool at once. Call wake_up first."
+        if reason:
+            raise AdapterError(refusal_message(name, reason))
+
+    def _pin_and_post(self, key: int) -> None:
+        version = self._ledger.shelf.current.get(key)
+        if version is None or version.number in self._ledger.seating.pinned:
+            return
+        try:
+            super().pin_lora(key)
+        except AdapterError as error:
+            super().remove_lora(key)
+            raise AdapterError(refusal_message(version.origin[0], str(error))) from None
+        while version.number in self._ledger.seating.arriving:
+            self.workers.exchange()
+        post = [*version.origin, self.workers.slot_of(version.number), version.saved_digest.hex()]
+        assert self._store is not None
+        self._store.set(f"moelora/{key}/{self._rank}", json.dumps(post))
+
+    def _load(self, key: int, source: Source, replace: bool, keep: bool = False) -> bool:
+        self._check_load(key, source.name, replace)
         with self.workers.waiting():
             super()._load(key, source, replace, keep)
-            try:
-                super().pin_lora(key)
-            except AdapterError as error:
-                super().remove_lora(key)
-                raise AdapterError(refusal_message(source.name, str(error))) from None
-        slot = self.workers.slot_of(self._ledger.shelf.current[key].number)
-        self._store.set(f"moelora/{key}/{self._rank}", json.dumps([source.name, source.path, slot]))
+            self._pin_and_post(key)
         return True
+
+    def stage(
+        self, label: str, key: int, name: str, path: str, replace: bool, parcel: str | None
+    ) -> Any:
+        try:
+            self._check_load(key, name, replace)
+        except AdapterError:
+            if parcel:
+                self.deliver(parcel, 0, None)
+            raise
+        return super().stage(label, key, name, path, replace, parcel)
+
+    def conclude(self, label: str, key: int, name: str, is_agreed: bool, groups: list[str]) -> None:
+        with self.workers.waiting():
+            super().conclude(label, key, name, is_agreed, groups)
+            self._pin_and_post(key)
 
     def remove_lora(self, lora_id: int) -> bool:
         if version := self._ledger.shelf.current.get(lora_id):
@@ -75,7 +109,10 @@ class SharedGate(Gate):
             waited = time.monotonic() - self._first_asked.setdefault(key, time.monotonic())
             lacking = f"Not every data-parallel rank has loaded it. {FIXED_AT_START}"
             return lacking if waited > _PATIENCE_SECONDS else None
-        if len({self._store.get(post) for post in posts}) > 1:
+        held = [json.loads(self._store.get(post)) for post in posts]
+        if len({digest for *_, digest in held}) > 1:
+            return DIFFERENT_SAVES.message
+        if any(one != held[0] for one in held):
             return (
                 "The data-parallel ranks hold it under different names, paths or slots. "
                 "Give each the same adapters, in the same order."

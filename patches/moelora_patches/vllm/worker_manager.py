@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 from vllm import exceptions
+from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 
+from moelora_patches.vllm import embedding_copies, host_cache
 from moelora_patches.vllm.dense import undeclared_embeddings
 from moelora_patches.vllm.manager import Manager, PooledAdapter, logger
 from moelora_patches.vllm.reading import Reader
 from moelora_patches.vllm.release import since
 from moelora_patches.vllm.requests import VersionRequest, source_of
-from moelora_plugin import settings
-from moelora_plugin.adapters import host_memory
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.residency import refusals
 from moelora_plugin.residency.loader import Loader
@@ -44,6 +44,9 @@ else:
     from contextlib import nullcontext as gpu_sync_allowed
 
 
+_TORCHRUN = "external_launcher"  # each rank is an engine of its own, and all get the same calls
+
+
 @dataclass
 class _Changes:
     """What code inside the worker has asked for, by the user's id."""
@@ -61,13 +64,26 @@ def _as_failure(error: Exception) -> Failure:
     return Failure(repr(error), is_adapters_fault=False)
 
 
+def _agreed(result: PooledAdapter | Failure) -> PooledAdapter | Failure:
+    """For ranks that share no ledger, which would compare what they read."""
+    outcomes: list[Any] = [result if isinstance(result, Failure) else result.shard.saved_digest]
+    for group in (get_tp_group(), get_pp_group()):
+        gathered: list[Any] = [None] * group.world_size
+        torch.distributed.all_gather_object(gathered, outcomes, group.cpu_group)
+        outcomes = [one for some in gathered for one in some]
+    failure = next((one for one in outcomes if isinstance(one, Failure)), None)
+    return failure or (refusals.DIFFERENT_SAVES if len(set(outcomes)) > 1 else result)
+
+
 class WorkerManager(LRUCacheWorkerLoRAManager):
     _manager_cls = Manager
     _adapter_manager: Manager
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
-        self._neighbours = vllm_config.parallel_config.local_world_size
+        self._workers = vllm_config.parallel_config.world_size
+        self._is_own_engine = vllm_config.parallel_config.distributed_executor_backend == _TORCHRUN
+        self._host_bytes = host_cache.most_bytes(vllm_config)
         self._held: dict[int, PooledAdapter] = {}  # by the version's number
         self._arriving: set[int] = set()
         self._inbox = Inbox()
@@ -86,7 +102,8 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
 
     @cached_property
     def _reader(self) -> Reader:
-        return Reader(self._adapter_manager)
+        has_peers = self.serves_other_engines() or (self._is_own_engine and self._workers > 1)
+        return Reader(self._adapter_manager, has_peers, self._workers == 1 and not has_peers)
 
     @cached_property
     def _loader(self) -> Loader[PooledAdapter | Failure]:
@@ -98,8 +115,12 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
 
     def capacity(self) -> tuple[int, int]:
         """The bytes for adapters in the pool, and in host memory."""
-        pool, share = self._adapter_manager.pool, host_memory.limit() // (2 * self._neighbours)
-        return pool.arena.nbytes if pool else 0, settings.host_bytes() or share
+        pool = self._adapter_manager.pool
+        return pool.arena.nbytes if pool else 0, self._host_bytes
+
+    def note_sleep(self, is_asleep: bool) -> None:
+        with gpu_sync_allowed():
+            embedding_copies.note_sleep(self._adapter_manager.model, is_asleep)
 
     def serves_other_engines(self) -> bool:
         return any(one.gathers_tokens for one in self._adapter_manager.expert_layers.values())
@@ -111,9 +132,7 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
         changes, self._changes = self._changes, _Changes()
         return changes
 
-    def obey(
-        self, orders: list[Order], waits: bool, is_asleep: bool, is_running: bool, listed: set[int]
-    ) -> Report:
+    def obey(self, orders: list[Order], waits: bool, is_running: bool, listed: set[int]) -> Report:
         report, results = Report(), dict[int, PooledAdapter | Failure]()
         self._listed = listed - self._changes.removed
         self._loader.are_steps_running = is_running
@@ -125,9 +144,10 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
                     lost = Failure("It was added on only some of the workers. Add it on all.")
                     results[number] = self._offers.pop(key, lost)
                 case Read(number, source) if waits:
-                    results[number] = self._read(source, is_asleep)
+                    result = self._read(source)
+                    results[number] = _agreed(result) if self._is_own_engine else result
                 case Read(number, source):
-                    self._loader.start(number, partial(self._read, source, is_asleep))
+                    self._loader.start(number, partial(self._read, source))
                 case Place(number):
                     if failure := self._place(number, background=not waits):
                         report.placed[number] = failure
@@ -146,14 +166,15 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
         for number in list(filter(self._adapter_manager.has_arrived, self._arriving)):
             self._arriving.remove(number)
             report.placed[number] = None
+        report.stalled = self._loader.stalled()
         return report
 
-    def _read(self, source: Source, is_asleep: bool) -> PooledAdapter | Failure:
+    def _read(self, source: Source) -> PooledAdapter | Failure:
         try:
             tensors = source.tensors
             parcel = self._inbox.take(tensors.parcel) if isinstance(tensors, Delivered) else None
             with gpu_sync_allowed():
-                return self._reader.read(source, parcel, is_asleep)
+                return self._reader.read(source, parcel)
         except Exception as error:
             return _as_failure(error)
 
@@ -179,7 +200,7 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
             else:
                 raise RuntimeError(
                     f"The adapter {request.lora_name!r} was scheduled without moelora's consent. "
-                    "Use vLLM's own scheduler, or a subclass that keeps its schedule method."
+                    "Use vLLM's own scheduler, or a subclass that always calls its schedule method."
                 )
 
     # What the host and RL frameworks ask of a worker. The ledger adopts it before its next answer.

@@ -1,6 +1,7 @@
 """Carry the ledger's orders to all workers, and their reports back, without waiting for a step."""
 
 import contextlib
+import functools
 import time
 import weakref
 from collections import defaultdict, deque
@@ -9,6 +10,8 @@ from typing import Any
 
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
+from moelora_patches.patching import HostMethod
+from moelora_patches.vllm import host_cache
 from moelora_patches.vllm.manager import logger
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.residency.ledger import Ledger
@@ -22,13 +25,44 @@ def _on_worker(worker: Any, method: str, *arguments: object) -> object:
     return getattr(worker.model_runner.lora_manager, method)(*arguments)
 
 
+def _is_asleep(executor: Any) -> bool:
+    return "weights" in executor.sleeping_tags
+
+
+def _tell_of_sleep(executor: Any, is_asleep: bool) -> None:
+    if executor.vllm_config.lora_config is not None:
+        executor.collective_rpc(_on_worker, args=("note_sleep", is_asleep))
+
+
+def decorate_sleep(host_sleep: HostMethod) -> HostMethod:
+    @functools.wraps(host_sleep)
+    def sleep(executor: Any, *arguments: Any, **options: Any) -> Any:
+        if not _is_asleep(executor):
+            _tell_of_sleep(executor, True)
+        return decorate_wake_up(host_sleep)(executor, *arguments, **options)  # it may decline
+
+    return sleep
+
+
+def decorate_wake_up(host_wake_up: HostMethod) -> HostMethod:
+    @functools.wraps(host_wake_up)
+    def wake_up(executor: Any, *arguments: Any, **options: Any) -> Any:
+        answer = host_wake_up(executor, *arguments, **options)
+        if not _is_asleep(executor):
+            _tell_of_sleep(executor, False)
+        return answer
+
+    return wake_up
+
+
 class Workers:
     def __init__(self, executor: Any, scheduler: Any, waits: bool) -> None:
         """If it `waits`, each call ends its own loading."""
         self._executor, self._scheduler, self.waits = executor, weakref.proxy(scheduler), waits
         pool_bytes, host_bytes = zip(*self._ask("capacity"), strict=True)
         config = executor.vllm_config.lora_config
-        self.ledger = Ledger((config.max_loras, *pool_bytes), (config.max_cpu_loras, *host_bytes))
+        host = (host_cache.most_adapters(config), *host_bytes)
+        self.ledger = Ledger((config.max_loras, *pool_bytes), host)
         self._ranks = len(pool_bytes)
         self._unanswered: deque[Any] = deque()
         self._read: dict[int, dict[int, Any]] = defaultdict(dict)  # by number and rank
@@ -55,13 +89,25 @@ class Workers:
 
     @property
     def are_busy(self) -> bool:
-        return bool(self.ledger.orders or self._unanswered or self.ledger.expects_reports)
+        has_work = self.ledger.orders or self._unanswered or self.ledger.expects_reports
+        return bool(has_work) and not self.are_frozen
+
+    @property
+    def are_frozen(self) -> bool:
+        """One of the host's executors checkpoints its workers in a sleep, and then calls raise."""
+        return getattr(self._executor, "_checkpoint_active", False)
+
+    @property
+    def is_asleep(self) -> bool:
+        return _is_asleep(self._executor)
 
     def _note_sleep(self) -> None:
-        self.ledger.is_asleep = "weights" in self._executor.sleeping_tags
+        self.ledger.is_asleep = self.is_asleep
 
     def exchange(self) -> None:
         self._note_sleep()
+        if self.are_frozen:
+            return
         self._take_answers()
         if self.ledger.expects_reports and not self._unanswered:
             self._send()
@@ -75,12 +121,7 @@ class Workers:
         if ledger.is_asleep:  # an eviction writes to the pool's table
             self._held_back = [order for order in orders if isinstance(order, Evict)]
             orders = [order for order in orders if not isinstance(order, Evict)]
-        state = (
-            self.waits,
-            ledger.is_asleep,
-            bool(self._scheduler.running),
-            set(ledger.shelf.current),
-        )
+        state = self.waits, bool(self._scheduler.running), set(ledger.shelf.current)
         self._unanswered.append(self._ask("obey", orders, *state, non_block=True))
         self._take_answers()
 
@@ -89,7 +130,9 @@ class Workers:
             # Only the futures of worker processes can be unfinished. Since 0.34 they have `poll`.
             if not (self.waits or getattr(self._unanswered[0], "poll", lambda: True)()):
                 return
-            for rank, report in enumerate(self._unanswered.popleft().result()):
+            reports = self._unanswered.popleft().result()
+            self.ledger.reads.stalled = set().union(*(report.stalled for report in reports))
+            for rank, report in enumerate(reports):
                 self._note(rank, report)
 
     def _note(self, rank: int, report: Report) -> None:
@@ -118,7 +161,7 @@ class Workers:
         """RL frameworks add and remove adapters inside the workers, and expect them served."""
         self._note_sleep()
         removed, offered, pinned = set[int](), dict[int, tuple[str, str]](), set[int]()
-        for changes in self._ask("take_changes"):
+        for changes in () if self.are_frozen else self._ask("take_changes"):
             removed |= changes.removed
             offered |= changes.offered
             pinned |= changes.pinned
