@@ -18,6 +18,11 @@ class Probe:
         layers = [m for m in self.get_model().modules() if isinstance(m, FusedMoEWithLoRA)]
         return [f"{type(layer).__module__}.{type(layer).__name__}" for layer in layers]
 
+    def negate_the_embedding(self):
+        """The CPU platform keeps its weights in a sleep, where a GPU would hold none to compare."""
+        embedding = self.get_model().model.embed_tokens
+        getattr(embedding, "base_layer", embedding).weight.data.neg_()
+
     def add_lora_from_tensors(self, name, number, folder):
         from safetensors.torch import load_file
         from vllm.lora.request import _TensorLoRARequest

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import trainer_side
-import worker_probes
 from launching import PREFIX_CACHING, TIMEOUT_SECONDS, end, launch, tail
 from offline import EngineError
 from parity import NEW_TOKENS, assert_matches_peft, matches
@@ -105,13 +104,13 @@ def test_a_copy_of_the_embedding_is_checked_during_sleep(toy, engine):
     is_on_cpu = "gpu" not in engine.label
     try:
         if is_on_cpu:
-            engine.call("on_workers", worker_probes.negate_the_embedding)
+            engine.call("on_workers", "negate_the_embedding")
         case = load(engine, toy.case("fused"), others={key: copy})
         with pytest.raises(EngineError, match="not the model's, bit for bit"):
             load(engine, toy.case("fused"), others={key: trained})
     finally:
         if is_on_cpu:
-            engine.call("on_workers", worker_probes.negate_the_embedding)
+            engine.call("on_workers", "negate_the_embedding")
         engine.call("with_llm", trainer_side.wake_up)
     assert_matches_peft(engine, [case])
     with pytest.raises(EngineError, match="differs from this model's"):

@@ -167,12 +167,6 @@ def work_in_own_folder(worker, folders):
     os.chdir(folders[parallel.data_parallel_rank * parallel.world_size + worker.rank])
 
 
-def negate_the_embedding(worker):
-    """The CPU platform keeps its weights in a sleep, where a GPU would hold nothing to compare."""
-    embedding = worker.get_model().model.embed_tokens
-    getattr(embedding, "base_layer", embedding).weight.data.neg_()
-
-
 def pretend_latent_attention(worker):
     """The CPU platform has none, and moelora knows it by the name of its class."""
     worker.get_model().latent = type("MLAAttention", (torch.nn.Module,), {})()
