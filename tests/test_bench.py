@@ -97,7 +97,7 @@ def test_json_round_trip(bench, tmp_path, results):
 
 ROOT = Path(__file__).parents[1]
 PUBLISHED = sorted(ROOT.glob("docs/results/*.json"))
-STORED = [ROOT / f"tests/stored/{level}-0.1.json" for level in ("engine", "layer")]
+STORED = sorted(ROOT.glob("tests/stored/*.json"))
 
 
 @pytest.mark.parametrize("path", [*PUBLISHED, *STORED], ids=lambda path: path.stem)

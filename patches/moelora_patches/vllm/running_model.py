@@ -168,8 +168,8 @@ class RunningModel:
             # Its kernels keep the layer from before it was wrapped, even where decoding has LoRA.
             raise AdapterError(
                 f"The adapter has weights for {saved!r}, which the latent attention of vLLM "
-                f"{installed()} would leave out of prefills. Set VLLM_MLA_DISABLE=1, or train "
-                "without kv_b_proj."
+                f"{installed()} would leave out of prefills. Train without kv_b_proj. On "
+                "DeepSeek-V2 and V3, VLLM_MLA_DISABLE=1 also admits it."
             )
         if isinstance(layer := self._dense.get(name), str):
             raise _cannot_apply(saved, layer)

@@ -28,6 +28,8 @@ def install() -> None:
     # The interpreter has no libdevice, and the sampler of some releases calls this.
     libdevice.log1p = _log1p
     _shrink_without_split_k()
+    # Stock expert LoRA asks, to size its tiles.
+    vars(torch.accelerator).update(current_device_index=lambda: 0)
 
 
 def _interpret_the_standard_library() -> None:
