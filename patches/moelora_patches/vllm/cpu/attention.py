@@ -25,7 +25,11 @@ class TorchAttentionBuilder(AttentionMetadataBuilder):
         super().__init__(*args, **kwargs)
 
     def build(
-        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **kwargs: Any
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        *args: Any,
+        **kwargs: Any,
     ) -> CommonAttentionMetadata:
         return common_attn_metadata
 

@@ -1,0 +1,49 @@
+"""The contents of sweep_result.json, which tests/sweep writes."""
+
+from importlib import resources
+from typing import Literal
+
+import msgspec
+
+# "loaded": accepted, where no step could run. "no effect": merging it hardly moves the output.
+Outcome = Literal["right", "refused", "loaded", "no effect", "wrong"]
+TOGETHER = "all together"
+
+
+class _Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class Target(_Record, frozen=True):
+    """Distances between logprobs."""
+
+    outcome: Outcome
+    distance: float | None = None  # from the same engine on the merged checkpoint
+    from_peft: float | None = None
+    effect: float | None = None  # of the merged checkpoint from the base
+    cause: str = ""
+
+
+class Run(_Record, frozen=True):
+    vllm: str
+    model_class: str = ""
+    targets: dict[str, Target] = {}
+    note: str = ""
+    error: str = ""  # why the run did not finish
+
+    def named(self, outcome: Outcome) -> list[str]:
+        return [name for name, one in self.targets.items() if one.outcome == outcome]
+
+
+class Family(_Record, frozen=True):
+    name: str
+    architectures: list[str]  # the first one ran
+    runs: dict[str, Run]  # by device
+
+
+def decode(text: bytes) -> dict[str, Family]:
+    return msgspec.json.decode(text, type=dict[str, Family])
+
+
+def load() -> dict[str, Family]:
+    return decode(resources.files("moelora_plugin").joinpath("sweep_result.json").read_bytes())

@@ -1,0 +1,51 @@
+"""families.yaml: how to make a tiny model of each family, and how each device runs it."""
+
+from pathlib import Path
+
+import msgspec
+import yaml
+
+
+class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    architecture: str
+    model_type: str
+    # Whether transformers has the model. If not, the checkpoint comes from vLLM's parameters.
+    transformers: bool = True
+    also: list[str] = []
+    config: dict = {}  # of the language model
+    outer: dict = {}  # of the multimodal model around it
+    saved: dict = {}  # what real checkpoints have in config.json, and transformers does not write
+    engine: dict = {}
+    variables: dict[str, str] = {}
+    note: str = ""
+    # Why the device cannot run a step. The adapters are then only loaded.
+    no_steps: str = ""
+    # Why the device cannot even build the model.
+    no_model: str = ""
+
+
+def _read():
+    return yaml.safe_load(Path(__file__).with_name("families.yaml").read_text())
+
+
+def recipes(device):
+    """By key. The GPU has only those with a `gpu` entry."""
+    found = {}
+    for key, entry in _read()["families"].items():
+        own = {one: entry.pop(one, None) for one in ("cpu", "gpu")}[device]
+        if own is None and device == "gpu":
+            continue
+        for field, value in (own or {}).items():
+            if isinstance(value, dict):
+                value = entry.get(field, {}) | value
+            elif field == "note" and "note" in entry:
+                value = f"{entry['note']}. {value}"
+            entry[field] = value
+        found[key] = msgspec.convert({"model_type": key} | entry, Recipe)
+    return found
+
+
+def without_a_row():
+    """The architectures that look as if they may have experts, and are no family of their own."""
+    return {name for names in _read()["no_row"].values() for name in names.split()}

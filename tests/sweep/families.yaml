@@ -1,0 +1,299 @@
+# A key is the family's model_type, unless it gives one. catalogue.py describes the fields.
+# Those under `cpu` and `gpu` hold for that device only. The GPU runs the families that have `gpu`.
+parts:
+  - &text_only {language_model_only: true}
+  - &full [full_attention, full_attention]
+  - &both_windows [sliding_attention, full_attention]
+  - &hybrid [linear_attention, full_attention]
+  - &without_mla
+    variables: {VLLM_MLA_DISABLE: "1"}
+    note: Without latent attention
+  - &mla {num_attention_heads: 16, num_key_value_heads: 16, q_lora_rank: 64, kv_lora_rank: 512,
+          qk_rope_head_dim: 64, qk_nope_head_dim: 128, v_head_dim: 128}
+  - &with_mla {engine: {attention_backend: TRITON_MLA}}
+  - &v3_routing {topk_method: noaux_tc, scoring_func: sigmoid}
+  - &without_linear_attention {config: {layer_types: *full}, note: Without linear attention}
+  - &with_linear_attention {config: {layer_types: *hybrid}, engine: {gdn_prefill_backend: triton}}
+  - &mrope {rope_type: default, rope_theta: 10000.0, mrope_section: [12, 10, 10],
+            mrope_interleaved: true}
+  - &half_mrope {rope_type: default, rope_theta: 10000.0, mrope_section: [6, 5, 5],
+                 partial_rotary_factor: 0.5}
+
+  - &first_dense [dense, sparse]
+  - &pangu {hidden_act: silu, rms_norm_eps: 1.0e-6, rope_theta: 10000.0, first_k_dense_replace: 1,
+            n_routed_experts: 8, n_shared_experts: 1, num_experts_per_tok: 2, norm_topk_prob: true,
+            moe_intermediate_size: 96, routed_scaling_factor: 1.5, sandwich_norm: true}
+  - &plain {hidden_act: silu, rms_norm_eps: 1.0e-6, head_dim: 64, num_experts: 8,
+            num_experts_per_tok: 2, moe_intermediate_size: 96, norm_topk_prob: true,
+            rope_parameters: {rope_type: default, rope_theta: 10000.0}}
+
+families:
+  afmoe: {name: AFMoE, architecture: AfmoeForCausalLM, config: {global_attn_every_n_layers: 2}}
+  alice_ai:
+    name: Alice AI
+    architecture: AliceAIForCausalLM
+    transformers: false
+    config: {<<: *plain, shared_expert_intermediate_size: 192, linear_conv_kernel_dim: 4,
+             linear_key_head_dim: 128, linear_value_head_dim: 128, linear_num_key_heads: 2,
+             linear_num_value_heads: 2, block_attn_res_block_size: 2, attention_bias: false}
+    cpu: *without_linear_attention
+    gpu: *with_linear_attention
+  aria: {name: Aria, architecture: AriaForConditionalGeneration, engine: *text_only}
+  axk1:
+    name: A.X K1
+    architecture: AXK1ForCausalLM
+    config: *mla
+    cpu: *without_mla
+    gpu: *with_mla
+  bailing_moe:
+    name: Bailing (Ling)
+    architecture: BailingMoeV2ForCausalLM
+    also: [BailingMoeForCausalLM]
+    transformers: false
+    config: {<<: *plain, first_k_dense_replace: 1, num_shared_experts: 1, embedding_dropout: 0.0,
+             use_bias: false, use_qkv_bias: false, use_qk_norm: true, score_function: sigmoid,
+             moe_router_enable_expert_bias: true, n_group: 1, topk_group: 1}
+  beam:
+    name: Beam
+    architecture: BeamForCausalLM
+    config: {layer_types: *both_windows, mlp_layer_types: *first_dense}
+  deepseek:
+    name: DeepSeekMoE
+    architecture: DeepseekForCausalLM
+    transformers: false
+    config: {<<: *pangu}
+  deepseek_v2:
+    name: DeepSeek-V2
+    architecture: DeepseekV2ForCausalLM
+    config: {<<: *mla, q_lora_rank: null}
+    cpu: *without_mla
+    gpu: *with_mla
+  deepseek_v3:
+    name: DeepSeek-V3, Kimi K2
+    architecture: DeepseekV3ForCausalLM
+    also: [DeepseekV3BidirectionalModel]
+    config: {<<: [*mla, *v3_routing]}
+    cpu: *without_mla
+    gpu: *with_mla
+  deepseek_v32:
+    name: DeepSeek-V3.2
+    architecture: DeepseekV32ForCausalLM
+    config: {<<: [*mla, *v3_routing], index_n_heads: 4, index_topk: 8}
+    cpu: *without_mla
+  deepseek_v4:
+    name: DeepSeek-V4
+    architecture: DeepseekV4ForCausalLM
+    config: {head_dim: 512, num_key_value_heads: 1, o_groups: 2, o_lora_rank: 64, index_n_heads: 4,
+             layer_types: [heavily_compressed_attention, compressed_sparse_attention],
+             mlp_layer_types: [hash_moe, moe]}
+  ernie4_5_moe: {name: ERNIE-4.5, architecture: Ernie4_5_MoeForCausalLM, config: {moe_layer_end_index: 1}}
+  ernie4_5_vl_moe:
+    name: ERNIE-4.5-VL
+    architecture: Ernie4_5_VLMoeForConditionalGeneration
+    config: {moe_intermediate_size: [96, 32], num_attention_heads: 2, num_key_value_heads: 1,
+             rope_parameters: {rope_type: default, rope_theta: 10000.0, mrope_section: [11, 11, 10]}}
+    engine: *text_only
+  exaone_moe:
+    name: K-EXAONE
+    architecture: ExaoneMoeForCausalLM
+    also: [ExaoneMoEForCausalLM]
+    config: {layer_types: *both_windows}
+  flex_olmo: {name: FlexOlmo, architecture: FlexOlmoForCausalLM}
+  gemma4_text:
+    name: Gemma 4, text
+    architecture: Gemma4ForCausalLM
+    config: &gemma4 {enable_moe_block: true, layer_types: *both_windows, attention_k_eq_v: true,
+                     hidden_size_per_layer_input: 0, vocab_size_per_layer_input: 128,
+                     global_head_dim: 128, num_global_key_value_heads: 1}
+  gemma4:
+    name: Gemma 4
+    architecture: Gemma4ForConditionalGeneration
+    config: *gemma4
+    outer: {vision_config: {}}
+    engine: *text_only
+  glm4_moe: {name: GLM-4.5, architecture: Glm4MoeForCausalLM}
+  glm4_moe_lite:
+    name: GLM-4.7-Flash
+    architecture: Glm4MoeLiteForCausalLM
+    config: {<<: [*mla, *v3_routing]}
+    cpu: *without_mla
+    gpu: *with_mla
+  glm4v_moe:
+    name: GLM-4.5V
+    architecture: Glm4vMoeForConditionalGeneration
+    config: {head_dim: 64, rope_parameters: *half_mrope}
+    engine: *text_only
+  glm_moe_dsa:
+    name: GLM-5
+    architecture: GlmMoeDsaForCausalLM
+    config: {<<: [*mla, *v3_routing], index_n_heads: 4, index_topk: 8}
+    cpu: *without_mla
+  glm5_next:
+    name: GLM-5-Next
+    architecture: Glm5NextForConditionalGeneration
+    config: {<<: *mla, qk_rope_head_dim: 0, index_n_heads: 4, linear_num_heads: 2,
+             layer_types: [linear_attention, indexed_attention], mlp_layer_types: *first_dense}
+    engine: *text_only
+  gpt_oss:
+    name: GPT-OSS
+    architecture: GptOssForCausalLM
+    config:
+      intermediate_size: 96
+      rope_parameters: {rope_type: yarn, rope_theta: 150000.0, factor: 2.0, beta_fast: 32.0,
+                        beta_slow: 1.0, truncate: false, original_max_position_embeddings: 64}
+  granitemoe: {name: Granite MoE, architecture: GraniteMoeForCausalLM, config: &granite {attention_multiplier: 0.125}}
+  granitemoehybrid:
+    name: Granite 4 hybrid
+    architecture: GraniteMoeHybridForCausalLM
+    config: {<<: *granite, shared_intermediate_size: 192, mamba_n_heads: 4, mamba_d_state: 64, mamba_chunk_size: 64}
+    cpu: {config: {layer_types: *full}, note: Without Mamba layers}
+    gpu: {config: {layer_types: *hybrid}}
+  granitemoe_swa:
+    name: Granite MoE SWA
+    architecture: GraniteMoeSWAForCausalLM
+    config: {<<: *granite, shared_intermediate_size: 192}
+  granitemoeshared:
+    name: Granite MoE Shared
+    architecture: GraniteMoeSharedForCausalLM
+    config: {<<: *granite, shared_intermediate_size: 192}
+  hunyuan_v1_moe: {name: Hunyuan-A13B, architecture: HunYuanMoEV1ForCausalLM}
+  hy_v3: {name: HY-V3, architecture: HYV3ForCausalLM}
+  hy_v4:
+    name: HY-V4
+    architecture: HYV4ForCausalLM
+    config: {<<: *mla, index_n_heads: 4}
+  inkling_mm_model:
+    name: Inkling
+    architecture: InklingForConditionalGeneration
+    also: [InklingForCausalLM]
+    config: &inkling {swa_num_attention_heads: 4, swa_num_key_value_heads: 2, head_dim: 128,
+                      unpadded_vocab_size: 128, layer_types: [hybrid_sliding, hybrid]}
+    engine: *text_only
+  inkling2:
+    name: Inkling2
+    architecture: Inkling2ForConditionalGeneration
+    config: *inkling
+    engine: *text_only
+  k2_horizon:
+    name: K2-Horizon
+    architecture: K2HorizonForCausalLM
+    transformers: false
+    config: {<<: *plain, attention_bias: false, attention_gate_func: silu, decoder_sparse_step: 1,
+             mlp_only_layers: [0], layernorm_num_groups: 2, moe_gate_bias: true, rope_head_dim: 32,
+             mova_num_experts: 4, mova_num_experts_per_tok: 2, num_shared_experts: 1,
+             query_key_norm: false, router_scaling_factor: 1.5, router_score_func: sigmoid}
+  kimi_k25:
+    name: Kimi K2.5
+    architecture: KimiK25ForConditionalGeneration
+    config: {<<: [*mla, *v3_routing]}
+    engine: *text_only
+    cpu: *without_mla
+    gpu: *with_mla
+  kolibri1: {name: Kolibri 1, architecture: Kolibri1ForCausalLM, config: {layer_types: *both_windows}}
+  laguna: {name: Laguna, architecture: LagunaForCausalLM, config: {layer_types: *both_windows}}
+  lfm2_moe:
+    name: LFM2-MoE
+    architecture: Lfm2MoeForCausalLM
+    config: {tie_word_embeddings: true}
+    cpu: {config: {layer_types: *full}, note: Without convolutions}
+    gpu: {config: {layer_types: [conv, full_attention]}}
+  llama4_text:
+    name: Llama 4, text
+    architecture: Llama4ForCausalLM
+    config: &llama4 {num_experts_per_tok: 1, intermediate_size_mlp: 192, attention_chunk_size: 128}
+    gpu: {}
+  llama4:
+    name: Llama 4
+    architecture: Llama4ForConditionalGeneration
+    config: *llama4
+    outer:
+      vision_config: {intermediate_size: 256, vision_output_dim: 64, projector_input_dim: 64,
+                      projector_output_dim: 64}
+    engine: *text_only
+  longcat_flash:
+    name: LongCat-Flash
+    architecture: LongcatFlashForCausalLM
+    config: {<<: *mla, num_layers: 1, ffn_hidden_size: 160, zero_expert_num: 4}
+    cpu: *without_mla
+    gpu: *with_mla
+  mellum: {name: Mellum, architecture: MellumForCausalLM}
+  minicpm:
+    name: MiniCPM-MoE
+    architecture: MiniCPMForCausalLM
+    transformers: false
+    config: {<<: *plain, dim_model_base: 128, scale_depth: 1.4, scale_emb: 1, head_dim: 32}
+  minicpm5_moe: {name: MiniCPM5-MoE, architecture: MiniCPM5MoEForCausalLM}
+  minimax_m2: {name: MiniMax-M2, architecture: MiniMaxM2ForCausalLM, saved: {scoring_func: sigmoid, use_routing_bias: true}}
+  mixtral: {name: Mixtral, architecture: MixtralForCausalLM}
+  muse_spark:
+    name: Muse Spark
+    architecture: MuseSparkForConditionalGeneration
+    config: {moe_hidden_size: 64}
+    outer: {out_hidden_size: 256, projector_hidden_size: 64, audio_config: {hidden_sizes: [8, 8, 8, 8]}}
+    engine: *text_only
+  nemotron_h:
+    name: Nemotron-H
+    architecture: NemotronHForCausalLM
+    also: [NemotronHPuzzleForCausalLM]
+    config: {num_hidden_layers: 4, mamba_num_heads: 4, n_groups: 2, chunk_size: 64, moe_latent_size: 64}
+    cpu: {config: {layers_block_type: [full_attention, mlp, full_attention, moe]}, note: Without Mamba layers}
+    gpu: {config: {layers_block_type: [linear_attention, mlp, full_attention, moe]}}
+  olmoe: {name: OLMoE, architecture: OlmoeForCausalLM}
+  pangu_ultra_moe:
+    name: openPangu Ultra
+    architecture: PanguUltraMoEForCausalLM
+    transformers: false
+    config: {<<: [*pangu, *mla]}
+    cpu: *without_mla
+    gpu: *with_mla
+  pangu_pro_moe:
+    name: openPangu Pro
+    architecture: PanguProMoEV2ForCausalLM
+    transformers: false
+    config: *pangu
+  param2moe: {name: Param2, architecture: Param2MoEForCausalLM}
+  phimoe: {name: Phi-3.5-MoE, architecture: PhiMoEForCausalLM}
+  qwen2_moe: {name: Qwen2-MoE, architecture: Qwen2MoeForCausalLM}
+  qwen3_moe: {name: Qwen3-MoE, architecture: Qwen3MoeForCausalLM, gpu: {}}
+  qwen3_next:
+    name: Qwen3-Next
+    architecture: Qwen3NextForCausalLM
+    cpu: *without_linear_attention
+    gpu: *with_linear_attention
+  qwen3_omni_moe_thinker:
+    name: Qwen3-Omni
+    architecture: Qwen3OmniMoeThinkerForConditionalGeneration
+    config: {head_dim: 64, rope_parameters: *mrope}
+    engine: *text_only
+  qwen3_vl_moe:
+    name: Qwen3-VL-MoE
+    architecture: Qwen3VLMoeForConditionalGeneration
+    config: {head_dim: 64, rope_parameters: *mrope}
+    engine: *text_only
+  qwen3_5_moe_text:
+    name: Qwen3.5-MoE, text
+    architecture: Qwen3_5MoeForCausalLM
+    config: &qwen3_5 {rope_parameters: {<<: *half_mrope, mrope_interleaved: true}}
+    cpu: *without_linear_attention
+    gpu: *with_linear_attention
+  qwen3_5_moe:
+    name: Qwen3.5-MoE
+    architecture: Qwen3_5MoeForConditionalGeneration
+    config: *qwen3_5
+    engine: *text_only
+    cpu: *without_linear_attention
+    gpu: *with_linear_attention
+  qwen4_moe:
+    name: Qwen4
+    architecture: Qwen4MoeForConditionalGeneration
+    also: [Qwen4ExpForConditionalGeneration, Qwen4ExpForCausalLM]
+    config: {<<: *qwen3_5, hc_lowrank: 32}
+    engine: *text_only
+    cpu: *without_linear_attention
+  sarvam_mla:
+    name: Sarvam MLA
+    architecture: SarvamMLAForCausalLM
+    config: {<<: *mla, q_lora_rank: null}
+    cpu: *without_mla
+    gpu: *with_mla
+  sarvam_moe: {name: Sarvam MoE, architecture: SarvamMoEForCausalLM}

@@ -1,0 +1,150 @@
+"""Serves each target of a family, and compares with the checkpoint that has it merged."""
+
+import os
+import re
+import traceback
+
+import torch
+from from_parameters import FromParameters
+from from_transformers import FromTransformers
+from random_weights import is_embedding
+from scoring_engine import BATCH, NEW_TOKENS, Engine
+
+from moelora_patches.vllm.release import installed
+from moelora_plugin.errors import AdapterError
+from moelora_plugin.sweep_result import TOGETHER, Run, Target
+
+# The largest distance that is right, and the least effect that tells right from dropped.
+LIMITS = {"cpu": (0.001, 0.02), "gpu": (0.04, 0.12)}
+_LORA = {"enable_lora": True, "max_lora_rank": 8}
+
+
+def distance(ours, theirs, device):
+    """float32: the largest difference. bfloat16 flips a router's choice at a few positions, so
+    there: the median position's RMS, in the worst of prefill or decoding, adapted or not."""
+    gaps = [one - other[-len(one) :] for one, other in zip(ours, theirs, strict=True)]
+    if not all(gap.isfinite().all() for gap in gaps):
+        return 1e9
+    if device == "cpu":
+        return max(gap.abs().max().item() for gap in gaps)
+    groups = {}
+    for request, gap in zip(BATCH, gaps, strict=True):
+        sizes = gap.square().mean(-1).sqrt()
+        groups.setdefault((request.is_adapted, "prefill"), []).append(sizes[: 1 - NEW_TOKENS])
+        groups.setdefault((request.is_adapted, "decode"), []).append(sizes[1 - NEW_TOKENS :])
+    return max(torch.cat(sizes).median().item() for sizes in groups.values())
+
+
+def mixed(merged, base):
+    """What the batch must give, as only some of its requests have the adapter."""
+    return [m if one.is_adapted else b for one, m, b in zip(BATCH, merged, base, strict=True)]
+
+
+def judge(served, expected, base, peft, device):
+    tolerance, least_effect = LIMITS[device]
+    expected = [table[-len(one) :] for one, table in zip(served, expected, strict=True)]
+    figures = {
+        "distance": distance(served, expected, device),
+        "from_peft": peft and distance(served, peft, device),
+        "effect": distance(expected, base, device),
+    }
+    if max(figures["distance"], figures["from_peft"] or 0) > tolerance:
+        outcome = "wrong"
+    else:
+        outcome = "right" if figures["effect"] >= least_effect else "no effect"
+    return Target(outcome, **{k: float(f"{v:.2g}") for k, v in figures.items() if v is not None})
+
+
+def _is_an_end(name):
+    return is_embedding(name) or name.endswith(("head.weight", "unembed.weight"))
+
+
+class _Sweep:
+    def __init__(self, recipe, device, folder):
+        self._recipe, self._device, self._folder = recipe, device, folder
+        self._source = (FromTransformers if recipe.transformers else FromParameters)(recipe, folder)
+        self.targets, self.notes = {}, [recipe.note, recipe.no_steps]
+        self._served = {}
+
+    def _start(self, checkpoint, **options):
+        options["load_format"] = self._source.load_format
+        return Engine(self._recipe, self._device, checkpoint, **options)
+
+    def _merged(self, target):
+        return self._folder / target / "merged"
+
+    def serve(self):
+        self._engine = self._start(self._source.base, **_LORA)
+        self.model_class = self._engine.model_class()
+        if not self._recipe.no_steps:
+            self._engine.logprobs()  # if this fails, no adapter is at fault
+        targets = self._source.targets()
+        ends = {one: targets.pop(one) for one in list(targets) if _is_an_end(targets[one][0])}
+        taken = [names for target, names in targets.items() if self._serve(target, names)]
+        if taken:
+            self._serve(TOGETHER, [name for names in taken for name in names])
+        self._engine.stop()
+        self._engine = self._start(self._source.base, **_LORA, enable_lora_embedding_modules=True)
+        for target, names in ends.items():
+            self._serve(target, names)
+        self._engine.stop()
+
+    def _serve(self, target, names):
+        folder = self._folder / target / "adapter"
+        self._source.write(names, folder, self._merged(target))
+        try:
+            adapter = self._engine.add(folder)
+        except AdapterError as error:
+            cause = re.sub(r"^.*?'adapter-\d+'\W*", "", str(error))
+            self.targets[target] = Target("refused", cause=cause.replace(str(folder), "ADAPTER"))
+            return False
+        self.targets[target] = Target("loaded")
+        if not self._recipe.no_steps:
+            self._served[target] = self._engine.logprobs(adapter)
+        return True
+
+    def _peft(self, checkpoint):
+        return [self._source.logprobs(checkpoint, one.tokens) for one in BATCH]
+
+    def _peft_base(self, base):
+        """None unless transformers can be a second reference."""
+        if self._source.logprobs is None or self._device == "gpu":
+            return None
+        try:
+            theirs = self._peft(self._source.base)
+        except Exception:
+            traceback.print_exc()
+            self.notes.append("transformers cannot run this tiny model")
+            return None
+        if (gap := distance(base, theirs, self._device)) > LIMITS[self._device][0] / 2:
+            self.notes.append(f"With no adapter, vLLM is {gap:.2g} from transformers")
+            return None
+        return theirs
+
+    def compare(self):
+        if TOGETHER not in self._served:
+            return
+        # Starting on this one shows whatever vLLM derives from a weight and a reload leaves stale.
+        engine = self._start(self._merged(TOGETHER))
+        together = engine.logprobs()
+        engine.reload(self._source.base)
+        base = engine.logprobs()
+        peft_base = self._peft_base(base)
+        for target, served in self._served.items():
+            if target != TOGETHER:
+                engine.reload(self._merged(target))
+            expected = mixed(together if target == TOGETHER else engine.logprobs(), base)
+            peft = peft_base and mixed(self._peft(self._merged(target)), peft_base)
+            self.targets[target] = judge(served, expected, base, peft, self._device)
+        engine.stop()
+
+
+def run(recipe, device, folder):
+    """It changes the process for good, so give each family its own."""
+    if recipe.no_model:
+        return Run(installed(), note=recipe.no_model)
+    os.environ.update(recipe.variables)
+    sweep = _Sweep(recipe, device, folder)
+    sweep.serve()
+    sweep.compare()
+    return Run(installed(), sweep.model_class, sweep.targets, ". ".join(filter(None, sweep.notes)))

@@ -1,0 +1,107 @@
+"""An engine in this process, and its logprobs for one fixed batch."""
+
+import random
+from dataclasses import dataclass
+
+import torch
+from safetensors.torch import load_file
+from tiny_config import MAX_LENGTH, VOCABULARY
+from vllm import LLM, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.lora.request import LoRARequest
+from vllm.model_executor.models import registry
+from vllm.renderers.base import BaseRenderer
+
+NEW_TOKENS = 5
+_OPTIONS = {
+    "enforce_eager": True,
+    "skip_tokenizer_init": True,
+    "enable_prefix_caching": False,
+    "max_logprobs": -1,
+    "max_model_len": MAX_LENGTH,
+    "max_num_seqs": 8,
+    # Too few for the prompts, so that steps mix prefills, their later chunks, and decoding.
+    "max_num_batched_tokens": 48,
+}
+_DEVICE_OPTIONS = {
+    "cpu": {"dtype": "float32", "kv_cache_memory_bytes": 2**25},
+    "gpu": {"dtype": "bfloat16", "kv_cache_memory_bytes": 2**28, "gpu_memory_utilization": 0.02},
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    forced: int  # every new token, so that all engines score the same text
+    is_adapted: bool
+
+    @property
+    def tokens(self):
+        return self.prompt + [self.forced] * (NEW_TOKENS - 1)
+
+
+def _batch():
+    rng = random.Random(0)
+    draws = [rng.choices(range(8, VOCABULARY - 8), k=n) for n in (8, 20, 13, 30, 10, 18)]
+    return [Request(one[1:], one[0], index % 2 == 1) for index, one in enumerate(draws)]
+
+
+BATCH = _batch()
+
+
+class Engine:
+    def __init__(self, recipe, device, checkpoint, **options):
+        # vLLM would import itself once more, in a subprocess, only to inspect the model's class.
+        registry._run_in_subprocess = lambda function: function()
+        BaseRenderer.warmup = lambda *_, **__: None  # there is no tokenizer
+        options |= _OPTIONS | _DEVICE_OPTIONS[device]
+        self._llm = LLM(str(checkpoint), **options | recipe.engine)
+        self._count = 0
+        # vLLM refuses a prompt's logprobs once the head may have LoRA.
+        self._scores_prompts = not options.get("enable_lora_embedding_modules")
+
+    def model_class(self):
+        (kind,) = self._llm.apply_model(type)
+        return f"{kind.__module__}.{kind.__name__}"
+
+    def add(self, folder):
+        self._count += 1
+        adapter = LoRARequest(f"adapter-{self._count}", self._count, str(folder))
+        self._llm.llm_engine.add_lora(adapter)
+        return adapter
+
+    def reload(self, checkpoint):
+        weights = load_file(checkpoint / "model.safetensors").items()
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
+
+    def logprobs(self, adapter=None):
+        """For each request of the batch, [positions, vocabulary]."""
+        results = self._llm.generate(
+            [{"prompt_token_ids": one.prompt} for one in BATCH],
+            [
+                SamplingParams(
+                    temperature=0,
+                    max_tokens=NEW_TOKENS,
+                    ignore_eos=True,
+                    detokenize=False,
+                    logit_bias={one.forced: 100},
+                    logprobs=VOCABULARY,
+                    prompt_logprobs=VOCABULARY if self._scores_prompts else None,
+                )
+                for one in BATCH
+            ],
+            lora_request=[adapter if one.is_adapted else None for one in BATCH],
+            use_tqdm=False,
+        )
+        tables = []
+        for request, result in zip(BATCH, results, strict=True):
+            (output,) = result.outputs
+            assert list(output.token_ids) == [request.forced] * NEW_TOKENS, output
+            steps = [*(result.prompt_logprobs or [])[1:], *output.logprobs]
+            tables.append(torch.tensor([[s[t].logprob for t in range(VOCABULARY)] for s in steps]))
+        return tables
+
+    def stop(self):
+        self._llm.llm_engine.engine_core.shutdown()
+        del self._llm
+        cleanup_dist_env_and_memory()
