@@ -5,8 +5,10 @@ from typing import Literal
 
 import msgspec
 
-# "loaded": accepted, where no step could run. "no effect": merging it hardly moves the output.
-Outcome = Literal["right", "refused", "loaded", "no effect", "wrong"]
+# "no effect": accepted, but merging it hardly moves the output.
+Outcome = Literal["right", "refused", "no effect", "wrong"]
+# How much of the model ran. docs/families.md explains each.
+Method = Literal["whole", "stand-ins", "each layer", "not run"]
 TOGETHER = "all together"
 
 
@@ -26,6 +28,7 @@ class Target(_Record, frozen=True):
 
 class Run(_Record, frozen=True):
     vllm: str
+    method: Method = "not run"
     model_class: str = ""
     targets: dict[str, Target] = {}
     note: str = ""

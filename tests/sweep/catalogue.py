@@ -5,6 +5,8 @@ from pathlib import Path
 import msgspec
 import yaml
 
+from moelora_plugin.sweep_result import Method
+
 
 class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: str
@@ -16,13 +18,12 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     config: dict = {}  # of the language model
     outer: dict = {}  # of the multimodal model around it
     saved: dict = {}  # what real checkpoints have in config.json, and transformers does not write
+    renames: dict[str, str] = {}  # to the names of real checkpoints. Equal names are stacked
     engine: dict = {}
     variables: dict[str, str] = {}
     note: str = ""
-    # Why the device cannot run a step. The adapters are then only loaded.
-    no_steps: str = ""
-    # Why the device cannot even build the model.
-    no_model: str = ""
+    method: Method = "whole"
+    stand_ins: str = ""  # a function of stand_ins.py
 
 
 def _read():

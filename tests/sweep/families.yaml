@@ -8,9 +8,11 @@ parts:
   - &without_mla
     variables: {VLLM_MLA_DISABLE: "1"}
     note: Without latent attention
-  - &mla {num_attention_heads: 16, num_key_value_heads: 16, q_lora_rank: 64, kv_lora_rank: 512,
-          qk_rope_head_dim: 64, qk_nope_head_dim: 128, v_head_dim: 128}
-  - &with_mla {engine: {attention_backend: TRITON_MLA}}
+  - &mla {num_key_value_heads: 4, q_lora_rank: 48, kv_lora_rank: 32, head_dim: 16,
+          qk_rope_head_dim: 16, qk_nope_head_dim: 24, v_head_dim: 32}
+  - &with_mla  # at the sizes that the kernels take
+    config: {num_attention_heads: 16, num_key_value_heads: 16, kv_lora_rank: 512, head_dim: 64,
+             qk_rope_head_dim: 64, qk_nope_head_dim: 128, v_head_dim: 128}
   - &v3_routing {topk_method: noaux_tc, scoring_func: sigmoid}
   - &without_linear_attention {config: {layer_types: *full}, note: Without linear attention}
   - &with_linear_attention {config: {layer_types: *hybrid}, engine: {gdn_prefill_backend: triton}}
@@ -19,6 +21,7 @@ parts:
   - &half_mrope {rope_type: default, rope_theta: 10000.0, mrope_section: [6, 5, 5],
                  partial_rotary_factor: 0.5}
 
+  - &each_layer {method: each layer}
   - &first_dense [dense, sparse]
   - &pangu {hidden_act: silu, rms_norm_eps: 1.0e-6, rope_theta: 10000.0, first_k_dense_replace: 1,
             n_routed_experts: 8, n_shared_experts: 1, num_experts_per_tok: 2, norm_topk_prob: true,
@@ -26,19 +29,22 @@ parts:
   - &plain {hidden_act: silu, rms_norm_eps: 1.0e-6, head_dim: 64, num_experts: 8,
             num_experts_per_tok: 2, moe_intermediate_size: 96, norm_topk_prob: true,
             rope_parameters: {rope_type: default, rope_theta: 10000.0}}
+  - &linear_attention {<<: *plain, shared_expert_intermediate_size: 192, linear_conv_kernel_dim: 4,
+                       linear_key_head_dim: 128, linear_value_head_dim: 128, attention_bias: false,
+                       linear_num_key_heads: 2, linear_num_value_heads: 2}
 
 families:
-  afmoe: {name: AFMoE, architecture: AfmoeForCausalLM, config: {global_attn_every_n_layers: 2}}
+  afmoe: {name: AFMoE, architecture: AfmoeForCausalLM, config: {global_attn_every_n_layers: 2},
+          saved: {score_func: sigmoid, route_norm: true, n_group: 1, topk_group: 1}}
   alice_ai:
     name: Alice AI
     architecture: AliceAIForCausalLM
     transformers: false
-    config: {<<: *plain, shared_expert_intermediate_size: 192, linear_conv_kernel_dim: 4,
-             linear_key_head_dim: 128, linear_value_head_dim: 128, linear_num_key_heads: 2,
-             linear_num_value_heads: 2, block_attn_res_block_size: 2, attention_bias: false}
+    config: {<<: *linear_attention, block_attn_res_block_size: 2}
     cpu: *without_linear_attention
     gpu: *with_linear_attention
-  aria: {name: Aria, architecture: AriaForConditionalGeneration, engine: *text_only}
+  aria: {name: Aria, architecture: AriaForConditionalGeneration, engine: *text_only,
+         stand_ins: without_processor}
   axk1:
     name: A.X K1
     architecture: AXK1ForCausalLM
@@ -57,6 +63,7 @@ families:
     name: Beam
     architecture: BeamForCausalLM
     config: {layer_types: *both_windows, mlp_layer_types: *first_dense}
+    cpu: *each_layer
   deepseek:
     name: DeepSeekMoE
     architecture: DeepseekForCausalLM
@@ -78,20 +85,45 @@ families:
   deepseek_v32:
     name: DeepSeek-V3.2
     architecture: DeepseekV32ForCausalLM
-    config: {<<: [*mla, *v3_routing], index_n_heads: 4, index_topk: 8}
-    cpu: *without_mla
+    config: {<<: [*mla, *v3_routing], index_n_heads: 4, index_topk: 128}
+    cpu: {method: stand-ins, stand_ins: deepseek_v32}
   deepseek_v4:
     name: DeepSeek-V4
     architecture: DeepseekV4ForCausalLM
-    config: {head_dim: 512, num_key_value_heads: 1, o_groups: 2, o_lora_rank: 64, index_n_heads: 4,
+    config: {head_dim: 128, partial_rotary_factor: 0.5, num_key_value_heads: 1, o_groups: 2, o_lora_rank: 64, index_n_heads: 4,
              layer_types: [heavily_compressed_attention, compressed_sparse_attention],
              mlp_layer_types: [hash_moe, moe]}
+    saved: {topk_method: noaux_tc}
+    renames: {hc_head\.hc: hc_head, attn\.norm: attn.kv_norm}
+    cpu: {method: stand-ins, stand_ins: deepseek_v4}
+  deepseek_v41:
+    name: DeepSeek-V4.1
+    architecture: DeepseekV41ForCausalLM
+    transformers: false
+    config: {<<: *pangu, head_dim: 512, qk_rope_head_dim: 64, q_lora_rank: 48, o_groups: 2,
+             o_lora_rank: 64, hc_eps: 1.0e-6, hc_mult: 4, hc_sinkhorn_iters: 2, index_head_dim: 128,
+             index_n_heads: 4, index_topk: 512, sliding_window: 128, compress_ratios: [0, 2],
+             kv_source_layer_ids: [1], index_source_layer_ids: [1], swiglu_limit: 10.0,
+             compress_rope_theta: 10000.0, num_key_value_heads: 1, topk_method: noaux_tc,
+             rope_parameters: {rope_type: default, rope_theta: 10000.0}}
+    outer: {vision_config: {num_hidden_layers: 1, hidden_size: 64, num_attention_heads: 2}}
+    renames: {'^language_model\.(model\.|lm_)': '', embed_tokens: embed}
+    engine: *text_only
+    cpu: {method: each layer, stand_ins: deepseek_v41}
   ernie4_5_moe: {name: ERNIE-4.5, architecture: Ernie4_5_MoeForCausalLM, config: {moe_layer_end_index: 1}}
   ernie4_5_vl_moe:
     name: ERNIE-4.5-VL
     architecture: Ernie4_5_VLMoeForConditionalGeneration
-    config: {moe_intermediate_size: [96, 32], num_attention_heads: 2, num_key_value_heads: 1,
-             rope_parameters: {rope_type: default, rope_theta: 10000.0, mrope_section: [11, 11, 10]}}
+    transformers: false  # vLLM reads the config of the original checkpoints, not transformers'
+    model_type: ernie4_5_vl_original
+    config: {<<: *plain, moe_num_experts: [8, 8], moe_intermediate_size: [96, 32], moe_k: 2,
+             moe_num_shared_experts: 2, moe_layer_start_index: [1, 1], moe_layer_end_index: [1, 1],
+             pixel_hidden_size: 64, spatial_conv_size: 2, temporal_conv_size: 2, im_patch_id: 2,
+             image_start_token_id: 3, image_end_token_id: 4, video_start_token_id: 5,
+             video_end_token_id: 6, use_temporal_conv: true, use_bias: false,
+             rope_parameters: {rope_type: default, rope_theta: 10000.0, mrope_section: [6, 6, 20]},
+             vision_config: {patch_size: 14, spatial_merge_size: 2, in_channels: 3, hidden_size: 64,
+                             embed_dim: 64, depth: 1, num_heads: 2, mlp_ratio: 1}}
     engine: *text_only
   exaone_moe:
     name: K-EXAONE
@@ -103,13 +135,15 @@ families:
     name: Gemma 4, text
     architecture: Gemma4ForCausalLM
     config: &gemma4 {enable_moe_block: true, layer_types: *both_windows, attention_k_eq_v: true,
-                     hidden_size_per_layer_input: 0, vocab_size_per_layer_input: 128,
+                     hidden_size_per_layer_input: 0, vocab_size_per_layer_input: 64,
                      global_head_dim: 128, num_global_key_value_heads: 1}
   gemma4:
     name: Gemma 4
     architecture: Gemma4ForConditionalGeneration
     config: *gemma4
-    outer: {vision_config: {}}
+    outer:
+      vision_config: {num_hidden_layers: 1, hidden_size: 64, intermediate_size: 64, head_dim: 32,
+                      num_attention_heads: 2, num_key_value_heads: 2, position_embedding_size: 16}
     engine: *text_only
   glm4_moe: {name: GLM-4.5, architecture: Glm4MoeForCausalLM}
   glm4_moe_lite:
@@ -126,14 +160,15 @@ families:
   glm_moe_dsa:
     name: GLM-5
     architecture: GlmMoeDsaForCausalLM
-    config: {<<: [*mla, *v3_routing], index_n_heads: 4, index_topk: 8}
-    cpu: *without_mla
+    config: {<<: [*mla, *v3_routing], index_n_heads: 4, index_topk: 128}
+    cpu: {method: stand-ins, stand_ins: deepseek_v32}
   glm5_next:
     name: GLM-5-Next
     architecture: Glm5NextForConditionalGeneration
     config: {<<: *mla, qk_rope_head_dim: 0, index_n_heads: 4, linear_num_heads: 2,
              layer_types: [linear_attention, indexed_attention], mlp_layer_types: *first_dense}
     engine: *text_only
+    cpu: {method: stand-ins, stand_ins: glm5_next}
   gpt_oss:
     name: GPT-OSS
     architecture: GptOssForCausalLM
@@ -157,23 +192,65 @@ families:
     architecture: GraniteMoeSharedForCausalLM
     config: {<<: *granite, shared_intermediate_size: 192}
   hunyuan_v1_moe: {name: Hunyuan-A13B, architecture: HunYuanMoEV1ForCausalLM}
-  hy_v3: {name: HY-V3, architecture: HYV3ForCausalLM}
+  hy_v3:
+    name: HY-V3
+    architecture: HYV3ForCausalLM
+    saved: {first_k_dense_replace: 1, expert_hidden_dim: 96, route_norm: true, qk_norm: true}
   hy_v4:
     name: HY-V4
     architecture: HYV4ForCausalLM
     config: {<<: *mla, index_n_heads: 4}
-  inkling_mm_model:
+    renames: {hc_pre\.hc_head: hc_head, hc_pre\.(\w+_layer): \1.hc_pre,
+              (mlp|experts)\.linear_gate: \1.gate_proj}
+    cpu: {method: stand-ins, stand_ins: hy_v4}
+  hy_v4_flash:
+    name: HY-V4-Flash
+    architecture: HYV4FlashForCausalLM
+    transformers: false
+    config: {<<: [*mla, *pangu], layer_types: [sliding_attention, indexed_attention],
+             kv_lora_rank: 512, qk_rope_head_dim: 64, routed_expert_hidden_size: 64,
+             rope_parameters: {rope_type: default, rope_theta: 10000.0}}
+    cpu: {method: each layer, stand_ins: hy_v4}
+  inkling_text:
     name: Inkling
-    architecture: InklingForConditionalGeneration
-    also: [InklingForCausalLM]
-    config: &inkling {swa_num_attention_heads: 4, swa_num_key_value_heads: 2, head_dim: 128,
-                      unpadded_vocab_size: 128, layer_types: [hybrid_sliding, hybrid]}
-    engine: *text_only
+    architecture: InklingForCausalLM
+    also: [InklingForConditionalGeneration]
+    config: {swa_num_attention_heads: 4, swa_num_key_value_heads: 2, head_dim: 128,
+                      unpadded_vocab_size: 64, layer_types: [hybrid_sliding, hybrid]}
+    cpu: *each_layer
   inkling2:
     name: Inkling2
     architecture: Inkling2ForConditionalGeneration
-    config: *inkling
+    also: [Inkling2LoopForConditionalGeneration]
+    transformers: false
+    config: {num_attention_heads: 8, head_dim: 32, local_layer_ids: [0], n_routed_experts: 8,
+             num_experts_per_tok: 2, model_max_length: 128, log_scaling_n_floor: null}
+    outer: {tie_word_embeddings: false}
     engine: *text_only
+    cpu: {method: stand-ins, stand_ins: inkling2}
+    note: Its experts are NVFP4, on which vLLM has no LoRA
+  interns1_pro:
+    name: Intern-S1-Pro
+    architecture: InternS1ProForConditionalGeneration
+    transformers: false
+    config: {<<: *plain, decoder_sparse_step: 1, mlp_only_layers: [0], router_n_groups: 2}
+    outer: &qwen_tower
+      image_token_id: 2
+      video_token_id: 3
+      vision_start_token_id: 4
+      vision_end_token_id: 5
+      vision_config: {depth: 1, hidden_size: 64, intermediate_size: 64, num_heads: 2, patch_size: 16,
+                      in_channels: 3, spatial_merge_size: 2, temporal_patch_size: 2,
+                      num_position_embeddings: 16, out_hidden_size: 128, hidden_act: gelu}
+    engine: *text_only
+  interns2_mobius:
+    name: Intern-S2-Mobius
+    architecture: InternS2MobiusForConditionalGeneration
+    transformers: false
+    config: {<<: *linear_attention, num_blocks: 1}
+    outer: *qwen_tower
+    engine: *text_only
+    cpu: *without_linear_attention
   k2_horizon:
     name: K2-Horizon
     architecture: K2HorizonForCausalLM
@@ -185,6 +262,7 @@ families:
   kimi_k25:
     name: Kimi K2.5
     architecture: KimiK25ForConditionalGeneration
+    renames: {model\.blocks: model.layers, ^model\.: ""}
     config: {<<: [*mla, *v3_routing]}
     engine: *text_only
     cpu: *without_mla
@@ -194,13 +272,12 @@ families:
   lfm2_moe:
     name: LFM2-MoE
     architecture: Lfm2MoeForCausalLM
-    config: {tie_word_embeddings: true}
     cpu: {config: {layer_types: *full}, note: Without convolutions}
     gpu: {config: {layer_types: [conv, full_attention]}}
   llama4_text:
     name: Llama 4, text
     architecture: Llama4ForCausalLM
-    config: &llama4 {num_experts_per_tok: 1, intermediate_size_mlp: 192, attention_chunk_size: 128}
+    config: &llama4 {num_experts_per_tok: 1, intermediate_size_mlp: 192, attention_chunk_size: 16}
     gpu: {}
   llama4:
     name: Llama 4
@@ -213,29 +290,46 @@ families:
   longcat_flash:
     name: LongCat-Flash
     architecture: LongcatFlashForCausalLM
-    config: {<<: *mla, num_layers: 1, ffn_hidden_size: 160, zero_expert_num: 4}
-    cpu: *without_mla
+    config: &longcat {<<: *mla, num_layers: 1, ffn_hidden_size: 160, zero_expert_num: 4}
+    cpu: {method: stand-ins}
     gpu: *with_mla
+  longcat_flash_ngram:
+    name: LongCat-Flash-Lite
+    architecture: LongcatFlashNgramForCausalLM
+    model_type: longcat_flash
+    config: {<<: *longcat, ngram_vocab_size_ratio: 1, emb_split_num: 1, emb_neighbor_num: 2}
+    cpu: {method: not run, note: Its n-gram embedding needs a GPU. The other layers are LongCat-Flash's}
   mellum: {name: Mellum, architecture: MellumForCausalLM}
   minicpm:
     name: MiniCPM-MoE
     architecture: MiniCPMForCausalLM
     transformers: false
     config: {<<: *plain, dim_model_base: 128, scale_depth: 1.4, scale_emb: 1, head_dim: 32}
+    stand_ins: minicpm
   minicpm5_moe: {name: MiniCPM5-MoE, architecture: MiniCPM5MoEForCausalLM}
-  minimax_m2: {name: MiniMax-M2, architecture: MiniMaxM2ForCausalLM, saved: {scoring_func: sigmoid, use_routing_bias: true}}
+  minimax_m2: {name: MiniMax-M2, architecture: MiniMaxM2ForCausalLM, saved: {scoring_func: sigmoid, use_routing_bias: true, rotary_dim: 64}}
+  mistral_large_3:
+    name: Mistral Large 3
+    architecture: MistralLarge3ForCausalLM
+    model_type: deepseek_v3
+    config: {<<: [*mla, *v3_routing]}
+    cpu: *without_mla
   mixtral: {name: Mixtral, architecture: MixtralForCausalLM}
   muse_spark:
     name: Muse Spark
     architecture: MuseSparkForConditionalGeneration
     config: {moe_hidden_size: 64}
-    outer: {out_hidden_size: 256, projector_hidden_size: 64, audio_config: {hidden_sizes: [8, 8, 8, 8]}}
+    outer:
+      out_hidden_size: 256
+      projector_hidden_size: 64
+      audio_config: {hidden_sizes: [8], patch_sizes: [2], depths: [1]}
     engine: *text_only
+    cpu: *each_layer
   nemotron_h:
     name: Nemotron-H
     architecture: NemotronHForCausalLM
     also: [NemotronHPuzzleForCausalLM]
-    config: {num_hidden_layers: 4, mamba_num_heads: 4, n_groups: 2, chunk_size: 64, moe_latent_size: 64}
+    config: {num_hidden_layers: 4, mamba_num_heads: 4, n_groups: 2, chunk_size: 64}
     cpu: {config: {layers_block_type: [full_attention, mlp, full_attention, moe]}, note: Without Mamba layers}
     gpu: {config: {layers_block_type: [linear_attention, mlp, full_attention, moe]}}
   olmoe: {name: OLMoE, architecture: OlmoeForCausalLM}
@@ -244,7 +338,7 @@ families:
     architecture: PanguUltraMoEForCausalLM
     transformers: false
     config: {<<: [*pangu, *mla]}
-    cpu: *without_mla
+    cpu: {method: stand-ins}
     gpu: *with_mla
   pangu_pro_moe:
     name: openPangu Pro
@@ -252,7 +346,7 @@ families:
     transformers: false
     config: *pangu
   param2moe: {name: Param2, architecture: Param2MoEForCausalLM}
-  phimoe: {name: Phi-3.5-MoE, architecture: PhiMoEForCausalLM}
+  phimoe: {name: Phi-3.5-MoE, architecture: PhiMoEForCausalLM, config: {lm_head_bias: true}}
   qwen2_moe: {name: Qwen2-MoE, architecture: Qwen2MoeForCausalLM}
   qwen3_moe: {name: Qwen3-MoE, architecture: Qwen3MoeForCausalLM, gpu: {}}
   qwen3_next:
@@ -263,11 +357,14 @@ families:
   qwen3_omni_moe_thinker:
     name: Qwen3-Omni
     architecture: Qwen3OmniMoeThinkerForConditionalGeneration
+    also: [ClefOmniForJointSchema]
+    stand_ins: qwen3_omni
     config: {head_dim: 64, rope_parameters: *mrope}
     engine: *text_only
   qwen3_vl_moe:
     name: Qwen3-VL-MoE
     architecture: Qwen3VLMoeForConditionalGeneration
+    saved: {text_config: {norm_topk_prob: true}}
     config: {head_dim: 64, rope_parameters: *mrope}
     engine: *text_only
   qwen3_5_moe_text:
@@ -287,9 +384,10 @@ families:
     name: Qwen4
     architecture: Qwen4MoeForConditionalGeneration
     also: [Qwen4ExpForConditionalGeneration, Qwen4ExpForCausalLM]
-    config: {<<: *qwen3_5, hc_lowrank: 32}
+    config: {<<: *qwen3_5, hc_lowrank: 32, output_gate_type: sigmoid,
+             layer_types: [linear_attention, indexed_attention]}
     engine: *text_only
-    cpu: *without_linear_attention
+    cpu: *each_layer
   sarvam_mla:
     name: Sarvam MLA
     architecture: SarvamMLAForCausalLM
@@ -297,3 +395,14 @@ families:
     cpu: *without_mla
     gpu: *with_mla
   sarvam_moe: {name: Sarvam MoE, architecture: SarvamMoEForCausalLM}
+  step5:
+    name: Step 5
+    architecture: Step5ForCausalLM
+    also: [Step5ForConditionalGeneration]
+    transformers: false
+    config: {use_moe: true, moe_num_experts: 8, moe_top_k: 2, moe_intermediate_size: 96,
+             num_attention_heads: 16, num_attention_groups: 4, num_key_value_heads: 4, head_dim: 128,
+             layer_types: *both_windows, sliding_window: 16, use_head_wise_attn_gate: true,
+             use_moe_router_bias: true, need_fp32_gate: true, sparse_config: {enabled: true}}
+    renames: {'\.experts\.\d+\.': .}
+    cpu: {method: each layer, stand_ins: step5}

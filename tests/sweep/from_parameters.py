@@ -1,28 +1,27 @@
 """For a family that transformers lacks: a checkpoint named after the vLLM model's parameters."""
 
 import json
+import re
 import shutil
 import zlib
 
 import torch
 from random_weights import ALPHA, RANK, by_target, draw, draw_factors, is_embedding, is_language
-from safetensors.torch import load_file, save_file
-from tiny_config import COMMON
+from safetensors.torch import save_file
+from tiny_config import COMMON, save
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
-_WEIGHTS = "model.safetensors"
 
-
-def _experts(name, module):
-    block = name.removesuffix(".routed_experts")
-    inputs = [one for one in (module.ckpt_gate_proj_name, module.ckpt_up_proj_name) if one]
-    for expert, (first, last) in enumerate(zip(module.w13_weight, module.w2_weight, strict=True)):
+def _experts(block, firsts, lasts, gate, up, down):
+    inputs = [one for one in (gate, up) if one]
+    for expert, (first, last) in enumerate(zip(firsts, lasts, strict=True)):
         for part, weight in zip(inputs, first.chunk(len(inputs)), strict=True):
             yield f"{block}.{expert}.{part}.weight", weight
-        yield f"{block}.{expert}.{module.ckpt_down_proj_name}.weight", last
+        yield f"{block}.{expert}.{down}.weight", last
 
 
 def _unpacked(model):
@@ -30,10 +29,14 @@ def _unpacked(model):
     packed, seen = {}, set()
     for name, module in model.named_modules():
         packed |= getattr(module, "packed_modules_mapping", None) or {}
-        if isinstance(module, RoutedExperts):
-            yield from _experts(name, module)
-            continue
         parent, _, leaf = name.rpartition(".")
+        if isinstance(module, RoutedExperts):
+            parts = [getattr(module, f"ckpt_{one}_proj_name") for one in ("gate", "up", "down")]
+            yield from _experts(parent, module.w13_weight, module.w2_weight, *parts)
+            continue
+        if hasattr(module, "w2s"):  # MiniCPM has experts of its own
+            yield from _experts(f"{name}.experts", module.ws, module.w2s, "w1", "w3", "w2")
+            continue
         for kind, weight in module.named_parameters(recurse=False):
             if id(weight) in seen:
                 continue
@@ -47,21 +50,25 @@ def _unpacked(model):
                 yield f"{name}.{kind}".removeprefix("."), weight
 
 
-@register_model_loader("from_parameters")
-class _Loader(DefaultModelLoader):
-    """Writes the checkpoint for the model that vLLM has just built, then loads it as usual."""
+def _draw_weights(model):
+    torch.manual_seed(0)
+    tensors = {}
+    for name, weight in _unpacked(model):
+        values = torch.zeros(weight.shape, dtype=torch.float32, device="cpu")
+        if weight.is_floating_point():
+            draw(name, values)
+        tensors[name] = values.to(weight.dtype)
+    return tensors
 
-    def load_weights(self, model, model_config):
-        self.load_config.load_format = "auto"
-        torch.manual_seed(0)
-        tensors = {}
-        for name, weight in _unpacked(model):
-            if weight.is_floating_point():
-                draw(name, tensors.setdefault(name, torch.empty(weight.shape, device="cpu")))
-            else:
-                tensors[name] = torch.zeros_like(weight, device="cpu")
-        save_file(tensors, f"{model_config.model}/{_WEIGHTS}")
-        super().load_weights(model, model_config)
+
+class _RemoteConfig(PreTrainedConfig):
+    """In place of the class that real checkpoints bring along."""
+
+    def __init__(self, **fields):
+        parts = {name: fields.pop(name) for name in list(fields) if name.endswith("_config")}
+        super().__init__(**fields)
+        for name, part in parts.items():
+            setattr(self, name, PreTrainedConfig(**part))
 
 
 class FromParameters:
@@ -70,33 +77,47 @@ class FromParameters:
     def __init__(self, recipe, folder):
         self.base = folder / "base"
         self.base.mkdir()
+        if recipe.model_type not in {*CONFIG_MAPPING, *_CONFIG_REGISTRY}:
+            kind = type("RemoteConfig", (_RemoteConfig,), {"model_type": recipe.model_type})
+            AutoConfig.register(recipe.model_type, kind)
         fields = {"architectures": [recipe.architecture], "model_type": recipe.model_type}
         language = COMMON | recipe.config
         fields |= recipe.outer | {"text_config": language} if recipe.outer else language
         (self.base / "config.json").write_text(json.dumps(fields))
+        self._renames = recipe.renames
+        self._write_when_built()
 
-    @property
-    def load_format(self):
-        return "auto" if (self.base / _WEIGHTS).exists() else "from_parameters"
+    def _write_when_built(self):
+        """The checkpoint is made for the first model that vLLM builds, which then loads it."""
+        host_load = DefaultModelLoader.load_weights
+
+        def load_weights(loader, model, *args):
+            DefaultModelLoader.load_weights = host_load
+            self._weights = _draw_weights(model)
+            save(self._weights, self.base, self._renames)
+            host_load(loader, model, *args)
+
+        DefaultModelLoader.load_weights = load_weights
 
     def targets(self):
         return by_target(
             name
-            for name, weight in load_file(self.base / _WEIGHTS).items()
-            if is_language(name) and weight.ndim == 2 and name.endswith(".weight")
+            for name, weight in self._weights.items()
+            if is_language(name) and weight.ndim == 2 and re.search(r"(?<!norm)\.weight$", name)
         )
 
     def write(self, names, adapter, merged):
         """The adapter is as PEFT saves one for a model with a module for each of these weights."""
         torch.manual_seed(zlib.crc32(" ".join(names).encode()))
-        weights, factors = load_file(self.base / _WEIGHTS), {}
+        weights, factors = dict(self._weights), {}
         modules = [name.removesuffix(".weight") for name in names]
         for name, module in zip(names, modules, strict=True):
             embeds = is_embedding(name)
             outputs, inputs = weights[name].T.shape if embeds else weights[name].shape
             a, b = torch.empty(RANK, inputs), torch.empty(outputs, RANK)
             draw_factors(a, b, embeds)
-            weights[name] = weights[name] + ALPHA / RANK * (a.T @ b.T if embeds else b @ a)
+            change = ALPHA / RANK * (a.T @ b.T if embeds else b @ a)
+            weights[name] = (weights[name] + change).to(weights[name].dtype)
             key = f"base_model.model.{module}.lora_" + ("embedding_{}" if embeds else "{}.weight")
             factors |= {key.format("A"): a, key.format("B"): b}
         adapter.mkdir(parents=True)
@@ -105,4 +126,4 @@ class FromParameters:
         (adapter / "adapter_config.json").write_text(json.dumps(config))
         merged.mkdir(parents=True)
         shutil.copy(self.base / "config.json", merged)
-        save_file(weights, merged / _WEIGHTS)
+        save(weights, merged, self._renames)

@@ -10,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from random_weights import ALPHA, RANK, by_target, draw, draw_factors, is_language
 from tiny_config import amend, tiny_config
+from torch.nn.utils.rnn import pad_sequence
 
 _MODULES = (torch.nn.Linear, torch.nn.Embedding)
 
@@ -23,8 +24,6 @@ def _model_class(recipe, config):
 
 
 class FromTransformers:
-    load_format = "auto"
-
     def __init__(self, recipe, folder):
         self._recipe, self.base = recipe, folder / "base"
         torch.manual_seed(0)
@@ -87,6 +86,7 @@ class FromTransformers:
         self._save(model, merged)
 
     @torch.no_grad()
-    def logprobs(self, checkpoint, tokens):
-        model = self._models[checkpoint]
-        return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
+    def logprobs(self, checkpoint, texts):
+        padded = pad_sequence([torch.tensor(one) for one in texts], True, padding_value=8)
+        logits = self._models[checkpoint](input_ids=padded, use_cache=False).logits
+        return [rows[: len(one)].log_softmax(-1) for one, rows in zip(texts, logits, strict=True)]

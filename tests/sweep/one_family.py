@@ -8,7 +8,7 @@ import torch
 from from_parameters import FromParameters
 from from_transformers import FromTransformers
 from random_weights import is_embedding
-from scoring_engine import BATCH, NEW_TOKENS, Engine
+from scoring_engine import Engine, batch
 
 from moelora_patches.vllm.release import installed
 from moelora_plugin.errors import AdapterError
@@ -28,16 +28,17 @@ def distance(ours, theirs, device):
     if device == "cpu":
         return max(gap.abs().max().item() for gap in gaps)
     groups = {}
-    for request, gap in zip(BATCH, gaps, strict=True):
-        sizes = gap.square().mean(-1).sqrt()
-        groups.setdefault((request.is_adapted, "prefill"), []).append(sizes[: 1 - NEW_TOKENS])
-        groups.setdefault((request.is_adapted, "decode"), []).append(sizes[1 - NEW_TOKENS :])
+    for request, gap in zip(batch(device), gaps, strict=True):
+        sizes, decoded = gap.square().mean(-1).sqrt(), len(request.forced) - 1
+        groups.setdefault((request.is_adapted, "prefill"), []).append(sizes[: -decoded])
+        groups.setdefault((request.is_adapted, "decode"), []).append(sizes[-decoded :])
     return max(torch.cat(sizes).median().item() for sizes in groups.values())
 
 
-def mixed(merged, base):
+def mixed(merged, base, device):
     """What the batch must give, as only some of its requests have the adapter."""
-    return [m if one.is_adapted else b for one, m, b in zip(BATCH, merged, base, strict=True)]
+    rows = zip(batch(device), merged, base, strict=True)
+    return [m if one.is_adapted else b for one, m, b in rows]
 
 
 def judge(served, expected, base, peft, device):
@@ -63,11 +64,10 @@ class _Sweep:
     def __init__(self, recipe, device, folder):
         self._recipe, self._device, self._folder = recipe, device, folder
         self._source = (FromTransformers if recipe.transformers else FromParameters)(recipe, folder)
-        self.targets, self.notes = {}, [recipe.note, recipe.no_steps]
+        self.targets, self.notes = {}, [recipe.note]
         self._served = {}
 
     def _start(self, checkpoint, **options):
-        options["load_format"] = self._source.load_format
         return Engine(self._recipe, self._device, checkpoint, **options)
 
     def _merged(self, target):
@@ -76,8 +76,7 @@ class _Sweep:
     def serve(self):
         self._engine = self._start(self._source.base, **_LORA)
         self.model_class = self._engine.model_class()
-        if not self._recipe.no_steps:
-            self._engine.logprobs()  # if this fails, no adapter is at fault
+        self._engine.logprobs()  # if this fails, no adapter is at fault
         targets = self._source.targets()
         ends = {one: targets.pop(one) for one in list(targets) if _is_an_end(targets[one][0])}
         taken = [names for target, names in targets.items() if self._serve(target, names)]
@@ -98,17 +97,15 @@ class _Sweep:
             cause = re.sub(r"^.*?'adapter-\d+'\W*", "", str(error))
             self.targets[target] = Target("refused", cause=cause.replace(str(folder), "ADAPTER"))
             return False
-        self.targets[target] = Target("loaded")
-        if not self._recipe.no_steps:
-            self._served[target] = self._engine.logprobs(adapter)
+        self._served[target] = self._engine.logprobs(adapter)
         return True
 
     def _peft(self, checkpoint):
-        return [self._source.logprobs(checkpoint, one.tokens) for one in BATCH]
+        return self._source.logprobs(checkpoint, [one.tokens for one in batch(self._device)])
 
     def _peft_base(self, base):
         """None unless transformers can be a second reference."""
-        if self._source.logprobs is None or self._device == "gpu":
+        if self._source.logprobs is None or self._device == "gpu" or self._recipe.method != "whole":
             return None
         try:
             theirs = self._peft(self._source.base)
@@ -133,18 +130,33 @@ class _Sweep:
         for target, served in self._served.items():
             if target != TOGETHER:
                 engine.reload(self._merged(target))
-            expected = mixed(together if target == TOGETHER else engine.logprobs(), base)
-            peft = peft_base and mixed(self._peft(self._merged(target)), peft_base)
+            expected = mixed(together if target == TOGETHER else engine.logprobs(), base, self._device)
+            peft = peft_base and mixed(self._peft(self._merged(target)), peft_base, self._device)
             self.targets[target] = judge(served, expected, base, peft, self._device)
         engine.stop()
 
 
+def _replace_kernels(recipe):
+    import each_layer
+    import stand_ins
+
+    if recipe.method != "whole":
+        stand_ins.without_attention()
+    if recipe.stand_ins:
+        getattr(stand_ins, recipe.stand_ins)()
+    if recipe.method == "each layer":
+        each_layer.install()
+
+
 def run(recipe, device, folder):
     """It changes the process for good, so give each family its own."""
-    if recipe.no_model:
-        return Run(installed(), note=recipe.no_model)
+    if recipe.method == "not run":
+        return Run(installed(), note=recipe.note)
     os.environ.update(recipe.variables)
+    if device == "cpu":
+        _replace_kernels(recipe)
     sweep = _Sweep(recipe, device, folder)
     sweep.serve()
     sweep.compare()
-    return Run(installed(), sweep.model_class, sweep.targets, ". ".join(filter(None, sweep.notes)))
+    note = ". ".join(filter(None, sweep.notes))
+    return Run(installed(), recipe.method, sweep.model_class, sweep.targets, note)

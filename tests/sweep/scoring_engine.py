@@ -1,5 +1,6 @@
 """An engine in this process, and its logprobs for one fixed batch."""
 
+import functools
 import random
 from dataclasses import dataclass
 
@@ -12,41 +13,44 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.models import registry
 from vllm.renderers.base import BaseRenderer
 
-NEW_TOKENS = 5
 _OPTIONS = {
     "enforce_eager": True,
+    "tokenizer_mode": "hf",
     "skip_tokenizer_init": True,
     "enable_prefix_caching": False,
     "max_logprobs": -1,
     "max_model_len": MAX_LENGTH,
     "max_num_seqs": 8,
     # Too few for the prompts, so that steps mix prefills, their later chunks, and decoding.
-    "max_num_batched_tokens": 48,
+    "max_num_batched_tokens": 32,
 }
 _DEVICE_OPTIONS = {
     "cpu": {"dtype": "float32", "kv_cache_memory_bytes": 2**25},
     "gpu": {"dtype": "bfloat16", "kv_cache_memory_bytes": 2**28, "gpu_memory_utilization": 0.02},
 }
+# The prompts' lengths, and the new tokens of each. bfloat16 needs more positions to judge by.
+_SIZES = {"cpu": ((4, 7, 5, 19), 3), "gpu": ((7, 19, 12, 29, 9, 17), 5)}
 
 
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
-    forced: int  # every new token, so that all engines score the same text
+    forced: list[int]  # one token over and over, so that all engines score the same text
     is_adapted: bool
 
     @property
     def tokens(self):
-        return self.prompt + [self.forced] * (NEW_TOKENS - 1)
+        return self.prompt + self.forced[1:]
 
 
-def _batch():
-    rng = random.Random(0)
-    draws = [rng.choices(range(8, VOCABULARY - 8), k=n) for n in (8, 20, 13, 30, 10, 18)]
-    return [Request(one[1:], one[0], index % 2 == 1) for index, one in enumerate(draws)]
-
-
-BATCH = _batch()
+@functools.cache
+def batch(device):
+    rng, (lengths, new_tokens) = random.Random(0), _SIZES[device]
+    tokens = range(8, VOCABULARY - 8)
+    return [
+        Request(rng.choices(tokens, k=length), [rng.choice(tokens)] * new_tokens, index % 2 == 1)
+        for index, length in enumerate(lengths)
+    ]
 
 
 class Engine:
@@ -56,7 +60,7 @@ class Engine:
         BaseRenderer.warmup = lambda *_, **__: None  # there is no tokenizer
         options |= _OPTIONS | _DEVICE_OPTIONS[device]
         self._llm = LLM(str(checkpoint), **options | recipe.engine)
-        self._count = 0
+        self._count, self._batch = 0, batch(device)
         # vLLM refuses a prompt's logprobs once the head may have LoRA.
         self._scores_prompts = not options.get("enable_lora_embedding_modules")
 
@@ -77,26 +81,26 @@ class Engine:
     def logprobs(self, adapter=None):
         """For each request of the batch, [positions, vocabulary]."""
         results = self._llm.generate(
-            [{"prompt_token_ids": one.prompt} for one in BATCH],
+            [{"prompt_token_ids": one.prompt} for one in self._batch],
             [
                 SamplingParams(
                     temperature=0,
-                    max_tokens=NEW_TOKENS,
+                    max_tokens=len(one.forced),
                     ignore_eos=True,
                     detokenize=False,
-                    logit_bias={one.forced: 100},
+                    logit_bias={one.forced[0]: 100},
                     logprobs=VOCABULARY,
                     prompt_logprobs=VOCABULARY if self._scores_prompts else None,
                 )
-                for one in BATCH
+                for one in self._batch
             ],
-            lora_request=[adapter if one.is_adapted else None for one in BATCH],
+            lora_request=[adapter if one.is_adapted else None for one in self._batch],
             use_tqdm=False,
         )
         tables = []
-        for request, result in zip(BATCH, results, strict=True):
+        for request, result in zip(self._batch, results, strict=True):
             (output,) = result.outputs
-            assert list(output.token_ids) == [request.forced] * NEW_TOKENS, output
+            assert list(output.token_ids) == request.forced, output
             steps = [*(result.prompt_logprobs or [])[1:], *output.logprobs]
             tables.append(torch.tensor([[s[t].logprob for t in range(VOCABULARY)] for s in steps]))
         return tables

@@ -1,10 +1,13 @@
-"""Shrinks a family's default config."""
+"""Shrinks a family's default config, and makes what is saved look like a real checkpoint."""
 
 import json
+import re
 
+import torch
+from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING
 
-VOCABULARY = 128
+VOCABULARY = 64
 MAX_LENGTH = 128
 _EXPERTS = 8
 _WIDTH = 96  # neither the hidden size nor half of it, so that axes cannot be mixed up
@@ -68,7 +71,19 @@ def tiny_config(recipe):
     return kind(**{"tie_word_embeddings": False} | recipe.outer | parts)
 
 
+def save(weights, folder, renames):
+    stacks = {}
+    for name, weight in weights.items():
+        for pattern, replacement in renames.items():
+            name = re.sub(pattern, replacement, name)
+        stacks.setdefault(name, []).append(weight)
+    tensors = {name: torch.stack(s) if len(s) > 1 else s[0].clone() for name, s in stacks.items()}
+    save_file(tensors, folder / "model.safetensors")
+
+
 def amend(folder, recipe):
+    if recipe.renames:
+        save(load_file(folder / "model.safetensors"), folder, recipe.renames)
     path = folder / "config.json"
     fields = json.loads(path.read_text()) | {"architectures": [recipe.architecture]}
     for name, value in recipe.saved.items():

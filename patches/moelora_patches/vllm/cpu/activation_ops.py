@@ -1,4 +1,4 @@
-"""Stand-ins for vLLM's gated activations. The ungated ones, such as ReLU², are torch already."""
+"""Stand-ins for vLLM's gated activations and its norm. Ungated activations are torch already."""
 
 from collections.abc import Callable
 
@@ -40,10 +40,17 @@ def _clamped_swiglu(gate: Tensor, up: Tensor, limit: float, alpha: float, beta: 
     return gate * torch.sigmoid(alpha * gate) * (up.float().clamp(-limit, limit) + beta)
 
 
+def rms_norm(out: Tensor, rows: Tensor, weight: Tensor | None, epsilon: float) -> None:
+    """Layers take their torch forward, but K2-Horizon calls the op itself."""
+    normed = functional.rms_norm(rows.float(), rows.shape[-1:], eps=epsilon)
+    out.copy_(normed if weight is None else normed * weight)
+
+
 OPS: list[Callable[..., object]] = [
     silu_and_mul,
     gelu_and_mul,
     gelu_tanh_and_mul,
     silu_and_mul_with_clamp,
     swigluoai_and_mul,
+    rms_norm,
 ]

@@ -1,6 +1,8 @@
 """Paged causal attention in plain torch, with sliding windows, sinks and a soft cap."""
 
+import dataclasses
 import math
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -30,8 +32,10 @@ class TorchAttentionBuilder(AttentionMetadataBuilder):
         common_attn_metadata: CommonAttentionMetadata,
         *args: Any,
         **kwargs: Any,
-    ) -> CommonAttentionMetadata:
-        return common_attn_metadata
+    ) -> Any:
+        # Chunked local attention (Llama 4) sets an attribute, which vLLM's class does not allow.
+        names = [field.name for field in dataclasses.fields(common_attn_metadata)]
+        return SimpleNamespace(**{name: getattr(common_attn_metadata, name) for name in names})
 
 
 class TorchAttention(AttentionImpl):
