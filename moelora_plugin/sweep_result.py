@@ -34,6 +34,12 @@ class Run(_Record, frozen=True):
     note: str = ""
     error: str = ""  # why the run did not finish
 
+    @property
+    def passed(self) -> bool:
+        if self.error or self.named("wrong") or self.named("no effect"):
+            return False
+        return self.method == "not run" or TOGETHER in self.named("right")
+
     def named(self, outcome: Outcome) -> list[str]:
         return [name for name, one in self.targets.items() if one.outcome == outcome]
 

@@ -9,10 +9,9 @@ from pathlib import Path
 import pytest
 from packaging.specifiers import SpecifierSet
 
-from moelora_plugin import compat, matrix, settings
+from moelora_plugin import cli, compat, matrix, settings
 from moelora_plugin.compat import Standing
 from moelora_plugin.errors import SetupError
-from moelora_plugin.tools.compat import tables
 
 ROOT = Path(__file__).parents[1]
 DECLARED = matrix.load("vllm")
@@ -27,12 +26,12 @@ assert importlib.import_module(sys.argv[1]).SEAMS
 """
 
 
-@pytest.mark.parametrize(("host", "page"), [("vllm", "README.md"), ("sglang", "docs/sglang.md")])
-def test_the_docs_hold_the_tables(host, page):
+@pytest.mark.parametrize("page", ["README.md", "docs/families.md", "docs/sglang.md"])
+def test_the_docs_hold_the_tables(page, capsys):
     text = (ROOT / page).read_text()
     shown = re.search(r"<!-- (moelora compat .*?) -->\n(.*)\n<!-- end -->", text, re.DOTALL)
-    expected = tables.markdown(matrix.load(host), settings.HOSTS[host])
-    assert shown[2].strip() == expected, f"paste in `{shown[1]}`"
+    assert cli.main(shown[1].split()[1:]) == 0
+    assert shown[2].strip() == capsys.readouterr().out.strip(), f"paste in `{shown[1]}`"
 
 
 @pytest.mark.parametrize("host", settings.HOSTS)

@@ -14,11 +14,12 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     model_type: str
     # Whether transformers has the model. If not, the checkpoint comes from vLLM's parameters.
     transformers: bool = True
-    also: list[str] = []
+    also: list[str] = []  # architectures with the same language model, which do not run
     config: dict = {}  # of the language model
     outer: dict = {}  # of the multimodal model around it
     saved: dict = {}  # what real checkpoints have in config.json, and transformers does not write
     renames: dict[str, str] = {}  # to the names of real checkpoints. Equal names are stacked
+    transposed: str = ""  # a pattern for weights that real checkpoints hold transposed
     engine: dict = {}
     variables: dict[str, str] = {}
     note: str = ""

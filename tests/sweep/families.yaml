@@ -13,6 +13,7 @@ parts:
   - &with_mla  # at the sizes that the kernels take
     config: {num_attention_heads: 16, num_key_value_heads: 16, kv_lora_rank: 512, head_dim: 64,
              qk_rope_head_dim: 64, qk_nope_head_dim: 128, v_head_dim: 128}
+    engine: {attention_backend: TRITON_MLA}
   - &v3_routing {topk_method: noaux_tc, scoring_func: sigmoid}
   - &without_linear_attention {config: {layer_types: *full}, note: Without linear attention}
   - &with_linear_attention {config: {layer_types: *hybrid}, engine: {gdn_prefill_backend: triton}}
@@ -40,7 +41,8 @@ families:
     name: Alice AI
     architecture: AliceAIForCausalLM
     transformers: false
-    config: {<<: *linear_attention, block_attn_res_block_size: 2}
+    config: {<<: *linear_attention, block_attn_res_block_size: 2,
+             kda_allow_negative_eigenvalues: false}
     cpu: *without_linear_attention
     gpu: *with_linear_attention
   aria: {name: Aria, architecture: AriaForConditionalGeneration, engine: *text_only,
@@ -62,11 +64,14 @@ families:
   beam:
     name: Beam
     architecture: BeamForCausalLM
-    config: {layer_types: *both_windows, mlp_layer_types: *first_dense}
+    config: {layer_types: *both_windows, mlp_layer_types: *first_dense,
+             final_logit_softcapping: null}
     cpu: *each_layer
   deepseek:
     name: DeepSeekMoE
     architecture: DeepseekForCausalLM
+    also: [DeepseekOCRForCausalLM, DeepseekOCR2ForCausalLM, UnlimitedOCRForCausalLM,
+           UnlimitedOCR2TextForCausalLM]
     transformers: false
     config: {<<: *pangu}
   deepseek_v2:
@@ -90,6 +95,7 @@ families:
   deepseek_v4:
     name: DeepSeek-V4
     architecture: DeepseekV4ForCausalLM
+    also: [DeepseekV4ForConditionalGeneration]
     config: {head_dim: 128, partial_rotary_factor: 0.5, num_key_value_heads: 1, o_groups: 2, o_lora_rank: 64, index_n_heads: 4,
              layer_types: [heavily_compressed_attention, compressed_sparse_attention],
              mlp_layer_types: [hash_moe, moe]}
@@ -136,25 +142,28 @@ families:
     architecture: Gemma4ForCausalLM
     config: &gemma4 {enable_moe_block: true, layer_types: *both_windows, attention_k_eq_v: true,
                      hidden_size_per_layer_input: 0, vocab_size_per_layer_input: 64,
-                     global_head_dim: 128, num_global_key_value_heads: 1}
+                     pad_token_id: 0, global_head_dim: 128, num_global_key_value_heads: 1}
   gemma4:
     name: Gemma 4
     architecture: Gemma4ForConditionalGeneration
+    also: [Gemma4ForSlotDecision, Gemma4UnifiedForConditionalGeneration]
     config: *gemma4
     outer:
       vision_config: {num_hidden_layers: 1, hidden_size: 64, intermediate_size: 64, head_dim: 32,
                       num_attention_heads: 2, num_key_value_heads: 2, position_embedding_size: 16}
     engine: *text_only
-  glm4_moe: {name: GLM-4.5, architecture: Glm4MoeForCausalLM}
+  glm4_moe: {name: GLM-4.5, architecture: Glm4MoeForCausalLM, config: {head_dim: 64}}
   glm4_moe_lite:
     name: GLM-4.7-Flash
     architecture: Glm4MoeLiteForCausalLM
+    saved: {first_k_dense_replace: 1}
     config: {<<: [*mla, *v3_routing]}
     cpu: *without_mla
     gpu: *with_mla
   glm4v_moe:
     name: GLM-4.5V
     architecture: Glm4vMoeForConditionalGeneration
+    saved: {text_config: {use_qk_norm: false}}
     config: {head_dim: 64, rope_parameters: *half_mrope}
     engine: *text_only
   glm_moe_dsa:
@@ -165,6 +174,9 @@ families:
   glm5_next:
     name: GLM-5-Next
     architecture: Glm5NextForConditionalGeneration
+    saved:
+      text_config: {<<: *v3_routing, mhc: true, mla_use_nope: true, indexer_rope_interleave: true,
+                    num_nextn_predict_layers: 0}
     config: {<<: *mla, qk_rope_head_dim: 0, index_n_heads: 4, linear_num_heads: 2,
              layer_types: [linear_attention, indexed_attention], mlp_layer_types: *first_dense}
     engine: *text_only
@@ -210,14 +222,16 @@ families:
     config: {<<: [*mla, *pangu], layer_types: [sliding_attention, indexed_attention],
              kv_lora_rank: 512, qk_rope_head_dim: 64, routed_expert_hidden_size: 64,
              rope_parameters: {rope_type: default, rope_theta: 10000.0}}
-    cpu: {method: each layer, stand_ins: hy_v4}
-  inkling_text:
+    cpu: {method: each layer, stand_ins: hy_v4_flash}
+  inkling_mm_model:
     name: Inkling
-    architecture: InklingForCausalLM
-    also: [InklingForConditionalGeneration]
+    architecture: InklingForConditionalGeneration
+    also: [InklingForCausalLM]
     config: {swa_num_attention_heads: 4, swa_num_key_value_heads: 2, head_dim: 128,
-                      unpadded_vocab_size: 64, layer_types: [hybrid_sliding, hybrid]}
-    cpu: *each_layer
+                      unpadded_vocab_size: 64, layer_types: [hybrid_sliding, hybrid],
+             mlp_layer_types: *first_dense, logits_mup_width_multiplier: 1.0}
+    engine: *text_only
+    cpu: {method: each layer, stand_ins: inkling}
   inkling2:
     name: Inkling2
     architecture: Inkling2ForConditionalGeneration
@@ -268,16 +282,23 @@ families:
     cpu: *without_mla
     gpu: *with_mla
   kolibri1: {name: Kolibri 1, architecture: Kolibri1ForCausalLM, config: {layer_types: *both_windows}}
-  laguna: {name: Laguna, architecture: LagunaForCausalLM, config: {layer_types: *both_windows}}
+  laguna:
+    name: Laguna
+    architecture: LagunaForCausalLM
+    config: {layer_types: *both_windows}
+    renames: {experts\.e_score: experts.router.e_score}
   lfm2_moe:
     name: LFM2-MoE
     architecture: Lfm2MoeForCausalLM
+    config: {tie_word_embeddings: true}
+    note: vLLM ties the head to the embedding, so no merged checkpoint has LoRA on either
     cpu: {config: {layer_types: *full}, note: Without convolutions}
     gpu: {config: {layer_types: [conv, full_attention]}}
   llama4_text:
     name: Llama 4, text
     architecture: Llama4ForCausalLM
     config: &llama4 {num_experts_per_tok: 1, intermediate_size_mlp: 192, attention_chunk_size: 16}
+    engine: {block_size: 16}
     gpu: {}
   llama4:
     name: Llama 4
@@ -286,10 +307,12 @@ families:
     outer:
       vision_config: {intermediate_size: 256, vision_output_dim: 64, projector_input_dim: 64,
                       projector_output_dim: 64}
-    engine: *text_only
+    engine: {<<: *text_only, block_size: 16}
   longcat_flash:
     name: LongCat-Flash
     architecture: LongcatFlashForCausalLM
+    saved: {mla_scale_q_lora: true, mla_scale_kv_lora: true, zero_expert_type: identity,
+            moe_intermediate_size: 96}
     config: &longcat {<<: *mla, num_layers: 1, ffn_hidden_size: 160, zero_expert_num: 4}
     cpu: {method: stand-ins}
     gpu: *with_mla
@@ -318,6 +341,7 @@ families:
   muse_spark:
     name: Muse Spark
     architecture: MuseSparkForConditionalGeneration
+    saved: {text_config: {num_shared_experts: 0}}
     config: {moe_hidden_size: 64}
     outer:
       out_hidden_size: 256
@@ -328,10 +352,16 @@ families:
   nemotron_h:
     name: Nemotron-H
     architecture: NemotronHForCausalLM
-    also: [NemotronHPuzzleForCausalLM]
+    also: [NemotronHPuzzleForCausalLM, NemotronH_Nano_VL_V2, NemotronH_Omni_Reasoning_V3,
+           NemotronH_Nano_Omni_Reasoning_V3, NemotronH_Super_Omni_Reasoning_V3]
     config: {num_hidden_layers: 4, mamba_num_heads: 4, n_groups: 2, chunk_size: 64}
     cpu: {config: {layers_block_type: [full_attention, mlp, full_attention, moe]}, note: Without Mamba layers}
     gpu: {config: {layers_block_type: [linear_attention, mlp, full_attention, moe]}}
+  nomic_bert:
+    name: Nomic Embed v2
+    architecture: NomicBertModel
+    method: not run
+    note: An encoder, which has no logprobs. In the source, its experts have no LoRA layer
   olmoe: {name: OLMoE, architecture: OlmoeForCausalLM}
   pangu_ultra_moe:
     name: openPangu Ultra
@@ -346,7 +376,8 @@ families:
     transformers: false
     config: *pangu
   param2moe: {name: Param2, architecture: Param2MoEForCausalLM}
-  phimoe: {name: Phi-3.5-MoE, architecture: PhiMoEForCausalLM, config: {lm_head_bias: true}}
+  phimoe: {name: Phi-3.5-MoE, architecture: PhiMoEForCausalLM,
+           config: {lm_head_bias: true, attention_bias: true}}
   qwen2_moe: {name: Qwen2-MoE, architecture: Qwen2MoeForCausalLM}
   qwen3_moe: {name: Qwen3-MoE, architecture: Qwen3MoeForCausalLM, gpu: {}}
   qwen3_next:
@@ -358,6 +389,7 @@ families:
     name: Qwen3-Omni
     architecture: Qwen3OmniMoeThinkerForConditionalGeneration
     also: [ClefOmniForJointSchema]
+    saved: {vision_config: {image_size: 768, apply_vit_abs_pos_embed: true}}
     stand_ins: qwen3_omni
     config: {head_dim: 64, rope_parameters: *mrope}
     engine: *text_only
@@ -365,6 +397,7 @@ families:
     name: Qwen3-VL-MoE
     architecture: Qwen3VLMoeForConditionalGeneration
     saved: {text_config: {norm_topk_prob: true}}
+    transposed: experts
     config: {head_dim: 64, rope_parameters: *mrope}
     engine: *text_only
   qwen3_5_moe_text:
@@ -376,6 +409,7 @@ families:
   qwen3_5_moe:
     name: Qwen3.5-MoE
     architecture: Qwen3_5MoeForConditionalGeneration
+    also: [InternS2PreviewForConditionalGeneration]
     config: *qwen3_5
     engine: *text_only
     cpu: *without_linear_attention
@@ -387,13 +421,12 @@ families:
     config: {<<: *qwen3_5, hc_lowrank: 32, output_gate_type: sigmoid,
              layer_types: [linear_attention, indexed_attention]}
     engine: *text_only
-    cpu: *each_layer
+    cpu: {method: each layer, stand_ins: qwen4}
   sarvam_mla:
     name: Sarvam MLA
     architecture: SarvamMLAForCausalLM
     config: {<<: *mla, q_lora_rank: null}
     cpu: *without_mla
-    gpu: *with_mla
   sarvam_moe: {name: Sarvam MoE, architecture: SarvamMoEForCausalLM}
   step5:
     name: Step 5
@@ -406,3 +439,36 @@ families:
              use_moe_router_bias: true, need_fp32_gate: true, sparse_config: {enabled: true}}
     renames: {'\.experts\.\d+\.': .}
     cpu: {method: each layer, stand_ins: step5}
+
+# What host_families.py finds, and is no family of its own.
+no_row:
+  no experts:
+    BagelForConditionalGeneration ClefFlashForJointSchema ColQwen3_5 Glm4vForConditionalGeneration
+    GlmOcrForConditionalGeneration GteForSequenceClassification GteNewForSequenceClassification
+    GteNewModel MiniCPM3ForCausalLM OmniEVIEBackbone PanguEmbeddedForCausalLM
+    Qwen3ASRForConditionalGeneration Qwen3ASRForcedAlignerForTokenClassification
+    Qwen3ASRRealtimeGeneration Qwen3_5ForCausalLM Qwen3_5ForConditionalGeneration
+    Qwen3_5ForSlotDecision
+  draft models, which take no adapter:
+    Eagle3DeepseekV2ForCausalLM Eagle3DeepseekV3ForCausalLM EagleDeepSeekMTPModel
+    EagleMiniCPMForCausalLM TransformersMoEForMTP
+  the Transformers backend, which the rows of Aria, OLMoE and others run:
+    TransformersMoEEmbeddingModel TransformersMoEForCausalLM
+    TransformersMoEForSequenceClassification TransformersMultiModalMoEForCausalLM
+  towers around whichever language model the config names:
+    AudioFlamingo3ForConditionalGeneration Blip2ForConditionalGeneration ColPaliForRetrieval
+    DotsOCRForCausalLM Eagle2_5_VLForConditionalGeneration Exaone4_5_ForConditionalGeneration
+    Gemma3ForConditionalGeneration GlmAsrForConditionalGeneration
+    GraniteSpeechForConditionalGeneration GraniteSpeechPlusForConditionalGeneration H2OVLChatModel
+    InternS1ForConditionalGeneration InternVLChatModel InternVLForConditionalGeneration
+    IsaacForConditionalGeneration JinaVLForRanking Lfm2VlForConditionalGeneration
+    Lfm3OmniForConditionalGeneration Lfm3VlForConditionalGeneration
+    LightOnOCRForConditionalGeneration LlamaNemotronVLForSequenceClassification LlamaNemotronVLModel
+    Llama_Nemotron_Nano_VL LlavaForConditionalGeneration LlavaNextForConditionalGeneration
+    LlavaNextVideoForConditionalGeneration MiniCPMO MiniCPMV Mistral3ForConditionalGeneration
+    Molmo3ForConditionalGeneration NVLM_D OpenCUAForConditionalGeneration
+    PaddleOCRVLForConditionalGeneration PaliGemmaForConditionalGeneration
+    PixtralForConditionalGeneration QianfanOCRForConditionalGeneration
+    Qwen2VLForConditionalGeneration Qwen2_5OmniThinkerForConditionalGeneration
+    Qwen2_5_VLForConditionalGeneration UltravoxModel VoxtralForConditionalGeneration
+    VoxtralRealtimeGeneration

@@ -61,14 +61,18 @@ def _draw_weights(model):
     return tensors
 
 
-class _RemoteConfig(PreTrainedConfig):
+def _register_config(name):
     """In place of the class that real checkpoints bring along."""
 
-    def __init__(self, **fields):
-        parts = {name: fields.pop(name) for name in list(fields) if name.endswith("_config")}
-        super().__init__(**fields)
-        for name, part in parts.items():
-            setattr(self, name, PreTrainedConfig(**part))
+    class RemoteConfig(PreTrainedConfig):
+        model_type = name
+
+        def __init__(self, **fields):
+            parts = {key: fields.pop(key) for key in list(fields) if key.endswith("_config")}
+            super().__init__(**fields)
+            vars(self).update({key: PreTrainedConfig(**part) for key, part in parts.items()})
+
+    AutoConfig.register(name, RemoteConfig)
 
 
 class FromParameters:
@@ -78,13 +82,12 @@ class FromParameters:
         self.base = folder / "base"
         self.base.mkdir()
         if recipe.model_type not in {*CONFIG_MAPPING, *_CONFIG_REGISTRY}:
-            kind = type("RemoteConfig", (_RemoteConfig,), {"model_type": recipe.model_type})
-            AutoConfig.register(recipe.model_type, kind)
+            _register_config(recipe.model_type)
         fields = {"architectures": [recipe.architecture], "model_type": recipe.model_type}
         language = COMMON | recipe.config
         fields |= recipe.outer | {"text_config": language} if recipe.outer else language
         (self.base / "config.json").write_text(json.dumps(fields))
-        self._renames = recipe.renames
+        self._recipe = recipe
         self._write_when_built()
 
     def _write_when_built(self):
@@ -94,7 +97,7 @@ class FromParameters:
         def load_weights(loader, model, *args):
             DefaultModelLoader.load_weights = host_load
             self._weights = _draw_weights(model)
-            save(self._weights, self.base, self._renames)
+            save(self._weights, self.base, self._recipe)
             host_load(loader, model, *args)
 
         DefaultModelLoader.load_weights = load_weights
@@ -126,4 +129,4 @@ class FromParameters:
         (adapter / "adapter_config.json").write_text(json.dumps(config))
         merged.mkdir(parents=True)
         shutil.copy(self.base / "config.json", merged)
-        save(weights, merged, self._renames)
+        save(weights, merged, self._recipe)

@@ -8,7 +8,7 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
-from random_weights import ALPHA, RANK, by_target, draw, draw_factors, is_language
+from random_weights import ALPHA, RANK, by_target, draw, draw_factors, is_embedding, is_language
 from tiny_config import amend, tiny_config
 from torch.nn.utils.rnn import pad_sequence
 
@@ -35,6 +35,9 @@ class FromTransformers:
             if weight.is_floating_point():
                 is_stack = weight.ndim == 3 and "expert" in name
                 draw(name, weight, config.get_text_config().hidden_size if is_stack else None)
+        self._is_tied = recipe.config.get("tie_word_embeddings")
+        if self._is_tied:  # else each token would only predict itself
+            self._model.get_input_embeddings().weight.data /= 8
         self._models = {self.base: self._model}
         self._save(self._model, self.base)
 
@@ -51,6 +54,7 @@ class FromTransformers:
             name
             for name, weight in self._model.named_parameters()
             if is_language(name)
+            and not (self._is_tied and is_embedding(name))
             and weight.is_floating_point()
             and (
                 (weight.ndim == 2 and name.endswith(".weight"))

@@ -4,56 +4,18 @@ import os
 import re
 import traceback
 
-import torch
 from from_parameters import FromParameters
 from from_transformers import FromTransformers
+from judging import LIMITS, batch, distance, judge, mixed
 from random_weights import is_embedding
-from scoring_engine import Engine, batch
+from scoring_engine import Engine
 
 from moelora_patches.vllm.release import installed
 from moelora_plugin.errors import AdapterError
+from moelora_plugin.residency.refusals import MARK
 from moelora_plugin.sweep_result import TOGETHER, Run, Target
 
-# The largest distance that is right, and the least effect that tells right from dropped.
-LIMITS = {"cpu": (0.001, 0.02), "gpu": (0.04, 0.12)}
 _LORA = {"enable_lora": True, "max_lora_rank": 8}
-
-
-def distance(ours, theirs, device):
-    """float32: the largest difference. bfloat16 flips a router's choice at a few positions, so
-    there: the median position's RMS, in the worst of prefill or decoding, adapted or not."""
-    gaps = [one - other[-len(one) :] for one, other in zip(ours, theirs, strict=True)]
-    if not all(gap.isfinite().all() for gap in gaps):
-        return 1e9
-    if device == "cpu":
-        return max(gap.abs().max().item() for gap in gaps)
-    groups = {}
-    for request, gap in zip(batch(device), gaps, strict=True):
-        sizes, decoded = gap.square().mean(-1).sqrt(), len(request.forced) - 1
-        groups.setdefault((request.is_adapted, "prefill"), []).append(sizes[: -decoded])
-        groups.setdefault((request.is_adapted, "decode"), []).append(sizes[-decoded :])
-    return max(torch.cat(sizes).median().item() for sizes in groups.values())
-
-
-def mixed(merged, base, device):
-    """What the batch must give, as only some of its requests have the adapter."""
-    rows = zip(batch(device), merged, base, strict=True)
-    return [m if one.is_adapted else b for one, m, b in rows]
-
-
-def judge(served, expected, base, peft, device):
-    tolerance, least_effect = LIMITS[device]
-    expected = [table[-len(one) :] for one, table in zip(served, expected, strict=True)]
-    figures = {
-        "distance": distance(served, expected, device),
-        "from_peft": peft and distance(served, peft, device),
-        "effect": distance(expected, base, device),
-    }
-    if max(figures["distance"], figures["from_peft"] or 0) > tolerance:
-        outcome = "wrong"
-    else:
-        outcome = "right" if figures["effect"] >= least_effect else "no effect"
-    return Target(outcome, **{k: float(f"{v:.2g}") for k, v in figures.items() if v is not None})
 
 
 def _is_an_end(name):
@@ -94,8 +56,9 @@ class _Sweep:
         try:
             adapter = self._engine.add(folder)
         except AdapterError as error:
-            cause = re.sub(r"^.*?'adapter-\d+'\W*", "", str(error))
-            self.targets[target] = Target("refused", cause=cause.replace(str(folder), "ADAPTER"))
+            cause = re.sub(rf"^{MARK}'.*?': ", "", str(error))
+            cause = re.sub(r"'[^' ]+\.[^' ]+'|'lm_head'", "MODULE", cause)
+            self.targets[target] = Target("refused", cause=cause)
             return False
         self._served[target] = self._engine.logprobs(adapter)
         return True

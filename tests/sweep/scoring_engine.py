@@ -1,12 +1,9 @@
 """An engine in this process, and its logprobs for one fixed batch."""
 
-import functools
-import random
-from dataclasses import dataclass
-
 import torch
+from judging import VOCABULARY, batch
 from safetensors.torch import load_file
-from tiny_config import MAX_LENGTH, VOCABULARY
+from tiny_config import MAX_LENGTH
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.lora.request import LoRARequest
@@ -26,31 +23,13 @@ _OPTIONS = {
 }
 _DEVICE_OPTIONS = {
     "cpu": {"dtype": "float32", "kv_cache_memory_bytes": 2**25},
-    "gpu": {"dtype": "bfloat16", "kv_cache_memory_bytes": 2**28, "gpu_memory_utilization": 0.02},
+    "gpu": {
+        "dtype": "bfloat16",
+        "kv_cache_memory_bytes": 2**28,
+        "gpu_memory_utilization": 0.02,
+        "kernel_config": {"enable_jit_warmup": False, "enable_flashinfer_autotune": False},
+    },
 }
-# The prompts' lengths, and the new tokens of each. bfloat16 needs more positions to judge by.
-_SIZES = {"cpu": ((4, 7, 5, 19), 3), "gpu": ((7, 19, 12, 29, 9, 17), 5)}
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: list[int]
-    forced: list[int]  # one token over and over, so that all engines score the same text
-    is_adapted: bool
-
-    @property
-    def tokens(self):
-        return self.prompt + self.forced[1:]
-
-
-@functools.cache
-def batch(device):
-    rng, (lengths, new_tokens) = random.Random(0), _SIZES[device]
-    tokens = range(8, VOCABULARY - 8)
-    return [
-        Request(rng.choices(tokens, k=length), [rng.choice(tokens)] * new_tokens, index % 2 == 1)
-        for index, length in enumerate(lengths)
-    ]
 
 
 class Engine:

@@ -9,8 +9,9 @@ import pkgutil
 from unittest import mock
 
 import torch
-from torch.nn import functional
+from torch.nn import Identity, functional
 from vllm import ModelRegistry
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.platforms import current_platform
@@ -66,6 +67,18 @@ def replace(module, stand_ins):
     for path, stand_in in stand_ins.items():
         owner, _, name = path.rpartition(".")
         mock.patch.object(pkgutil.resolve_name(f"vllm.{module}:{owner}"), name, stand_in).start()
+
+
+def _allow_float32(path):
+    """For a layer that demands bfloat16 for its kernels' sake."""
+    kind = pkgutil.resolve_name(f"vllm.{path}")
+    host_init = kind.__init__
+
+    def init(*args, **options):
+        with mock.patch.object(get_current_vllm_config().model_config, "dtype", torch.bfloat16):
+            host_init(*args, **options)
+
+    kind.__init__ = init
 
 
 class _NoBackend(TorchAttentionBackend):
@@ -228,6 +241,15 @@ def hy_v4():
     replace("models.hy_v4.nvidia.hc", {"IHCBoundary.supported": staticmethod(nothing)})
 
 
+def inkling():
+    _allow_float32("models.inkling.nvidia.sconv_swa_attn:InklingConvState")
+    mock.patch("transformers.models.inkling.modeling_inkling.InklingVisionModel", Identity).start()
+    # vLLM builds the second only with LoRA on, and both engines need the same layers.
+    layers = pkgutil.resolve_name("vllm.models.inkling.nvidia.moe")
+    layers.InklingSinkExperts = layers.InklingSinkExpertsLinear
+    replace("models.inkling.nvidia.model", {"embed_rmsnorm": lambda ids, table, *_: table[ids]})
+
+
 def inkling2():
     def attend(_, positions, q, r, gate, sinks, k, v, k_taps, v_taps, tau, out, *__):
         _fill(out, q, r, gate, sinks, k, v, k_taps, v_taps)
@@ -238,6 +260,7 @@ def inkling2():
     def linear(rows, weight, out=None):
         return rows @ weight.T
 
+    _allow_float32("models.inkling.nvidia.sconv_swa_attn:InklingConvState")
     replace(
         "models.inkling2.nvidia.attention",
         {"linear": linear, "use_qkv_bmm": nothing, "Inkling2Attention._attention": attend},
@@ -270,7 +293,7 @@ def deepseek_v41():
 
 def step5():
     hopper = mock.Mock(wraps=current_platform, get_device_capability=lambda: DeviceCapability(9, 0))
-    replace("models.step5.nvidia.model", {"current_platform": hopper})
+    replace("models.step5.nvidia.model", {"current_platform": hopper, "Step5SparseAttention": nothing})
 
 
 def minicpm():
@@ -292,5 +315,23 @@ def qwen3_omni():
     # vLLM cannot build this tower under --language-model-only.
     replace(
         "model_executor.models.qwen3_omni_moe_thinker",
-        {"Qwen3OmniMoeAudioEncoder": torch.nn.Identity},
+        {"Qwen3OmniMoeAudioEncoder": Identity},
     )
+
+
+def qwen4():
+    _allow_float32("models.qwen4_exp.nvidia.qsa:Qwen4ExpQSAAttention")
+    # Without LoRA, vLLM would fuse two layers, and both engines need the same ones.
+    kind = pkgutil.resolve_name("vllm.models.qwen4_exp.nvidia.qsa:Qwen4ExpQSAAttention")
+    host_init = kind.__init__
+
+    def init(*args, **options):
+        with mock.patch.object(get_current_vllm_config(), "lora_config", True):
+            host_init(*args, **options)
+
+    kind.__init__ = init
+
+
+def hy_v4_flash():
+    hy_v4()
+    replace("models.hy_v4_flash.nvidia.model", {"validate_platform": nothing})

@@ -4,6 +4,7 @@ import argparse
 import gc
 import multiprocessing
 import os
+import re
 import sys
 import tempfile
 import time
@@ -43,7 +44,7 @@ def _arguments():
     parser.add_argument("--jobs", type=int, default=1, help="families at a time")
     parser.add_argument("--timeout", type=float, default=300, help="seconds for each family")
     parser.add_argument("--out", type=Path, help="folder for each family's result and log")
-    parser.add_argument("--resume", action="store_true", help="skip families finished in --out")
+    parser.add_argument("--resume", action="store_true", help="skip those that passed in --out")
     parser.add_argument("--merge", action="store_true", help="run nothing: only merge --out")
     parser.add_argument("--result", type=Path, default=RESULT, help="the file to merge into")
     return parser.parse_args()
@@ -100,8 +101,8 @@ def _read(path):
 def _describe(run):
     counts = Counter(one.outcome for one in run.targets.values())
     text = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
-    wrong = f": {' '.join(run.named('wrong'))}" if run.named("wrong") else ""
-    return run.error or text + wrong or run.note
+    failed = " ".join(run.named("wrong") + run.named("no effect"))
+    return run.error or f"{text}: {failed}".removesuffix(": ") or run.note
 
 
 def _run(waiting, paths, arguments):
@@ -127,6 +128,10 @@ def _run(waiting, paths, arguments):
             print(f"{key} ({seconds:.0f} s): {_describe(_read(paths[key]))}", flush=True)
 
 
+def _on_one_line(match):
+    return msgspec.json.format(match[0], indent=0)
+
+
 def _merge(runs, device, path):
     before = sweep_result.decode(path.read_bytes()) if path.exists() else {}
     after = {}
@@ -136,7 +141,9 @@ def _merge(runs, device, path):
         if own:
             names = [recipe.architecture, *recipe.also]
             after[key] = Family(recipe.name, names, dict(sorted(own.items())))
-    path.write_bytes(msgspec.json.format(msgspec.json.encode(after), indent=1) + b"\n")
+    text = msgspec.json.format(msgspec.json.encode(after).decode(), indent=1)
+    # A line for each target.
+    path.write_text(re.sub(r'\{\s*"outcome".*?\n *\}', _on_one_line, text, flags=re.DOTALL) + "\n")
 
 
 def main():
@@ -152,13 +159,13 @@ def main():
     waiting = [
         (key, known[key])
         for key, path in paths.items()
-        if not (arguments.resume and path.exists() and not _read(path).error)
+        if not (arguments.resume and path.exists() and _read(path).passed)
     ]
     if waiting and not arguments.merge:
         _run(waiting, paths, arguments)
     runs = {key: _read(path) for key, path in paths.items() if path.exists()}
     _merge(runs, arguments.device, arguments.result)
-    return any(run.error or run.named("wrong") for run in runs.values())
+    return not all(run.passed for run in runs.values())
 
 
 if __name__ == "__main__":

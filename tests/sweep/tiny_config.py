@@ -4,10 +4,10 @@ import json
 import re
 
 import torch
+from judging import VOCABULARY
 from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING
 
-VOCABULARY = 64
 MAX_LENGTH = 128
 _EXPERTS = 8
 _WIDTH = 96  # neither the hidden size nor half of it, so that axes cannot be mixed up
@@ -55,7 +55,7 @@ _TOWER = {
 
 
 def _shrunk(default, sizes):
-    fields = default.to_dict()
+    fields = {name for name, value in default.to_dict().items() if value or "window" not in name}
     return {name: value for name, value in sizes.items() if name in fields}
 
 
@@ -71,10 +71,12 @@ def tiny_config(recipe):
     return kind(**{"tie_word_embeddings": False} | recipe.outer | parts)
 
 
-def save(weights, folder, renames):
+def save(weights, folder, recipe):
     stacks = {}
     for name, weight in weights.items():
-        for pattern, replacement in renames.items():
+        if recipe.transposed and re.search(recipe.transposed, name):
+            weight = weight.mT.contiguous()
+        for pattern, replacement in recipe.renames.items():
             name = re.sub(pattern, replacement, name)
         stacks.setdefault(name, []).append(weight)
     tensors = {name: torch.stack(s) if len(s) > 1 else s[0].clone() for name, s in stacks.items()}
@@ -82,8 +84,8 @@ def save(weights, folder, renames):
 
 
 def amend(folder, recipe):
-    if recipe.renames:
-        save(load_file(folder / "model.safetensors"), folder, recipe.renames)
+    if recipe.renames or recipe.transposed:
+        save(load_file(folder / "model.safetensors"), folder, recipe)
     path = folder / "config.json"
     fields = json.loads(path.read_text()) | {"architectures": [recipe.architecture]}
     for name, value in recipe.saved.items():

@@ -26,7 +26,8 @@ def add_parser(commands: Any) -> None:
         "hosts",
         nargs="*",
         metavar="VERSION",
-        help="a release of the host, or a wheel file (default: every tested release)",
+        help="a release of the host, or a wheel file (default: every tested release; "
+        "with --sweep, the newest)",
     )
     parser.add_argument("--host", choices=HOSTS, default="vllm", help="default: vllm")
     mode = parser.add_mutually_exclusive_group()
@@ -38,11 +39,18 @@ def add_parser(commands: Any) -> None:
     mode.add_argument(
         "--tables", action="store_true", help="only print what has been tested, as Markdown"
     )
+    mode.add_argument(
+        "--families", action="store_true", help="only print the last sweep's result, as Markdown"
+    )
     shared.add_json(parser)
     suite = parser.add_argument_group("the engine tests")
     suite.add_argument("-k", dest="selection", metavar="EXPRESSION", help="as in pytest")
     suite.add_argument("--gpu", action="store_true", help="run those for a GPU, not the CPU")
-    suite.add_argument("--full-matrix", action="store_true", help="add every family and mode")
+    extent = suite.add_mutually_exclusive_group()
+    extent.add_argument("--full-matrix", action="store_true", help="add the slower cases and modes")
+    extent.add_argument(
+        "--sweep", action="store_true", help="in their place, try each target of every MoE family"
+    )
     suite.add_argument(
         "--checkout",
         type=Path,
@@ -59,19 +67,24 @@ def add_parser(commands: Any) -> None:
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:
-    for_suite = ("selection", "gpu", "full_matrix", "checkout", "cache_dir")
-    if (arguments.quick or arguments.tables) and any(getattr(arguments, n) for n in for_suite):
-        raise SetupError("--quick and --tables run no engine tests: drop the flags for those.")
+    for_suite = ("selection", "gpu", "full_matrix", "sweep", "checkout", "cache_dir")
+    only_prints = arguments.tables or arguments.families
+    if (arguments.quick or only_prints) and any(getattr(arguments, n) for n in for_suite):
+        raise SetupError(
+            "--families, --quick and --tables run no engine tests: drop the flags for those."
+        )
     if arguments.host == "sglang" and (arguments.gpu or arguments.full_matrix):
         raise SetupError("SGLang's tests all run on the CPU: drop --gpu and --full-matrix.")
-    if arguments.tables and arguments.hosts:
-        raise SetupError("--tables shows every version: name none.")
+    if arguments.host == "sglang" and (arguments.sweep or arguments.families):
+        raise SetupError("The sweep is of vLLM's families: drop --host.")
+    if only_prints and arguments.hosts:
+        raise SetupError("--families or --tables shows every version: name none.")
 
 
 def run(arguments: argparse.Namespace) -> int:
     import msgspec
 
-    from moelora_plugin import matrix
+    from moelora_plugin import matrix, sweep_result
     from moelora_plugin.tools.compat import report, steps, suite, tables
     from moelora_plugin.tools.compat.releases import Release
 
@@ -79,10 +92,15 @@ def run(arguments: argparse.Namespace) -> int:
     declared, title = matrix.load(arguments.host), HOSTS[arguments.host]
     if arguments.tables:
         as_json = json.dumps(msgspec.to_builtins(declared), indent=2)
-        print(as_json if arguments.json else tables.markdown(declared, title))
+        print(as_json if arguments.json else tables.markdown(arguments.host))
+        return 0
+    if arguments.families:
+        as_json = json.dumps(msgspec.to_builtins(sweep_result.load()), indent=2)
+        print(as_json if arguments.json else tables.families_page())
         return 0
 
-    names = dict.fromkeys(arguments.hosts or declared.tested)
+    # The sweep's recipes follow the newest release's model code.
+    names = dict.fromkeys(arguments.hosts or declared.tested[-1 if arguments.sweep else 0 :])
     releases = [Release.named(one, arguments.host) for one in names]
     require("moelora compat", "uv")
     if arguments.quick:
@@ -94,7 +112,9 @@ def run(arguments: argparse.Namespace) -> int:
             releases,
             suite.find_checkout(arguments.checkout),
             (arguments.cache_dir or default_cache).expanduser().absolute(),
-            suite.Options(arguments.selection, arguments.gpu, arguments.full_matrix),
+            suite.Options(
+                arguments.selection, arguments.gpu, arguments.full_matrix, arguments.sweep
+            ),
         )
     as_json = json.dumps({"results": [asdict(one) for one in results]}, indent=2)
     print(as_json if arguments.json else report.as_text(results, title))

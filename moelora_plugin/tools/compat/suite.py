@@ -13,6 +13,7 @@ from moelora_plugin.settings import OPT_IN
 from moelora_plugin.tools.compat.report import Verdict
 
 _TESTS = {"vllm": Path("tests", "engine"), "sglang": Path("tests", "sglang")}
+_SWEEP = Path("tests", "sweep", "test_sweep.py")
 # These would point the tests at other code, or at the user's own settings.
 _NOT_INHERITED = (
     "MOELORA",
@@ -30,10 +31,15 @@ class Options:
     selection: str | None
     gpu: bool
     full_matrix: bool
+    sweep: bool = False
 
-    def for_pytest(self) -> list[str]:
+    def for_pytest(self, host: str) -> list[str]:
+        selection = [f"-k={self.selection}"] if self.selection else []
+        if self.sweep:
+            return [f"{_SWEEP}::test_on_{'gpu' if self.gpu else 'cpu'}", "-m", "sweep", *selection]
         return [
-            *([f"-k={self.selection}"] if self.selection else []),
+            str(_TESTS[host]),
+            *selection,
             *(["-m", "gpu"] if self.gpu else []),
             *(["--full-matrix"] if self.full_matrix else []),
         ]
@@ -54,7 +60,7 @@ def run(python: Path, checkout: Path, options: Options, host: str = "vllm") -> V
     with tempfile.TemporaryDirectory(prefix="moelora-compat-") as folder:
         report = Path(folder, "report.xml")
         status = subprocess.run(
-            [python, "-m", "pytest", _TESTS[host], f"--junit-xml={report}", *options.for_pytest()],
+            [python, "-m", "pytest", *options.for_pytest(host), f"--junit-xml={report}"],
             cwd=checkout,
             env=variables,
             stdout=_STDERR,  # pytest shows its own progress, and stdout is for results

@@ -1,0 +1,55 @@
+"""The committed result of the sweep, and the rule that judges a target."""
+
+import pytest
+import torch
+from catalogue import recipes, without_a_row
+from host_families import candidates
+from judging import VOCABULARY, batch, judge, mixed
+from packaging.version import Version
+
+from moelora_plugin import compat, sweep_result
+
+RESULT = sweep_result.load()
+
+
+def test_each_family_of_the_installed_vllm_has_a_row():
+    installed = Version(compat.installed_version("vllm"))
+    if installed < max(Version(family.runs["cpu"].vllm) for family in RESULT.values()):
+        pytest.skip("the sweep is of a later release")
+    in_rows = {name for family in RESULT.values() for name in family.architectures}
+    assert candidates() == in_rows | without_a_row(), "edit families.yaml, and run the sweep"
+
+
+def test_the_rows_are_those_of_the_recipes():
+    expected = {
+        key: (one.name, [one.architecture, *one.also], one.method)
+        for key, one in recipes("cpu").items()
+    }
+    rows = {k: (one.name, one.architectures, one.runs["cpu"].method) for k, one in RESULT.items()}
+    assert rows == expected
+
+
+def test_each_target_is_right_or_refused_with_a_cause():
+    runs = {(key, device): run for key in RESULT for device, run in RESULT[key].runs.items()}
+    assert [where for where, run in runs.items() if not run.passed] == []
+    for run in runs.values():
+        assert all(run.targets[name].cause for name in run.named("refused"))
+        assert run.method == "whole" or run.targets or run.note
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_the_judge_tells_right_from_dropped_leaked_and_idle(device):
+    torch.manual_seed(0)
+    base = [torch.randn(len(one.tokens), VOCABULARY) for one in batch(device)]
+    merged = [table + torch.randn_like(table) / 2 for table in base]
+    expected = mixed(merged, base, device)
+    decoding_dropped = [torch.cat([e[:-2], b[-2:]]) for e, b in zip(expected, base, strict=True)]
+
+    def outcome(served, expected=expected, peft=None):
+        return judge(served, expected, base, peft, device).outcome
+
+    assert outcome(expected) == "right"
+    assert outcome(base) == outcome(merged) == outcome(decoding_dropped) == "wrong"
+    assert outcome(expected, peft=base) == "wrong"
+    assert outcome([table * torch.nan for table in expected]) == "wrong"
+    assert outcome(base, expected=base) == "no effect"
