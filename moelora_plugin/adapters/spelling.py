@@ -13,12 +13,23 @@ _RENAMES = [
     for pattern, replacement in (
         (r"^unembed_tokens$", "lm_head"),
         (r"^embeddings?$", "embed_tokens"),
-        (rf"{_LAYER}\.(?:block_sparse_moe|feed_forward|moe)(?=\.|$)", r"\1.mlp"),
+        (rf"{_LAYER}\.(?:block_sparse_moe|feed_forward|ffn|moe)(?=\.|$)", r"\1.mlp"),
         (rf"{_LAYER}$", r"\1.mlp"),  # experts that hang on the layer itself
         (rf"{_LAYER}\.attn\.", r"\1.self_attn."),
         (r"\.mlp\.router(?:\.layer)?$", ".mlp.gate"),
         (r"\.shared_expert\.", ".shared_experts."),
         (r"\.mlp\.shared_mlp\.", ".mlp.shared_experts."),  # HY-V3, in vLLM and its checkpoint
+        (r"\.self_attn\.(?:linear_gate|output_gate_proj)$", ".self_attn.gate_proj"),
+        (r"\.self_attn\.q_gate_proj$", ".self_attn.q_proj"),  # MiniCPM5
+        (r"\.self_attn\.forget_gate\.", ".self_attn."),  # GLM-5-Next
+        (r"\.w([qkvro])_(?:du|dv|ud)$", r".\1_proj"),  # Inkling
+        # DeepSeek-V4, where vLLM keeps the checkpoint's names.
+        (r"\.compressor\.indexer\.(?:scorer\.)?(?=weights_proj|q_b_proj)", ".indexer."),
+        (r"\.compressor\.indexer\.", ".indexer.compressor."),
+        (r"\.w(q_a|q_b|o_a|o_b|kv|gate)$", r".\1_proj"),
+        (r"\.shared_experts\.w1$", ".shared_experts.gate_proj"),
+        (r"\.shared_experts\.w2$", ".shared_experts.down_proj"),
+        (r"\.shared_experts\.w3$", ".shared_experts.up_proj"),
     )
 ]
 
