@@ -1,5 +1,6 @@
 # What moelora serves, and what was tested where. Start-up, the tests and the README read this.
-# After a change, paste `moelora compat --tables` into the README, or into docs/sglang.md.
+# After a change, paste what `moelora compat` prints into the README, docs/families.md or
+# docs/sglang.md. A comment in each page has the flags.
 format: 2
 hosts:
   vllm:
@@ -23,6 +24,7 @@ hosts:
           "0.26.0": {cpu: "torch 2.11, Triton 3.6", gpu: "H100, torch 2.11, Triton 3.6"}
           "0.33.0": {cpu: "torch 2.14, Triton 3.8"}
           "0.35.0": {cpu: "torch 2.14, Triton 3.8", gpu: "H100, torch 2.14, Triton 3.8"}
+          "0.36.0": {cpu: "torch 2.14, Triton 3.8"}
 
     # `cpu` and `gpu` list the versions on which a tiny random model matched PEFT.
     families:

@@ -20,6 +20,7 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     saved: dict = {}  # what real checkpoints have in config.json, and transformers does not write
     renames: dict[str, str] = {}  # to the names of real checkpoints. Equal names are stacked
     transposed: str = ""  # a pattern for weights that real checkpoints hold transposed
+    lora_targets: list[str] | None = None
     engine: dict = {}
     variables: dict[str, str] = {}
     note: str = ""

@@ -42,7 +42,8 @@ families:
     architecture: AliceAIForCausalLM
     transformers: false
     config: {<<: *linear_attention, block_attn_res_block_size: 2,
-             kda_allow_negative_eigenvalues: false}
+             kda_allow_negative_eigenvalues: false, router_score_function: sigmoid,
+             router_bias_correction: true}
     cpu: *without_linear_attention
     gpu: *with_linear_attention
   aria: {name: Aria, architecture: AriaForConditionalGeneration, engine: *text_only,
@@ -122,7 +123,7 @@ families:
     architecture: Ernie4_5_VLMoeForConditionalGeneration
     transformers: false  # vLLM reads the config of the original checkpoints, not transformers'
     model_type: ernie4_5_vl_original
-    config: {<<: *plain, moe_num_experts: [8, 8], moe_intermediate_size: [96, 32], moe_k: 2,
+    config: {<<: *plain, moe_num_experts: [10, 10], moe_intermediate_size: [96, 32], moe_k: 2,
              moe_num_shared_experts: 2, moe_layer_start_index: [1, 1], moe_layer_end_index: [1, 1],
              pixel_hidden_size: 64, spatial_conv_size: 2, temporal_conv_size: 2, im_patch_id: 2,
              image_start_token_id: 3, image_end_token_id: 4, video_start_token_id: 5,
@@ -130,6 +131,7 @@ families:
              rope_parameters: {rope_type: default, rope_theta: 10000.0, mrope_section: [6, 6, 20]},
              vision_config: {patch_size: 14, spatial_merge_size: 2, in_channels: 3, hidden_size: 64,
                              embed_dim: 64, depth: 1, num_heads: 2, mlp_ratio: 1}}
+    renames: {^language_model\.: "", text_experts\.: experts., vision_experts\.: experts.1}
     engine: *text_only
   exaone_moe:
     name: K-EXAONE
@@ -231,6 +233,7 @@ families:
                       unpadded_vocab_size: 64, layer_types: [hybrid_sliding, hybrid],
              mlp_layer_types: *first_dense, logits_mup_width_multiplier: 1.0}
     engine: *text_only
+    variables: {INKLING_MULTIMEM_AR: "0"}
     cpu: {method: each layer, stand_ins: inkling}
   inkling2:
     name: Inkling2
@@ -247,7 +250,9 @@ families:
     name: Intern-S1-Pro
     architecture: InternS1ProForConditionalGeneration
     transformers: false
-    config: {<<: *plain, decoder_sparse_step: 1, mlp_only_layers: [0], router_n_groups: 2}
+    config: {<<: *plain, decoder_sparse_step: 1, mlp_only_layers: [0], router_n_groups: 2,
+             rope_parameters: {rope_type: default, rope_theta: 10000.0, fope_init_factor: 0.5,
+                               fope_sep_head: true}}
     outer: &qwen_tower
       image_token_id: 2
       video_token_id: 3
@@ -286,7 +291,8 @@ families:
     name: Laguna
     architecture: LagunaForCausalLM
     config: {layer_types: *both_windows}
-    renames: {experts\.e_score: experts.router.e_score}
+    # vLLM loads the router's bias, but misses it in its count of loaded weights.
+    engine: {model_loader_extra_config: {enable_weights_track: false}}
   lfm2_moe:
     name: LFM2-MoE
     architecture: Lfm2MoeForCausalLM
@@ -348,6 +354,8 @@ families:
       projector_hidden_size: 64
       audio_config: {hidden_sizes: [8], patch_sizes: [2], depths: [1]}
     engine: *text_only
+    lora_targets: [qkv_proj, o_proj, pooler, unpooler, router, embed_tokens, lm_head]
+    note: vLLM refuses to start unless `--lora-target-modules` leaves out the experts
     cpu: *each_layer
   nemotron_h:
     name: Nemotron-H

@@ -8,7 +8,7 @@ import zlib
 import torch
 from random_weights import ALPHA, RANK, by_target, draw, draw_factors, is_embedding, is_language
 from safetensors.torch import save_file
-from tiny_config import COMMON, save
+from tiny_config import COMMON, renamed, save
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -44,7 +44,8 @@ def _unpacked(model):
             if isinstance(module, VocabParallelEmbedding):
                 yield f"{name}.{kind}", weight[: module.org_vocab_size]
             elif len(parts := packed.get(leaf, ())) > 1:
-                for part, rows in zip(parts, weight.split(module.output_sizes), strict=True):
+                sizes = getattr(module, "part_sizes", module.output_sizes)
+                for part, rows in zip(parts, weight.split(sizes), strict=True):
                     yield f"{parent}.{part}.{kind}", rows
             else:
                 yield f"{name}.{kind}".removeprefix("."), weight
@@ -113,7 +114,9 @@ class FromParameters:
         """The adapter is as PEFT saves one for a model with a module for each of these weights."""
         torch.manual_seed(zlib.crc32(" ".join(names).encode()))
         weights, factors = dict(self._weights), {}
-        modules = [name.removesuffix(".weight") for name in names]
+        saved = [renamed(name, self._recipe) for name in names]
+        is_stacked = len(set(saved)) < len(names)
+        modules = [name.removesuffix(".weight") for name in (names if is_stacked else saved)]
         for name, module in zip(names, modules, strict=True):
             embeds = is_embedding(name)
             outputs, inputs = weights[name].T.shape if embeds else weights[name].shape

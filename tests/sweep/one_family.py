@@ -36,7 +36,8 @@ class _Sweep:
         return self._folder / target / "merged"
 
     def serve(self):
-        self._engine = self._start(self._source.base, **_LORA)
+        lora = _LORA | {"lora_target_modules": self._recipe.lora_targets}
+        self._engine = self._start(self._source.base, **lora)
         self.model_class = self._engine.model_class()
         self._engine.logprobs()  # if this fails, no adapter is at fault
         targets = self._source.targets()
@@ -45,7 +46,7 @@ class _Sweep:
         if taken:
             self._serve(TOGETHER, [name for names in taken for name in names])
         self._engine.stop()
-        self._engine = self._start(self._source.base, **_LORA, enable_lora_embedding_modules=True)
+        self._engine = self._start(self._source.base, **lora, enable_lora_embedding_modules=True)
         for target, names in ends.items():
             self._serve(target, names)
         self._engine.stop()

@@ -69,16 +69,21 @@ def replace(module, stand_ins):
         mock.patch.object(pkgutil.resolve_name(f"vllm.{module}:{owner}"), name, stand_in).start()
 
 
-def _allow_float32(path):
-    """For a layer that demands bfloat16 for its kernels' sake."""
+def _built_with(path, owner, name, value):
+    """The class sees that value in vLLM's config while it is built."""
     kind = pkgutil.resolve_name(f"vllm.{path}")
     host_init = kind.__init__
 
     def init(*args, **options):
-        with mock.patch.object(get_current_vllm_config().model_config, "dtype", torch.bfloat16):
+        config = get_current_vllm_config()
+        with mock.patch.object(getattr(config, owner) if owner else config, name, value):
             host_init(*args, **options)
 
     kind.__init__ = init
+
+
+def _allow_float32(path):
+    _built_with(path, "model_config", "dtype", torch.bfloat16)
 
 
 class _NoBackend(TorchAttentionBackend):
@@ -216,7 +221,11 @@ def glm5_next():
 
     replace(
         "models.glm5next.common.attention",
-        {"fwht128_quant_fp8": _unquantised, "SparseAttnIndexerKpool.forward": _index},
+        {
+            "fwht128_quant_fp8": _unquantised,
+            "SparseAttnIndexerKpool.forward": _index,
+            "F": mock.Mock(linear=lambda rows, weight: rows @ weight.float().T),
+        },
     )
     replace("models.glm5next.common.kda", {"Glm5NextLinearAttention._forward": recur})
     replace(
@@ -291,9 +300,20 @@ def deepseek_v41():
     )
 
 
-def step5():
+def _as_on_hopper(module):
     hopper = mock.Mock(wraps=current_platform, get_device_capability=lambda: DeviceCapability(9, 0))
-    replace("models.step5.nvidia.model", {"current_platform": hopper, "Step5SparseAttention": nothing})
+    replace(module, {"current_platform": hopper})
+
+
+def step5():
+    def part_sizes(layer):
+        names = ("index_q", "index_k", "index_z", "gate")
+        return [*layer.output_sizes, *(getattr(layer, f"local_{one}_size") for one in names)]
+
+    _as_on_hopper("models.step5.nvidia.model")
+    replace("models.step5.nvidia.model", {"Step5SparseAttention": nothing})
+    fused = pkgutil.resolve_name("vllm.models.step5.nvidia.model:Step5FusedQKVIndexerLinear")
+    fused.part_sizes = property(part_sizes)
 
 
 def minicpm():
@@ -320,18 +340,13 @@ def qwen3_omni():
 
 
 def qwen4():
-    _allow_float32("models.qwen4_exp.nvidia.qsa:Qwen4ExpQSAAttention")
+    attention = "models.qwen4_exp.nvidia.model:Qwen4ExpQSAAttention"
+    _allow_float32(attention)
     # Without LoRA, vLLM would fuse two layers, and both engines need the same ones.
-    kind = pkgutil.resolve_name("vllm.models.qwen4_exp.nvidia.qsa:Qwen4ExpQSAAttention")
-    host_init = kind.__init__
-
-    def init(*args, **options):
-        with mock.patch.object(get_current_vllm_config(), "lora_config", True):
-            host_init(*args, **options)
-
-    kind.__init__ = init
+    _built_with(attention, "", "lora_config", True)
 
 
 def hy_v4_flash():
     hy_v4()
     replace("models.hy_v4_flash.nvidia.model", {"validate_platform": nothing})
+    _as_on_hopper("models.hy_v4_flash.nvidia.attention")

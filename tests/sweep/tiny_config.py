@@ -71,14 +71,18 @@ def tiny_config(recipe):
     return kind(**{"tie_word_embeddings": False} | recipe.outer | parts)
 
 
+def renamed(name, recipe):
+    for pattern, replacement in recipe.renames.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
 def save(weights, folder, recipe):
     stacks = {}
     for name, weight in weights.items():
         if recipe.transposed and re.search(recipe.transposed, name):
             weight = weight.mT.contiguous()
-        for pattern, replacement in recipe.renames.items():
-            name = re.sub(pattern, replacement, name)
-        stacks.setdefault(name, []).append(weight)
+        stacks.setdefault(renamed(name, recipe), []).append(weight)
     tensors = {name: torch.stack(s) if len(s) > 1 else s[0].clone() for name, s in stacks.items()}
     save_file(tensors, folder / "model.safetensors")
 

@@ -47,7 +47,7 @@ def add_parser(commands: Any) -> None:
     suite.add_argument("-k", dest="selection", metavar="EXPRESSION", help="as in pytest")
     suite.add_argument("--gpu", action="store_true", help="run those for a GPU, not the CPU")
     extent = suite.add_mutually_exclusive_group()
-    extent.add_argument("--full-matrix", action="store_true", help="add the slower cases and modes")
+    extent.add_argument("--full-matrix", action="store_true", help="add every family and mode")
     extent.add_argument(
         "--sweep", action="store_true", help="in their place, try each target of every MoE family"
     )
