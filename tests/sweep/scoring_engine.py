@@ -7,6 +7,7 @@ from tiny_config import MAX_LENGTH
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.models import registry
 from vllm.renderers.base import BaseRenderer
 
@@ -37,6 +38,8 @@ class Engine:
         # vLLM would import itself once more, in a subprocess, only to inspect the model's class.
         registry._run_in_subprocess = lambda function: function()
         BaseRenderer.warmup = lambda *_, **__: None  # there is no tokenizer
+        # This router kernel needs the CuTe DSL, and is no part of LoRA.
+        GateLinear.allow_bf16x3_router_gemm = property(lambda _: False, lambda *_: None)
         options |= _OPTIONS | _DEVICE_OPTIONS[device]
         self._llm = LLM(str(checkpoint), **options | recipe.engine)
         self._count, self._batch = 0, batch(device)

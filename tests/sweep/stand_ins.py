@@ -344,6 +344,9 @@ def qwen4():
     _allow_float32(attention)
     # Without LoRA, vLLM would fuse two layers, and both engines need the same ones.
     _built_with(attention, "", "lora_config", True)
+    model = pkgutil.resolve_name("vllm.models.qwen4_exp.nvidia.model")
+    kind = model.HyperConnectionConfig
+    model.HyperConnectionConfig = lambda **fields: kind(**fields | {"params_dtype": torch.float32})
 
 
 def hy_v4_flash():

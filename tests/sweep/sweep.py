@@ -33,7 +33,7 @@ _VARIABLES = {
 _DEVICE_VARIABLES = {
     # The Triton kernels that a model has of its own then run in the interpreter.
     "cpu": {"MOELORA_CPU": "1", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
-    "gpu": {"MOELORA_CPU": "0", "TRITON_INTERPRET": "0"},
+    "gpu": {"MOELORA_CPU": "0", "TRITON_INTERPRET": "0", "VLLM_TRITON_FORCE_FIRST_CONFIG": "1"},
 }
 
 
