@@ -44,7 +44,8 @@ def _unpacked(model):
             if isinstance(module, VocabParallelEmbedding):
                 yield f"{name}.{kind}", weight[: module.org_vocab_size]
             elif len(parts := packed.get(leaf, ())) > 1:
-                sizes = getattr(module, "part_sizes", module.output_sizes)
+                sizes = getattr(module, "part_sizes", None) or getattr(module, "output_sizes", None)
+                sizes = sizes or len(weight) // len(parts)
                 for part, rows in zip(parts, weight.split(sizes), strict=True):
                     yield f"{parent}.{part}.{kind}", rows
             else:

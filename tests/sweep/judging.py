@@ -10,7 +10,8 @@ from moelora_plugin.sweep_result import Target
 
 VOCABULARY = 64
 # The largest distance that is right, and the least effect that tells right from dropped.
-LIMITS = {"cpu": (0.001, 0.02), "gpu": (0.04, 0.04)}
+# Rounding to bfloat16 alone gives distances of 0.02 to 0.06, where effects are 0.7 to 2.7.
+LIMITS = {"cpu": (0.001, 0.02), "gpu": (0.12, 0.04)}
 # The prompts' lengths, and the new tokens of each. bfloat16 needs more positions to judge by.
 _SIZES = {"cpu": ((4, 7, 5, 19), 3), "gpu": ((7, 19, 12, 29, 9, 17), 5)}
 
