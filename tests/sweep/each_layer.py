@@ -14,7 +14,8 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 def _layers(module):
     """Each with its LoRA wrapper, if it has one."""
     layer = module.base_layer if isinstance(module, BaseLayerWithLoRA) else module
-    if isinstance(layer, LinearBase | MoERunner):
+    # vLLM keeps a convolution's weight in a linear layer.
+    if isinstance(layer, MoERunner) or (isinstance(layer, LinearBase) and layer.weight.ndim == 2):
         yield module, layer
     else:
         for child in module.children():
@@ -34,7 +35,8 @@ def _call(module, layer, hidden):
 
     layer.router.select_experts = select_experts
     logits = project(hidden, config.num_experts) if layer.gate is None else hidden
-    width = hidden.shape[1] if layer.gate is not None else config.hidden_dim
+    takes_hidden = layer.gate is not None or layer.routed_input_transform is not None
+    width = hidden.shape[1] if takes_hidden else config.hidden_dim
     return module(hidden_states=project(hidden, width), router_logits=logits)
 
 

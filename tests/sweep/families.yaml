@@ -44,7 +44,7 @@ families:
     config: {<<: *linear_attention, block_attn_res_block_size: 2,
              kda_allow_negative_eigenvalues: false, router_score_function: sigmoid,
              router_bias_correction: true}
-    cpu: *without_linear_attention
+    cpu: {<<: *without_linear_attention, method: stand-ins, stand_ins: alice_ai}
     gpu: *with_linear_attention
   aria: {name: Aria, architecture: AriaForConditionalGeneration, engine: *text_only,
          stand_ins: without_processor}
@@ -231,7 +231,11 @@ families:
     also: [InklingForCausalLM]
     config: {swa_num_attention_heads: 4, swa_num_key_value_heads: 2, head_dim: 128,
                       unpadded_vocab_size: 64, layer_types: [hybrid_sliding, hybrid],
-             mlp_layer_types: *first_dense, logits_mup_width_multiplier: 1.0}
+             mlp_layer_types: *first_dense, logits_mup_width_multiplier: 2.0}
+    saved:
+      text_config: {use_embed_norm: true, gate_activation: sigmoid, norm_after_topk: true,
+                    o_bias: false, q_bias: false, sconv_kernel_size: 4, use_gate_bias: true,
+                    use_global_scale: true, final_logit_softcapping: null, local_layer_ids: [0]}
     engine: *text_only
     variables: {INKLING_MULTIMEM_AR: "0"}
     cpu: {method: each layer, stand_ins: inkling}
@@ -356,7 +360,7 @@ families:
     engine: *text_only
     lora_targets: [qkv_proj, o_proj, pooler, unpooler, router, embed_tokens, lm_head]
     note: vLLM refuses to start unless `--lora-target-modules` leaves out the experts
-    cpu: *each_layer
+    cpu: {method: each layer, stand_ins: muse_spark}
   nemotron_h:
     name: Nemotron-H
     architecture: NemotronHForCausalLM

@@ -131,7 +131,7 @@ def _unquantised(rows, *_, **__):
 
 
 def _index(_, hidden, query, key, weights, gate_score=None, **__):
-    take(query, key, weights, gate_score)
+    take(query, key, 40 * weights, gate_score)  # vLLM has scaled the weights down
 
 
 def _first_streams(x, *_, **__):
@@ -353,3 +353,20 @@ def hy_v4_flash():
     hy_v4()
     replace("models.hy_v4_flash.nvidia.model", {"validate_platform": nothing})
     _as_on_hopper("models.hy_v4_flash.nvidia.attention")
+
+
+def alice_ai():
+    def add_earlier(prefix, blocks, num_blocks, **_):
+        return prefix + blocks[:, :num_blocks].sum(1)
+
+    replace("model_executor.models.alice_ai", {"attn_res": add_earlier})
+
+
+def muse_spark():
+    replace(
+        "models.muse_spark.nvidia.muse_moe_runner",
+        {
+            "MuseSparkUnquantizedFusedMoE.process_weights_after_loading": nothing,
+            "MuseMoERunner.forward": lambda _, hidden_states, **__: hidden_states,
+        },
+    )
