@@ -48,8 +48,8 @@ def distance(ours, theirs, device):
     groups = {}
     for request, gap in zip(batch(device), gaps, strict=True):
         sizes, decoded = gap.square().mean(-1).sqrt(), len(request.forced) - 1
-        groups.setdefault((request.is_adapted, "prefill"), []).append(sizes[: -decoded])
-        groups.setdefault((request.is_adapted, "decode"), []).append(sizes[-decoded :])
+        groups.setdefault((request.is_adapted, "prefill"), []).append(sizes[:-decoded])
+        groups.setdefault((request.is_adapted, "decode"), []).append(sizes[-decoded:])
     return max(torch.cat(sizes).median().item() for sizes in groups.values())
 
 

@@ -94,7 +94,9 @@ class _Sweep:
         for target, served in self._served.items():
             if target != TOGETHER:
                 engine.reload(self._merged(target))
-            expected = mixed(together if target == TOGETHER else engine.logprobs(), base, self._device)
+            expected = mixed(
+                together if target == TOGETHER else engine.logprobs(), base, self._device
+            )
             peft = peft_base and mixed(self._peft(self._merged(target)), peft_base, self._device)
             self.targets[target] = judge(served, expected, base, peft, self._device)
         engine.stop()

@@ -20,7 +20,7 @@ def is_embedding(name):
 def draw(name, weight, inputs=None):
     if is_embedding(name) or "sink" in name:
         torch.nn.init.normal_(weight)
-    elif "norm" in name and not name.endswith("bias") or (weight.ndim < 2 and "scale" in name):
+    elif ("norm" in name and not name.endswith("bias")) or (weight.ndim < 2 and "scale" in name):
         torch.nn.init.normal_(weight, mean=1, std=0.1)
     elif weight.ndim < 2 or name.endswith("bias"):
         torch.nn.init.normal_(weight, std=0.1)
