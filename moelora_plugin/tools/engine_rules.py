@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from moelora_plugin import sweep_result
 from moelora_plugin.adapters.base_model import unknown_layer
 from moelora_plugin.adapters.canonical import ExpertGeometry
 from moelora_plugin.adapters.dense_shard import DenseShard
@@ -18,13 +19,6 @@ from moelora_plugin.adapters.values import converted, scaled_pair
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.tools.arguments import DEFAULT_LORA_RANK, LORA_RANKS
 from moelora_plugin.tools.config_model import ConfigModel
-
-# The families on which vLLM is known to serve LoRA.
-LORA_FAMILIES = (
-    *("deepseek_v2", "deepseek_v3", "glm4_moe", "gpt_oss", "granitemoe", "llama4", "llama4_text"),
-    *("mixtral", "nemotron_h", "olmoe", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_vl_moe"),
-    *("qwen3_5_moe", "qwen3_5_moe_text"),
-)
 
 
 @dataclass(frozen=True)
@@ -102,7 +96,8 @@ def check_layers(adapter: Adapter, model: ConfigModel) -> None:
 def doubts(adapter: Adapter, model: ConfigModel) -> list[str]:
     """What only a running engine can settle."""
     found = []
-    if model.family not in LORA_FAMILIES:
+    swept = sweep_result.load().get(model.family)
+    if not swept or not any(run.named("right") for run in swept.runs.values()):
         found.append(f"Whether vLLM serves LoRA on {model.family} models is not known here.")
     if getattr(model.config, "quantization_config", None):
         found.append("The model is quantised. The engine serves most such formats, but not all.")

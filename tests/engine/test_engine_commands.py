@@ -10,7 +10,6 @@ from parity import assert_matches_peft
 from peft import LoraConfig, get_peft_model
 
 from moelora_plugin.cli import main
-from moelora_plugin.tools.engine_rules import LORA_FAMILIES
 from moelora_plugin.tools.verify import steps
 from moelora_plugin.tools.verify.engine import Scores
 
@@ -105,15 +104,3 @@ def test_stock_vllm_serves_per_expert_output(start, toys, tmp_path, family):
         cases.append(dataclasses.replace(toy.case(name), path=output))
     with start(toy, "interpret", selected=False) as engine:
         assert_matches_peft(engine, cases)
-
-
-@pytest.mark.full_matrix
-@pytest.mark.parametrize("family", LORA_FAMILIES)
-def test_the_table_of_families_agrees_with_vllm(family):
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as names
-    from vllm.model_executor.models import ModelRegistry, supports_lora
-
-    # Qwen3-VL's language model is a Qwen3-MoE.
-    name = names["qwen3_moe" if family == "qwen3_vl_moe" else family]
-    served = ModelRegistry.models[name].load_model_cls()
-    assert supports_lora(served)

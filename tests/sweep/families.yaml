@@ -53,7 +53,6 @@ families:
     architecture: AXK1ForCausalLM
     config: *mla
     cpu: *without_mla
-    gpu: *with_mla
   bailing_moe:
     name: Bailing (Ling)
     architecture: BailingMoeV2ForCausalLM
@@ -325,7 +324,6 @@ families:
             moe_intermediate_size: 96}
     config: &longcat {<<: *mla, num_layers: 1, ffn_hidden_size: 160, zero_expert_num: 4}
     cpu: {method: stand-ins}
-    gpu: *with_mla
   longcat_flash_ngram:
     name: LongCat-Flash-Lite
     architecture: LongcatFlashNgramForCausalLM
@@ -358,8 +356,8 @@ families:
       projector_hidden_size: 64
       audio_config: {hidden_sizes: [8], patch_sizes: [2], depths: [1]}
     engine: *text_only
-    lora_targets: [qkv_proj, o_proj, pooler, unpooler, router, embed_tokens, lm_head]
-    note: vLLM refuses to start unless `--lora-target-modules` leaves out the experts
+    lora_targets: [o_proj, pooler, unpooler, router, embed_tokens, lm_head]
+    note: vLLM refuses to start unless `--lora-target-modules` leaves out the experts and `qkv_proj`
     cpu: {method: each layer, stand_ins: muse_spark}
   nemotron_h:
     name: Nemotron-H

@@ -252,7 +252,8 @@ def hy_v4():
 
 def inkling():
     _allow_float32("models.inkling.nvidia.sconv_swa_attn:InklingConvState")
-    mock.patch("transformers.models.inkling.modeling_inkling.InklingVisionModel", Identity).start()
+    towers = dict.fromkeys(["InklingVisionModel", "InklingAudioModel"], Identity)
+    mock.patch.multiple("transformers.models.inkling.modeling_inkling", **towers).start()
     # vLLM builds the second only with LoRA on, and both engines need the same layers.
     layers = pkgutil.resolve_name("vllm.models.inkling.nvidia.moe")
     layers.InklingSinkExperts = layers.InklingSinkExpertsLinear

@@ -1,5 +1,7 @@
 """The committed result of the sweep, and the rule that judges a target."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from catalogue import recipes, without_a_row
@@ -8,6 +10,7 @@ from judging import VOCABULARY, batch, judge, mixed
 from packaging.version import Version
 
 from moelora_plugin import compat, sweep_result
+from moelora_plugin.tools import engine_rules
 
 RESULT = sweep_result.load()
 
@@ -53,3 +56,9 @@ def test_the_judge_tells_right_from_dropped_leaked_and_idle(device):
     assert outcome(expected, peft=base) == "wrong"
     assert outcome([table * torch.nan for table in expected]) == "wrong"
     assert outcome(base, expected=base) == "no effect"
+
+
+@pytest.mark.parametrize(("family", "doubts"), [("hy_v3", 0), ("nomic_bert", 1), ("gpt2", 1)])
+def test_inspect_vouches_only_for_families_that_ran(family, doubts):
+    adapter = Mock(dense={}, embedding_copies={}, heads={})
+    assert len(engine_rules.doubts(adapter, Mock(family=family, config=None))) == doubts

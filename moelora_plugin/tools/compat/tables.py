@@ -9,7 +9,7 @@ from moelora_plugin.sweep_result import TOGETHER, Family, Run
 
 _UNTESTED = "untested"
 _GROUPS = {
-    ("gpu", "whole"): "Whole, on an H100",
+    ("gpu", "whole"): "Whole, on an H200",
     ("cpu", "whole"): "Whole, on the CPU",
     ("cpu", "stand-ins"): "With stand-ins for GPU kernels",
     ("cpu", "each layer"): "Each layer alone",

@@ -75,3 +75,5 @@ def call_wrappers(block: nn.Module, layer: Any, wrappers: Iterable[Any]) -> None
         for name, value in (vars(holder) | getattr(holder, "_modules", {})).items():
             if by_base.get(id(value), holder) is not holder:
                 setattr(holder, name, by_base[id(value)])
+                # The runner would pass the shared experts' output too, which no wrapper takes.
+                by_base[id(value)].accumulates_residual = False
