@@ -294,7 +294,7 @@ families:
     name: Laguna
     architecture: LagunaForCausalLM
     config: {layer_types: *both_windows}
-    # vLLM loads the router's bias, but misses it in its count of loaded weights.
+    # vLLM's count of loaded weights misses the router's bias.
     engine: {model_loader_extra_config: {enable_weights_track: false}}
   lfm2_moe:
     name: LFM2-MoE
@@ -356,8 +356,8 @@ families:
       projector_hidden_size: 64
       audio_config: {hidden_sizes: [8], patch_sizes: [2], depths: [1]}
     engine: *text_only
-    lora_targets: [o_proj, pooler, unpooler, router, embed_tokens, lm_head]
-    note: vLLM refuses to start unless `--lora-target-modules` leaves out the experts and `qkv_proj`
+    lora_targets: [o_proj, pooler, unpooler, embed_tokens, lm_head]
+    note: vLLM refuses to start unless `--lora-target-modules` leaves out the experts, `router` and `qkv_proj`
     cpu: {method: each layer, stand_ins: muse_spark}
   nemotron_h:
     name: Nemotron-H

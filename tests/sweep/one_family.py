@@ -58,7 +58,7 @@ class _Sweep:
             adapter = self._engine.add(folder)
         except AdapterError as error:
             cause = re.sub(rf"^{MARK}'.*?': ", "", str(error))
-            cause = re.sub(r"'[^' ]+\.[^' ]+'|'lm_head'", "MODULE", cause)
+            cause = re.sub(r"'[^' ]+'", "MODULE", cause)
             self.targets[target] = Target("refused", cause=cause)
             return False
         self._served[target] = self._engine.logprobs(adapter)

@@ -353,6 +353,7 @@ def qwen4():
 def hy_v4_flash():
     hy_v4()
     replace("models.hy_v4_flash.nvidia.model", {"validate_platform": nothing})
+    MLAAttention.process_weights_after_loading = nothing  # a reload would miss what it derives
     _as_on_hopper("models.hy_v4_flash.nvidia.attention")
 
 
