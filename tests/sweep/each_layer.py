@@ -34,6 +34,7 @@ def _call(module, layer, hidden):
         return chosen.values, chosen.indices.int()
 
     layer.router.select_experts = select_experts
+    layer._maybe_add_zero_expert_output = lambda result: result  # LongCat's router would set it
     logits = project(hidden, config.num_experts) if layer.gate is None else hidden
     takes_hidden = layer.gate is not None or layer.routed_input_transform is not None
     width = hidden.shape[1] if takes_hidden else config.hidden_dim

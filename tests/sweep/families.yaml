@@ -81,7 +81,7 @@ families:
     cpu: *without_mla
     gpu: *with_mla
   deepseek_v3:
-    name: DeepSeek-V3, Kimi K2
+    name: DeepSeek-V3 and Kimi K2
     architecture: DeepseekV3ForCausalLM
     also: [DeepseekV3BidirectionalModel]
     config: {<<: [*mla, *v3_routing]}
@@ -139,7 +139,7 @@ families:
     config: {layer_types: *both_windows}
   flex_olmo: {name: FlexOlmo, architecture: FlexOlmoForCausalLM}
   gemma4_text:
-    name: Gemma 4, text
+    name: Gemma 4 (text)
     architecture: Gemma4ForCausalLM
     config: &gemma4 {enable_moe_block: true, layer_types: *both_windows, attention_k_eq_v: true,
                      hidden_size_per_layer_input: 0, vocab_size_per_layer_input: 64,
@@ -304,7 +304,7 @@ families:
     cpu: {config: {layer_types: *full}, note: Without convolutions}
     gpu: {config: {layer_types: [conv, full_attention]}}
   llama4_text:
-    name: Llama 4, text
+    name: Llama 4 (text)
     architecture: Llama4ForCausalLM
     config: &llama4 {num_experts_per_tok: 1, intermediate_size_mlp: 192, attention_chunk_size: 16}
     engine: {block_size: 16}
@@ -320,8 +320,8 @@ families:
   longcat_flash:
     name: LongCat-Flash
     architecture: LongcatFlashForCausalLM
-    saved: {mla_scale_q_lora: true, mla_scale_kv_lora: true, zero_expert_type: identity,
-            moe_intermediate_size: 96}
+    saved: &longcat_saved {mla_scale_q_lora: true, mla_scale_kv_lora: true,
+                           zero_expert_type: identity, moe_intermediate_size: 96}
     config: &longcat {<<: *mla, num_layers: 1, ffn_hidden_size: 160, zero_expert_num: 4}
     cpu: {method: stand-ins}
   longcat_flash_ngram:
@@ -329,7 +329,9 @@ families:
     architecture: LongcatFlashNgramForCausalLM
     model_type: longcat_flash
     config: {<<: *longcat, ngram_vocab_size_ratio: 1, emb_split_num: 1, emb_neighbor_num: 2}
-    cpu: {method: not run, note: Its n-gram embedding needs a GPU. The other layers are LongCat-Flash's}
+    saved: *longcat_saved
+    engine: {model_loader_extra_config: {enable_weights_track: false}}
+    cpu: {method: each layer, note: Without its n-gram embedding}
   mellum: {name: Mellum, architecture: MellumForCausalLM}
   minicpm:
     name: MiniCPM-MoE
@@ -343,6 +345,7 @@ families:
     name: Mistral Large 3
     architecture: MistralLarge3ForCausalLM
     model_type: deepseek_v3
+    note: Under the names of DeepSeek-V3, not those of Mistral's own format
     config: {<<: [*mla, *v3_routing]}
     cpu: *without_mla
   mixtral: {name: Mixtral, architecture: MixtralForCausalLM}
@@ -356,7 +359,7 @@ families:
       projector_hidden_size: 64
       audio_config: {hidden_sizes: [8], patch_sizes: [2], depths: [1]}
     engine: *text_only
-    lora_targets: [o_proj, pooler, unpooler, embed_tokens, lm_head]
+    lora_targets: [o_proj, pooler, unpooler]
     note: vLLM refuses to start unless `--lora-target-modules` leaves out the experts, `router` and `qkv_proj`
     cpu: {method: each layer, stand_ins: muse_spark}
   nemotron_h:
@@ -411,7 +414,7 @@ families:
     config: {head_dim: 64, rope_parameters: *mrope}
     engine: *text_only
   qwen3_5_moe_text:
-    name: Qwen3.5-MoE, text
+    name: Qwen3.5-MoE (text)
     architecture: Qwen3_5MoeForCausalLM
     config: &qwen3_5 {rope_parameters: {<<: *half_mrope, mrope_interleaved: true}}
     cpu: *without_linear_attention

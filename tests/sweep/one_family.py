@@ -46,6 +46,7 @@ class _Sweep:
         if taken:
             self._serve(TOGETHER, [name for names in taken for name in names])
         self._engine.stop()
+        lora["lora_target_modules"] = self._recipe.lora_targets and list(ends)
         self._engine = self._start(self._source.base, **lora, enable_lora_embedding_modules=True)
         for target, names in ends.items():
             self._serve(target, names)

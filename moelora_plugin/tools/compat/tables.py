@@ -9,10 +9,10 @@ from moelora_plugin.sweep_result import TOGETHER, Family, Run
 
 _UNTESTED = "untested"
 _GROUPS = {
-    ("gpu", "whole"): "Whole, on an H200",
-    ("cpu", "whole"): "Whole, on the CPU",
-    ("cpu", "stand-ins"): "With stand-ins for GPU kernels",
-    ("cpu", "each layer"): "Each layer alone",
+    ("gpu", "whole"): "On an H200 and the CPU",
+    ("cpu", "whole"): "On the CPU",
+    ("cpu", "stand-ins"): "On the CPU, with stand-ins for GPU kernels",
+    ("cpu", "each layer"): "On the CPU, each layer alone",
     ("cpu", "not run"): "Not run",
 }
 
