@@ -46,7 +46,8 @@ def test_the_judge_tells_right_from_dropped_leaked_and_idle(device):
     base = [torch.randn(len(one.tokens), VOCABULARY) for one in batch(device)]
     merged = [table + torch.randn_like(table) / 2 for table in base]
     expected = mixed(merged, base, device)
-    decoding_dropped = [torch.cat([e[:-2], b[-2:]]) for e, b in zip(expected, base, strict=True)]
+    n = len(batch(device)[0].forced) - 1
+    decoding_dropped = [torch.cat([e[:-n], b[-n:]]) for e, b in zip(expected, base, strict=True)]
 
     def outcome(served, expected=expected, peft=None):
         return judge(served, expected, base, peft, device).outcome
