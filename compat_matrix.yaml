@@ -31,7 +31,7 @@ hosts:
       - name: Qwen3-MoE
         model_type: qwen3_moe
         cpu: &all ["0.15.1", "0.19.1", "0.22.1", "0.26.0", "0.33.0", "0.35.0"]
-        gpu: &two ["0.26.0", "0.35.0"]
+        gpu: ["0.26.0", "0.35.0"]
       - {name: Mixtral, model_type: mixtral, cpu: *all, gpu: &newest ["0.35.0"]}
       - {name: Granite MoE, model_type: granitemoe, cpu: *all, gpu: *newest}
       - {name: Qwen2-MoE, model_type: qwen2_moe, cpu: *all, gpu: *newest}
@@ -67,16 +67,18 @@ hosts:
       - {name: Qwen3, model_type: qwen3, cpu: *all, gpu: *newest, note: No experts}
 
     layouts:
-      - {name: One device, cpu: *all, gpu: *two}
-      - {name: Tensor parallel, cpu: *all, note: Two processes}
-      - {name: "Tensor parallel, fully sharded", cpu: *all, note: Two processes}
-      - {name: Pipeline parallel, cpu: *newest, note: Two processes}
+      - name: One device
+        cpu: &every ["0.15.1", "0.19.1", "0.22.1", "0.26.0", "0.33.0", "0.35.0", "0.36.0"]
+        gpu: ["0.26.0", "0.35.0", "0.36.0"]
+      - {name: Tensor parallel, cpu: *every, note: Two processes}
+      - {name: "Tensor parallel, fully sharded", cpu: *every, note: Two processes}
+      - {name: Pipeline parallel, cpu: &latest ["0.35.0", "0.36.0"], note: Two processes}
       - name: Expert parallel
-        cpu: ["0.22.1", "0.26.0", "0.33.0", "0.35.0"]
+        cpu: ["0.22.1", "0.26.0", "0.33.0", "0.35.0", "0.36.0"]
         note: Two processes; linear and round-robin placement
       - name: Data parallel
-        cpu: *newest
-        note: Two processes, with and without expert parallelism; adapters are fixed at start
+        cpu: *latest
+        note: Two processes, with and without expert parallelism; adapters cannot be replaced
       - {name: Expert load balancing, note: Refused at start}
 
   sglang:

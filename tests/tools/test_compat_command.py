@@ -144,6 +144,7 @@ def test_the_installed_host_has_every_seam_in_its_source():
     assert faults == [f"{absent.path} has no parameter absent"]
 
 
+@pytest.mark.download
 @pytest.mark.parametrize(
     ("host", "version"),
     [
