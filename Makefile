@@ -6,7 +6,7 @@ READY := $(VENV)/.moelora-ready
 # These releases saved fused adapters in other ways, and the tests read what they write.
 OLD_PEFT := 0.17.1 0.18.1 0.19.0
 
-.PHONY: demo test test-gpu sanitize lint setup
+.PHONY: demo test test-fast test-gpu sanitize lint setup
 
 demo: $(READY)
 	@$(BIN)/moelora demo
@@ -15,6 +15,10 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
 
+# Starts no engine.
+test-fast: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/engine $(PYTEST_ARGS)
+
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu $(PYTEST_ARGS)
 
@@ -22,12 +26,14 @@ test-gpu: $(READY)
 sanitize: $(READY)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
 		--kernel-name 'regex=^_(shrink|activate|total|sort|gemm|sum|expand|quantise)' \
-		$(BIN)/python -m pytest -m gpu tests/test_kernels.py tests/test_dense_kernels.py
+		$(BIN)/python -m pytest -m gpu tests/kernels/test_kernels.py \
+		tests/kernels/test_linear_kernels.py
 
 lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 setup: $(READY)
 

@@ -7,18 +7,18 @@ hosts:
     # Oldest first. Under `tested`, a device is named only if an engine has served adapters on it.
     ranges:
       - versions: ">=0.15.0,<0.20"
-        patch_module: moelora_patches.vllm.v0_15
+        patch_module: moelora_patches.vllm.versions.v0_15
         features: [expert LoRA, linear LoRA, pooling models]
         tested:
           "0.15.1": {cpu: "torch 2.9, Triton 3.5"}
           "0.19.1": {cpu: "torch 2.10, Triton 3.6"}
       - versions: ">=0.20.0,<0.24"
-        patch_module: moelora_patches.vllm.v0_20
+        patch_module: moelora_patches.vllm.versions.v0_20
         features: [expert LoRA, linear LoRA, pooling models, towers]
         tested:
           "0.22.1": {cpu: "torch 2.11, Triton 3.6"}
       - versions: ">=0.24.0,<0.37"
-        patch_module: moelora_patches.vllm.v0_24
+        patch_module: moelora_patches.vllm.versions.v0_24
         features: [expert LoRA, linear LoRA, pooling models, towers, quantised bases]
         tested:
           "0.26.0": {cpu: "torch 2.11, Triton 3.6", gpu: "H100, torch 2.11, Triton 3.6"}
@@ -84,7 +84,7 @@ hosts:
   sglang:
     ranges:
       - versions: ">=0.5.23,<1.1"
-        patch_module: moelora_patches.sglang.v0_5
+        patch_module: moelora_patches.sglang.versions.v0_5
         features: [expert LoRA, linear LoRA, diffusion models]
         tested:
           "0.5.23": {cpu: "torch 2.14"}

@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from moelora_plugin.errors import AdapterError, AdapterNotFoundError, MoeLoraError
-from moelora_plugin.tools.terminal import printable
+from moelora_plugin.terminal import printable
 
 
 def _parser() -> argparse.ArgumentParser:
     # Command modules import torch only once they run, so that --help answers at once.
-    from moelora_plugin.bench import command as bench
-    from moelora_plugin.demo import command as demo
-    from moelora_plugin.tools.compat import command as compat
-    from moelora_plugin.tools.convert import command as convert
-    from moelora_plugin.tools.doctor import command as doctor
-    from moelora_plugin.tools.inspect import command as inspect
-    from moelora_plugin.tools.verify import command as verify
-    from moelora_plugin.tuning import command as tune
+    from moelora_plugin.commands.bench import command as bench
+    from moelora_plugin.commands.compat import command as compat
+    from moelora_plugin.commands.convert import command as convert
+    from moelora_plugin.commands.demo import command as demo
+    from moelora_plugin.commands.doctor import command as doctor
+    from moelora_plugin.commands.inspect import command as inspect
+    from moelora_plugin.commands.tune import command as tune
+    from moelora_plugin.commands.verify import command as verify
 
     parser = argparse.ArgumentParser(
         prog="moelora",

@@ -18,7 +18,7 @@ def apply_patches(host: str) -> None:
     patches = importlib.import_module(compat.patch_module_for(host, version))
     try:
         patches.apply()
-    except (ImportError, AttributeError) as error:  # a host symbol that no seam declares
+    except (ImportError, AttributeError) as error:  # a host symbol that no patch target declares
         patches.undo()
         raise SetupError(
             f"moelora cannot attach to this host: {error}. {compat.remedy(host)}"
@@ -32,7 +32,7 @@ def register_vllm() -> None:
     settings.cpu_mode()  # vLLM swallows the errors of a platform plugin, so a typo is caught here
     if settings.is_selected():
         settings.pool_bytes()  # likewise, before the model takes minutes to load
-        settings.host_bytes()
+        settings.cpu_bytes()
         settings.read_timeout()
         apply_patches("vllm")
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
-    from moelora_kernels.tiles import Plan
-    from moelora_plugin.adapters.reading import ExpertFormat
-    from moelora_plugin.plans import PlanQuery
+    from moelora_kernels.launch.tiles import Plan
+    from moelora_plugin.adapters.formats.interface import ExpertFormat
+    from moelora_plugin.tuning.query import PlanQuery
 
 hookspec = pluggy.HookspecMarker("moelora")
 hookimpl = pluggy.HookimplMarker("moelora")

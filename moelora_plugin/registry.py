@@ -9,9 +9,9 @@ from moelora_plugin import hookspecs
 from moelora_plugin.errors import SetupError
 
 _BUILT_IN = (
-    "moelora_plugin.plan_rule",
+    "moelora_plugin.tuning.plan_rule",
     "moelora_plugin.tuning.lookup",
-    "moelora_plugin.adapters.formats",
+    "moelora_plugin.adapters.formats.built_in",
 )
 
 

@@ -82,8 +82,8 @@ def pool_bytes() -> int | None:
     return _size("MOELORA_POOL_GB")
 
 
-def host_bytes() -> int | None:
-    """Each worker's host memory for adapters, from MOELORA_HOST_GB, or None for the default."""
+def cpu_bytes() -> int | None:
+    """Each worker's CPU memory for adapters, from MOELORA_HOST_GB, or None for the default."""
     return _size("MOELORA_HOST_GB")
 
 

@@ -1,13 +1,14 @@
-"""Static imports run one way: patches, then the plugin, then the kernels."""
+"""What import-linter's contracts in pyproject.toml cannot hold."""
 
 import ast
+import graphlib
 import sys
 from pathlib import Path
 
+import grimp
 import pytest
 
 ROOT = Path(__file__).parents[1]
-ENGINES = {"vllm", "sglang"}
 
 
 def imports(folder):
@@ -31,17 +32,14 @@ def test_kernels_import_only_torch_and_triton():
     assert not [(file, name) for file, name in imports("kernels") if name not in allowed]
 
 
-def test_the_plugin_imports_neither_patches_nor_an_engine():
-    banned = {"moelora_patches", *ENGINES}
-    assert not [(file, name) for file, name in imports("moelora_plugin") if name in banned]
-
-
-def test_patches_import_the_engine_and_both_packages_below():
-    assert {"vllm", "moelora_plugin", "moelora_kernels"} <= {name for _, name in imports("patches")}
-
-
 @pytest.mark.parametrize("folder", ["kernels", "patches"])
 def test_source_roots_are_not_packages(folder):
     """As packages they would shadow others: transformers imports one named `kernels`."""
     assert (ROOT / folder / f"moelora_{folder}" / "__init__.py").is_file()
     assert not (ROOT / folder / "__init__.py").exists()
+
+
+def test_no_modules_import_each_other():
+    graph = grimp.build_graph("moelora_plugin", "moelora_kernels", cache_dir=None)
+    imported = {one: graph.find_modules_directly_imported_by(one) for one in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imported).static_order())) > 100

@@ -11,13 +11,13 @@ from layer_cases import Case, relative_error, tolerance
 from test_kernels import MIXED
 from test_stages import assign
 
-from moelora_kernels.layer import GPT_OSS_SWIGLU, Activation, LayerShape
-from moelora_kernels.paths import TORCH, TRITON
-from moelora_plugin.bench import workload
+from moelora_kernels.kernel_set import TORCH, TRITON
+from moelora_kernels.moe.layer import GPT_OSS_SWIGLU, Activation, LayerShape
+from moelora_plugin.commands.bench.weights import workload
 from moelora_plugin.entry import apply_patches
 from moelora_plugin.errors import SetupError
-from moelora_plugin.plans import PlanTable
-from moelora_plugin.token_slots import TokenSlots
+from moelora_plugin.pool.token_slots import TokenSlots
+from moelora_plugin.tuning.plans import PlanTable
 
 FP8 = ("fp8_tensor", "fp8_static", "fp8_channel", "fp8_block")
 ON_MARLIN = [f"marlin_{name}" for name in ("mxfp4", "awq", "gptq4", "gptq8", "float8", "nvfp4")]
@@ -51,9 +51,9 @@ class Quantised:
     def __init__(self, name, device, *, top_k=2, weight_on_input=False):
         from quantised_layers import FORMATS
 
-        from moelora_patches.vllm import backends, support
-        from moelora_patches.vllm.bare_layer import BareLayer
-        from moelora_patches.vllm.stages import ExpertContext
+        from moelora_patches.vllm.drivers.bare_layer import BareLayer
+        from moelora_patches.vllm.layers import backends, support
+        from moelora_patches.vllm.layers.stages import ExpertContext
 
         on_gpu, is_gpt_oss = device.type == "cuda", name == "marlin_mxfp4"
         shape = LayerShape(
@@ -169,7 +169,7 @@ def test_the_delta_comes_from_unquantised_activations(device):
 
 @pytest.mark.parametrize("base_format", ["bf16", "fp8"])
 def test_the_layer_benchmark_agrees_with_stock_under_a_higher_rank_limit(device, base_format):
-    from moelora_patches.vllm.bench.layer import Contenders, as_served
+    from moelora_patches.vllm.drivers.bench.layer import Contenders, as_served
 
     shape = as_served(LayerShape(3, 2, 128, 64, torch.float16), base_format)
     torch.manual_seed(0)
@@ -197,7 +197,7 @@ def backends_with_lora():
 
 
 def test_each_backend_with_lora_is_served_or_refused_by_name():
-    from moelora_patches.vllm.support import check_backend
+    from moelora_patches.vllm.layers.support import check_backend
 
     served, refused = set(), set()
     for backend in backends_with_lora():
@@ -230,7 +230,7 @@ def test_the_remedy_for_trtllm_experts_works(device, mocker):
 def test_other_number_formats_and_marlin_with_the_weight_on_the_input_are_refused(device):
     from vllm.model_executor.layers.fused_moe import config as configs
 
-    from moelora_patches.vllm import backends, support
+    from moelora_patches.vllm.layers import backends, support
 
     moe_config = Quantised("fp8_tensor", device).layer.experts.moe_config
     scale = torch.ones(1, device=device)

@@ -18,7 +18,7 @@ def test_defaults():
     assert not settings.is_selected()
     assert settings.cpu_mode() is CpuMode.OFF
     assert settings.pool_bytes() is None
-    assert settings.host_bytes() is None
+    assert settings.cpu_bytes() is None
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from moelora_kernels.layer import LoraLayer
+from moelora_kernels.moe.layer import LoraLayer
 
 
 class Target(IntEnum):

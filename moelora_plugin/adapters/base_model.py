@@ -22,7 +22,7 @@ class ExpertLayer:
 
 
 @dataclass(frozen=True)
-class DenseLayer:
+class LinearLayer:
     """With its whole sizes, however it is sharded. None is a size that only the host knows."""
 
     name: str
@@ -36,7 +36,7 @@ class BaseModel(Protocol):
 
     def expert_layer(self, saved_block: str) -> ExpertLayer | Unserved: ...
 
-    def dense_layer(self, saved: str) -> DenseLayer | Unserved: ...
+    def linear_layer(self, saved: str) -> LinearLayer | Unserved: ...
 
     def has_embedding(self, saved: str, weight: torch.Tensor) -> bool | None:
         """Whether `weight` is what the embedding or head `saved` holds; None if it cannot tell."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moelora_kernels.layer import Activation
+from moelora_kernels.moe.layer import Activation
 from moelora_kernels.table import Target
 
 # Matrices of one shape. A list spares copying those that lie apart in a file.
@@ -62,7 +62,7 @@ CanonicalAdapter = dict[str, list[Factors]]
 
 
 @dataclass(frozen=True)
-class DenseFactors:
+class LinearFactors:
     """The weight of a linear layer or an embedding changes by scale * b @ a."""
 
     a: torch.Tensor  # [rank, in]; an embedding's `in` is the vocabulary

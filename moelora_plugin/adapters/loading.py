@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
-from moelora_plugin.adapters.base_model import BaseModel, DenseLayer, ExpertLayer, Unserved
-from moelora_plugin.adapters.canonical import CanonicalAdapter, DenseFactors
-from moelora_plugin.adapters.dense import check_fit, read_dense
+from moelora_plugin.adapters.base_model import BaseModel, ExpertLayer, LinearLayer, Unserved
+from moelora_plugin.adapters.canonical import CanonicalAdapter, LinearFactors
+from moelora_plugin.adapters.config.peft_config import PeftConfig
+from moelora_plugin.adapters.expert_factors import read_layer
+from moelora_plugin.adapters.formats.interface import Context, Findings
+from moelora_plugin.adapters.linear_factors import check_fit, read_linears
+from moelora_plugin.adapters.module_names import is_draft_layer
 from moelora_plugin.adapters.pacing import give_way
-from moelora_plugin.adapters.peft_config import PeftConfig
-from moelora_plugin.adapters.reading import Context, Findings, read_layer
-from moelora_plugin.adapters.saved import empty_factors, sort_tensors
-from moelora_plugin.adapters.spelling import is_draft_layer
+from moelora_plugin.adapters.tensor_keys import empty_factors, sort_tensors
 from moelora_plugin.errors import AdapterError
 
 
@@ -22,7 +23,7 @@ class Adapter:
     """Under the base model's names. Its tensors still belong to the file, or to the caller."""
 
     experts: CanonicalAdapter = field(default_factory=dict)
-    dense: dict[str, DenseFactors] = field(default_factory=dict)
+    dense: dict[str, LinearFactors] = field(default_factory=dict)
     heads: dict[str, torch.Tensor] = field(default_factory=dict)  # such as score.weight
     embedding_copies: dict[str, torch.Tensor] = field(default_factory=dict)  # by saved name
     excluded: list[str] = field(default_factory=list)  # saved modules that the engine never runs
@@ -72,10 +73,10 @@ def read_adapter(
         elif experts is Unserved.EXCLUDED:
             adapter.excluded.append(f"{block}.experts")
 
-    for factors in read_dense(saved.dense, model, config, adapter.findings):
+    for factors in read_linears(saved.dense, model, config, adapter.findings):
         is_draft = is_draft_layer(factors.source)
-        layer = Unserved.EXCLUDED if is_draft else model.dense_layer(factors.source)
-        if isinstance(layer, DenseLayer):
+        layer = Unserved.EXCLUDED if is_draft else model.linear_layer(factors.source)
+        if isinstance(layer, LinearLayer):
             if layer.name in adapter.dense:
                 raise _served_twice(factors.source, layer.name)
             check_fit(factors, layer)

@@ -1,12 +1,19 @@
 """Hold an adapter's ranks to the engine's limits."""
 
+from dataclasses import dataclass
+
 import torch
 
 from moelora_kernels.table import Target
 from moelora_plugin.adapters.canonical import Factors
 from moelora_plugin.adapters.loading import Adapter
 from moelora_plugin.errors import AdapterError
-from moelora_plugin.pool import RankLimits
+
+
+@dataclass(frozen=True)
+class RankLimits:
+    rank: int
+    fused_gate_up_rank: int  # for a gate and an up that share one A
 
 
 def expert_rank_limits(max_rank: int, max_expert_rank: int | None) -> tuple[RankLimits, str]:

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from moelora_plugin.adapters.canonical import DenseFactors
+from moelora_plugin.adapters.canonical import LinearFactors
 from moelora_plugin.errors import AdapterError
 
 
@@ -32,7 +32,7 @@ def converted(name: str, saved: torch.Tensor, dtype: torch.dtype, scale: float =
     return values
 
 
-def scaled_pair(factors: DenseFactors, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+def scaled_pair(factors: LinearFactors, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     """A, and B with the scale folded in."""
     return (
         converted(f"{factors.source}.lora_A", factors.a, dtype),

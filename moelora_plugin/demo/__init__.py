@@ -1,1 +1,1 @@
-"""`moelora demo`: train two toy adapters, and serve them through real vLLM."""
+"""The toy model and its tasks, for `moelora demo`, the examples and the tests."""

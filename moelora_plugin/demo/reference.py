@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from moelora_plugin.tools.scoring import next_token_logprobs
+from moelora_plugin.commands.scoring import next_token_logprobs
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""`moelora tune`: search kernel settings ahead of serving, store them, and look them up."""
+"""Which kernel path and tiles serve a layer: a tuned config, or else the rule."""

@@ -5,11 +5,12 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from moelora_kernels.tiles import Plan
+from moelora_kernels.launch.tiles import Plan
 from moelora_plugin import settings
 from moelora_plugin.hookspecs import hookimpl
-from moelora_plugin.plans import PlanQuery, logger
 from moelora_plugin.tuning import store
+from moelora_plugin.tuning.plans import logger
+from moelora_plugin.tuning.query import PlanQuery
 
 SHIPPED = Path(__file__).with_name("configs")
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
-from moelora_kernels.tiles import FusedPlan, GemmTile, PairTile, Plan, ShrinkTile
-from moelora_plugin.plans import PlanQuery
+from moelora_kernels.launch.tiles import FusedPlan, GemmTile, PairTile, Plan, ShrinkTile
+from moelora_plugin.tuning.query import PlanQuery
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import msgspec
 
-from moelora_kernels.tiles import FusedPlan, Plan, StagedPlan
+from moelora_kernels.launch.tiles import FusedPlan, Plan, StagedPlan
 from moelora_plugin import atomic
-from moelora_plugin.plans import PlanQuery
+from moelora_plugin.tuning.query import PlanQuery
 from moelora_plugin.tuning.space import is_allowed
 
 FORMAT = 1

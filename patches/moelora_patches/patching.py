@@ -14,7 +14,7 @@ _ABSENT = object()
 
 
 @dataclass(frozen=True)
-class Seam:
+class PatchTarget:
     """A host symbol, as `module:dotted.name`, and the parameters that we rely on."""
 
     path: str
@@ -47,8 +47,8 @@ class Seam:
         return None
 
 
-def require(seams: Sequence[Seam], remedy: str) -> None:
-    if faults := [fault for seam in seams if (fault := seam.fault())]:
+def require(targets: Sequence[PatchTarget], remedy: str) -> None:
+    if faults := [fault for target in targets if (fault := target.fault())]:
         raise SetupError(f"moelora cannot attach to this host: {'; '.join(faults)}. {remedy}")
 
 
@@ -59,13 +59,13 @@ class Patches:
     def __bool__(self) -> bool:
         return bool(self._originals)
 
-    def replace(self, seam: Seam, decorate: Callable[[Any], Any]) -> None:
-        owner, name = seam.locate()
+    def replace(self, target: PatchTarget, decorate: Callable[[Any], Any]) -> None:
+        owner, name = target.locate()
         original = vars(owner).get(name, _ABSENT)  # what it only inherits must not stay behind
         setattr(owner, name, decorate(getattr(owner, name)))
         self._originals.append((owner, name, original))
 
-    def add(self, owner: Seam, name: str, value: Any) -> None:
+    def add(self, owner: PatchTarget, name: str, value: Any) -> None:
         """Gives a host class an attribute of our own."""
         host_class = getattr(*owner.locate())
         setattr(host_class, name, value)

@@ -4,13 +4,13 @@ import struct
 
 import torch
 
-from moelora_kernels.layer import Activation
-from moelora_plugin.adapters.base_model import DenseLayer, ExpertLayer, unknown_layer
+from moelora_kernels.moe.layer import Activation
+from moelora_plugin.adapters.base_model import ExpertLayer, LinearLayer, unknown_layer
 from moelora_plugin.adapters.canonical import ExpertGeometry
-from moelora_plugin.adapters.files import read_saved
 from moelora_plugin.adapters.loading import read_adapter
-from moelora_plugin.adapters.packing import LayerShard, pack
-from moelora_plugin.adapters.spelling import standard_name
+from moelora_plugin.adapters.module_names import standard_name
+from moelora_plugin.adapters.shards.packing import LayerShard, pack
+from moelora_plugin.adapters.storage.files import read_saved
 from moelora_plugin.adapters.values import scaled_pair
 
 VOCABULARY = 30
@@ -36,14 +36,14 @@ class Model:
             "layers.0.linear_attn.in_proj_qkv": (base.hidden, 20),
             "layers.0.mixer.in_proj": (base.hidden, 20),
         }
-        self.dense = {name: DenseLayer(name, *size) for name, size in sizes.items()}
+        self.dense = {name: LinearLayer(name, *size) for name, size in sizes.items()}
 
     def expert_layer(self, saved_block):
         if (name := standard_name(saved_block)) not in self.shards:
             raise unknown_layer(saved_block)
         return ExpertLayer(name, self.geometry)
 
-    def dense_layer(self, saved):
+    def linear_layer(self, saved):
         if (name := standard_name(saved)) not in self.dense:
             raise unknown_layer(saved)
         return self.dense[name]

@@ -10,8 +10,9 @@ import pytest
 from reading_back import Loaded
 from trainers import Base, per_expert, train
 
-from moelora_plugin.bench import checkpoint, host_memory
-from moelora_plugin.bench.presets import Preset
+from moelora_plugin.commands.bench import process_memory
+from moelora_plugin.commands.bench.presets import Preset
+from moelora_plugin.commands.bench.weights import checkpoint
 
 
 def seconds_to_load(base, folder):
@@ -46,13 +47,13 @@ def test_peak_memory(tmp_path):
     preset, here = Preset(32, 2, 2048, 768), Path(__file__).parent
     warm_up = checkpoint.write_adapter(tmp_path / "warm-up", preset, 1, 1)
     adapter = checkpoint.write_adapter(tmp_path / "adapter", preset, 24, 32)
-    code = f"import sys; sys.path += [{str(here)!r}, {str(here.parent)!r}]\n{LOADER}"
+    code = f"import sys; sys.path += [{str(here)!r}, {str(here.with_name('support'))!r}]\n{LOADER}"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", code], **pipes) as loader:
         for one in (warm_up, adapter):
-            before = host_memory.own_bytes(loader.pid)
+            before = process_memory.own_bytes(loader.pid)
             print(one.folder, file=loader.stdin, flush=True)
-            peak = host_memory.peak_bytes(
+            peak = process_memory.peak_bytes(
                 loader.pid, lambda seconds: bool(select.select([loader.stdout], [], [], seconds)[0])
             )
             assert loader.stdout.readline()

@@ -18,9 +18,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save, save_file
 from trainers import TRAINERS, Base, per_expert, train, trained_by
 
-from moelora_plugin.adapters import tensor_files
-from moelora_plugin.adapters.files import locate
-from moelora_plugin.adapters.private_copy import copy_file
+from moelora_plugin.adapters.storage import tensor_files
+from moelora_plugin.adapters.storage.files import locate
+from moelora_plugin.adapters.storage.private_copy import copy_file
 from moelora_plugin.errors import AdapterError, AdapterNotFoundError
 
 BASE = Base()
@@ -128,7 +128,7 @@ def test_a_hub_id_and_the_links_of_its_cache(folder, tmp_path):
     for number, name in enumerate((WEIGHTS, CONFIG)):
         (snapshot / name).symlink_to((folder / name).rename(repository / f"blob{number}"))
     code = (
-        "from moelora_plugin.adapters.files import locate\n"
+        "from moelora_plugin.adapters.storage.files import locate\n"
         "print(locate('team/adapter'))\n"
         "locate('team/other')"
     )

@@ -24,9 +24,8 @@ from trainers import (
     trained_by,
 )
 
-from moelora_plugin.adapters.ranks import check_expert_ranks
+from moelora_plugin.adapters.ranks import RankLimits, check_expert_ranks
 from moelora_plugin.errors import AdapterError
-from moelora_plugin.pool import RankLimits
 
 BASE = Base()
 UNVERSIONED = {"bridge_0.6", "bridge_0.8", "nemo_swapped"}

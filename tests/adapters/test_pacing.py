@@ -9,7 +9,7 @@ from reading_back import Loaded
 from trainers import Base, per_expert, train
 
 from moelora_plugin.adapters import pacing
-from moelora_plugin.residency.loader import Loader
+from moelora_plugin.pool.loader import Loader
 
 
 def in_the_background(loader, read):

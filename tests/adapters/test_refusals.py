@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from reading_back import Loaded
 from trainers import PREFIX, TRAINERS, Base, trained_by
 
-from moelora_plugin.adapters.patterns import MAX_SECONDS, Patterns
+from moelora_plugin.adapters.config.patterns import MAX_SECONDS, Patterns
 from moelora_plugin.errors import AdapterError
 
 BASE = Base()
@@ -220,6 +220,6 @@ def test_patterns_match_as_in_peft(keys, name):
 
 
 def test_many_modules_do_not_use_up_the_time_for_patterns(monkeypatch):
-    monkeypatch.setattr("moelora_plugin.adapters.patterns.MAX_SECONDS", 0.02)
+    monkeypatch.setattr("moelora_plugin.adapters.config.patterns.MAX_SECONDS", 0.02)
     patterns = Patterns("rank_pattern", {r"\d+\.gate_proj": 1, r"\d+\.up_proj": 2})
     assert {patterns.get(f"mlp.experts.{n}.up_proj", 0) for n in range(20_000)} == {2}

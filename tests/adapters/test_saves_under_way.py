@@ -13,8 +13,9 @@ from hanging import hanging
 from safetensors.torch import save
 from trainers import Base, trained_by
 
-from moelora_plugin.adapters import files, host_memory, private_copy, read_watch, writers
-from moelora_plugin.adapters.files import copy_for_serving, read_saved
+from moelora_plugin.adapters import cpu_memory
+from moelora_plugin.adapters.storage import files, private_copy, timeouts, unfinished_saves
+from moelora_plugin.adapters.storage.files import copy_for_serving, read_saved
 from moelora_plugin.errors import AdapterError
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -63,15 +64,15 @@ def test_a_writer_that_pauses_half_way_is_seen(folder, how):
 
 def test_a_writer_that_closes_the_file_between_its_writes_is_awaited(folder):
     os.utime(folder / CONFIG)
-    time.sleep(writers.QUIET_SECONDS + 0.05)
+    time.sleep(unfinished_saves.QUIET_SECONDS + 0.05)
     write_at(folder / WEIGHTS, 0, HALF)
     threading.Timer(0.3, write_at, (folder / WEIGHTS, HALF)).start()
     assert_holds(copy_for_serving(str(folder)).parse(), NEW)
 
 
 def test_files_that_have_rested_are_read_at_once(folder, mocker):
-    time.sleep(writers.QUIET_SECONDS)
-    pause = mocker.spy(writers, "pause")
+    time.sleep(unfinished_saves.QUIET_SECONDS)
+    pause = mocker.spy(unfinished_saves, "pause")
     assert_holds(copy_for_serving(str(folder)).parse(), OLD)
     assert not pause.called
 
@@ -134,7 +135,7 @@ def test_a_pickle_that_holds_parts_of_two_saves(folder):
 
 def test_the_digest_is_of_the_contents_and_of_all_of_them(folder, tmp_path, mocker):
     mocker.patch.object(private_copy, "PIECE_BYTES", 512)
-    mocker.patch.object(writers, "wait_until_quiet")
+    mocker.patch.object(unfinished_saves, "wait_until_quiet")
     other = shutil.copytree(folder, tmp_path / "elsewhere")
 
     def digest(path):
@@ -152,9 +153,9 @@ def test_the_digest_is_of_the_contents_and_of_all_of_them(folder, tmp_path, mock
 
 def test_a_file_that_host_memory_cannot_hold(folder, mocker):
     os.truncate(folder / WEIGHTS, 2**30)  # a hole: it takes no disk
-    assert 0 < host_memory.available() <= host_memory.limit()
-    mocker.patch.object(host_memory, "available", return_value=2**30)
-    with pytest.raises(AdapterError, match="1,073,741,824 more bytes of host memory"):
+    assert 0 < cpu_memory.available() <= cpu_memory.limit()
+    mocker.patch.object(cpu_memory, "available", return_value=2**30)
+    with pytest.raises(AdapterError, match="1,073,741,824 more bytes of CPU memory"):
         read_saved(folder)
 
 
@@ -162,7 +163,7 @@ def test_a_file_that_host_memory_cannot_hold(folder, mocker):
 def test_a_read_that_hangs_times_out_and_leaves_few_threads(folder, monkeypatch, name):
     monkeypatch.setenv("MOELORA_READ_TIMEOUT", "0.02")
     with hanging(folder / name):
-        for _ in range(read_watch.MOST_HUNG_READS):
+        for _ in range(timeouts.MOST_HUNG_READS):
             with pytest.raises(AdapterError, match=r"timed out.*MOELORA_READ_TIMEOUT"):
                 copy_for_serving(str(folder))
         with pytest.raises(AdapterError, match="still hang"):

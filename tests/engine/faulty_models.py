@@ -31,7 +31,7 @@ def break_llama4():
     """The base model computes what it did, apart from two weights of twice the size."""
     from vllm.model_executor.models.llama4 import Llama4ForCausalLM
 
-    from moelora_plugin.adapters.dense_shard import Slice
+    from moelora_plugin.adapters.shards.linear_shard import Slice
 
     # As if moelora took B's rows in the file's order.
     Slice.take = lambda self, b: b[sorted(self.rows)]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moelora_patches.vllm.release import since
+from moelora_patches.vllm.versions.release import since
 
 # The embedding and the head, where a flag does not leave them out.
 STOCK_LAYERS = 0 if since("0.35") else 2

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 
-from moelora_patches.vllm.release import since
-from moelora_plugin.adapters.canonical import DenseFactors
-from moelora_plugin.adapters.packing import pack
-from moelora_plugin.pool import Pool, RankLimits, largest_adapter
-from moelora_plugin.token_slots import TokenSlots
+from moelora_patches.vllm.versions.release import since
+from moelora_plugin.adapters.canonical import LinearFactors
+from moelora_plugin.adapters.ranks import RankLimits
+from moelora_plugin.adapters.shards.packing import pack
+from moelora_plugin.pool.arena import Pool, largest_adapter
+from moelora_plugin.pool.token_slots import TokenSlots
 
 INPUTS, MAX_RANK, TOLERANCE = 64, 8, 3e-3
 RANKS = (MAX_RANK, 1, 3)  # of each slot's adapter; the last adapts only the layer's last module
@@ -123,9 +124,9 @@ class LinearCase:
         from vllm.config.lora import LoRAConfig
         from vllm.lora.utils import from_layer
 
-        from moelora_kernels.dense_layer import DenseLora
-        from moelora_patches.vllm.dense_ops import DenseContext
-        from moelora_patches.vllm.dense_slicing import slice_layer
+        from moelora_kernels.linear.layer import LinearLora
+        from moelora_patches.vllm.layers.linear_ops import LinearContext
+        from moelora_patches.vllm.layers.linear_slicing import slice_layer
 
         torch.manual_seed(0)
         self.kind, self.device = KINDS[name], torch.device(device)
@@ -146,7 +147,7 @@ class LinearCase:
         self.pool = Pool(shards, len(RANKS), elements, torch.float16, self.device)
         for slot in map(str, range(len(RANKS))):
             dense = {
-                part: DenseFactors(
+                part: LinearFactors(
                     one.lora_A[slot].weight, one.lora_B[slot].weight, one.scaling[slot], part
                 )
                 for part, one in model.items()
@@ -154,10 +155,10 @@ class LinearCase:
             }
             self.pool.place(int(slot), pack({}, shards, torch.float16, dense=dense))
         self.token_slots = TokenSlots(max_tokens, self.device, len(RANKS))
-        lora = DenseLora(
+        lora = LinearLora(
             shards["whole"].shape, self.pool.arena, self.pool.tables["whole"], MAX_RANK
         )
-        self.context = DenseContext(lora, self.slicing, self.token_slots, kernels)
+        self.context = LinearContext(lora, self.slicing, self.token_slots, kernels)
         self.layer.bind(self.context)
 
     def batch(self, tokens, slots=(0, 1, 2, -1)):
@@ -201,7 +202,7 @@ def check_every_kind(worker):
     """In an engine's worker. Returns the kinds whose ranks each hold a part of both factors."""
     from vllm.config import set_current_vllm_config
 
-    from moelora_kernels.paths import TORCH
+    from moelora_kernels.kernel_set import TORCH
 
     cut = []
     with set_current_vllm_config(worker.vllm_config), torch.no_grad():

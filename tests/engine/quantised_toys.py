@@ -8,7 +8,7 @@ from parity import Toy
 from safetensors.torch import save_file
 from toy_models import LAYERS
 
-from moelora_plugin.bench.number_formats import round_to_fp8, round_to_mxfp4
+from moelora_plugin.commands.bench.weights.number_formats import round_to_fp8, round_to_mxfp4
 
 _GROUP = 32  # the toys' width is three of these, which Marlin pads to four
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")

@@ -14,7 +14,7 @@ import torch
 from parity import matches
 from safetensors.torch import load_file, save_file
 
-from moelora_plugin.adapters.writers import QUIET_SECONDS_IF_PARTLY_NEW
+from moelora_plugin.adapters.storage.unfinished_saves import QUIET_SECONDS_IF_PARTLY_NEW
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _LONG_SECONDS = QUIET_SECONDS_IF_PARTLY_NEW + 0.2  # longer than a read waits for a save to end

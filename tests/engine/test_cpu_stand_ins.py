@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from moelora_patches.vllm.release import since
+from moelora_patches.vllm.versions.release import since
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs the CPU platform")
 
@@ -59,7 +59,7 @@ def test_the_torch_gemm_matches_the_triton_kernel(assignment):
     from vllm.model_executor.layers.fused_moe.fused_moe import invoke_fused_moe_triton_kernel
     from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
 
-    from moelora_patches.vllm.cpu.expert_gemm import expert_gemm
+    from moelora_patches.vllm.cpu.ops.expert_gemm import expert_gemm
 
     tokens, experts, top_k = 2 if assignment == "naive" else 40, 16, 2
     config = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 32, "BLOCK_SIZE_K": 32, "GROUP_SIZE_M": 1}
@@ -85,7 +85,7 @@ def test_the_torch_gemm_matches_the_triton_kernel(assignment):
 def test_dense_torch_lora_leaves_base_tokens_and_unmapped_logits_alone():
     from vllm.lora.layers import LoRAMapping
 
-    from moelora_patches.vllm.cpu.dense_lora import TorchPunicaWrapper
+    from moelora_patches.vllm.cpu.ops.stock_lora import TorchPunicaWrapper
 
     wrapper = TorchPunicaWrapper(8, 8, "cpu")
     wrapper.update_metadata(LoRAMapping((0, 7, 7), (0, 7), is_prefill=True), [7], 2, 6)

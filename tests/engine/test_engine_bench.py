@@ -4,10 +4,11 @@ import pytest
 import torch
 from hosts import needs
 
-from moelora_plugin.bench import engine, report, scenarios, waves
-from moelora_plugin.bench.cases import Case
-from moelora_plugin.bench.presets import Model, Preset, Trunk
-from moelora_plugin.bench.results import Results
+from moelora_plugin.commands.bench import report
+from moelora_plugin.commands.bench.engine import comparison, grouping, scenarios
+from moelora_plugin.commands.bench.engine.cases import Case
+from moelora_plugin.commands.bench.presets import Model, Preset, Trunk
+from moelora_plugin.commands.bench.results import Results
 
 TINY = Model("tiny", Preset(8, 2, 128, 64), 2, Trunk("qwen3_moe", 4, 2, 32, 3072, 2))
 CASES = (Case("decode", "step", 2, 2, 8, 17), Case("chat", "total", 4, 2, 32, 3, 0.5, "zipf"))
@@ -21,8 +22,8 @@ def test_a_wave_is_saved_and_survives_a_later_failure(monkeypatch, capsys):
     monkeypatch.delenv("TRITON_INTERPRET")
     ours = scenarios.pairing("attention", TINY, 8, CASES)
     results, saved = Results("CPU", {}), []
-    room_for_one = waves.needed_bytes([ours], TINY)
-    engine.run(
+    room_for_one = grouping.needed_bytes([ours], TINY)
+    comparison.run(
         [ours, ours.for_stock()],
         2,
         1e4,

@@ -4,11 +4,11 @@ import pytest
 import torch
 from hosts import needs
 
-from moelora_plugin.bench import report, worker
-from moelora_plugin.bench.presets import Model, Preset, Trunk
-from moelora_plugin.bench.results import Results
-from moelora_plugin.bench.swap import plan, steps
-from moelora_plugin.bench.swap.traffic import Traffic
+from moelora_plugin.commands.bench import report, worker
+from moelora_plugin.commands.bench.presets import Model, Preset, Trunk
+from moelora_plugin.commands.bench.results import Results
+from moelora_plugin.commands.bench.swap import plan, steps
+from moelora_plugin.commands.bench.swap.traffic import Traffic
 
 pytestmark = pytest.mark.skipif(
     torch.cuda.is_available(), reason="`moelora bench swap` runs it on a GPU"
@@ -29,14 +29,14 @@ def measure(monkeypatch, tmp_path):
     """measure(plan, mode) runs stock in that mode, and moelora on plain torch."""
     monkeypatch.delenv("TRITON_INTERPRET")
     monkeypatch.setenv("MOELORA_HOST_GB", "0.001")  # the user's, which would drop adapters
-    monkeypatch.setattr("moelora_plugin.bench.swap.resources._ENGINE_BYTES", 0)
+    monkeypatch.setattr("moelora_plugin.commands.bench.swap.resources._ENGINE_BYTES", 0)
 
     def run(planned, stock_mode):
         def variables(kind, *others):
             mode = {"MOELORA_CPU": stock_mode if kind == "stock" else "1"}
             return worker.engine_variables(kind, *others) | mode
 
-        monkeypatch.setattr("moelora_plugin.bench.swap.pair.engine_variables", variables)
+        monkeypatch.setattr("moelora_plugin.commands.bench.swap.pair.engine_variables", variables)
         results, saved = Results("CPU", {}), tmp_path / "swap.json"
         steps.run(
             planned, torch.device("cpu"), results, lambda: saved.write_text(results.to_json())

@@ -1,4 +1,4 @@
-"""A real start on a vLLM in which a seam has been renamed."""
+"""A real start on a vLLM in which a patch target has been renamed."""
 
 import json
 import os
@@ -9,14 +9,14 @@ from launching import TIMEOUT_SECONDS, end, engine_options, launch, tail
 START = """
 import importlib, json, sys
 from vllm import LLM
-from moelora_patches.vllm.release import present
+from moelora_patches.vllm.versions.release import present
 from moelora_plugin import compat
 
 module = compat.patch_module_for("vllm", compat.installed_version("vllm"))
-seams = present(importlib.import_module(module).SEAMS)
+targets = present(importlib.import_module(module).TARGETS)
 
 def symbols():
-    return {seam.path: vars(owner).get(name) for seam in seams for owner, name in [seam.locate()]}
+    return {one.path: vars(owner).get(name) for one in targets for owner, name in [one.locate()]}
 
 before = symbols()
 try:

@@ -89,7 +89,7 @@ def test_adapters_survive_a_level_2_sleep(toys, start):
 
 @pytest.mark.parametrize("with_adapters", [[], [8], [8, 16]])
 def test_each_graph_without_lora_needs_one_with_it(with_adapters):
-    from moelora_patches.vllm.checks.graphs import checking_captures
+    from moelora_patches.vllm.worker.checks.graphs import checking_captures
 
     context, slots = SimpleNamespace(has_graphs_without_adapters=True), SimpleNamespace()
 

@@ -12,7 +12,7 @@ from racing import two_saves, versions_in_responses
 from server import serve
 from two_engines import load_while_serving
 
-from moelora_patches.vllm.release import since
+from moelora_patches.vllm.versions.release import since
 
 pytestmark = needs("0.35")
 AT_START = ("per_expert", "fused_with_attention", "all_linear")

@@ -9,7 +9,7 @@ from hosts import GPU
 from launching import TIMEOUT_SECONDS, end, launch, tail
 
 from moelora_plugin.cli import main
-from moelora_plugin.demo.report import Answer, Report
+from moelora_plugin.commands.demo.report import Answer, Report
 
 
 @pytest.mark.parametrize("mode", ["torch", GPU])
@@ -45,7 +45,7 @@ def test_exit_status_follows_the_verdict(
     monkeypatch, capsys, moelora_layers, distance, status, verdict
 ):
     report = Report("the CPU", 2, moelora_layers, [Answer("base", "word", "word", distance)])
-    monkeypatch.setattr("moelora_plugin.demo.steps.run_demo", lambda: report)
+    monkeypatch.setattr("moelora_plugin.commands.demo.steps.run_demo", lambda: report)
     assert main(["demo"]) == status
     assert verdict in capsys.readouterr().out
 

@@ -8,7 +8,7 @@ from offline import EngineError
 from parity import TOLERANCE, assert_matches_peft
 from trainers import PREFIX, TRAINERS
 
-from moelora_patches.vllm.release import since
+from moelora_patches.vllm.versions.release import since
 
 LAYERS = ("model.layers.0", "model.layers.1")
 

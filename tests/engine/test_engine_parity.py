@@ -11,7 +11,7 @@ from parity import NEW_TOKENS, assert_matches_peft
 from server import serve
 from toy_models import LAYERS
 
-from moelora_patches.vllm.release import since
+from moelora_patches.vllm.versions.release import since
 
 FAMILIES = ("qwen3_moe", "mixtral", "granitemoe")
 MIXED = ("per_expert", "fused_with_attention", "all_linear")

@@ -6,7 +6,7 @@ from hosts import needs
 from offline import EngineError
 from parity import assert_matches_peft
 
-from moelora_patches.vllm.release import since
+from moelora_patches.vllm.versions.release import since
 
 
 def refused(what):
@@ -52,7 +52,7 @@ def test_weights_that_latent_attention_would_leave_out(toys, start):
 
 
 def test_an_activation_that_the_kernels_lack():
-    from moelora_patches.vllm.support import describe_activation
+    from moelora_patches.vllm.layers.support import describe_activation
 
     with pytest.raises(RuntimeError, match=r"activation swiglustep.*MOELORA=0"):
         describe_activation("swiglustep", None)

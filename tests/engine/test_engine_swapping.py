@@ -23,7 +23,7 @@ from server import serve
 from soak import Soak
 from toy_models import MAX_LENGTH
 
-from moelora_plugin.residency.ledger import READ_AHEAD
+from moelora_plugin.scheduling.adapter_scheduler import READ_AHEAD
 
 VERSIONS = ("fused", "per_expert", "down_only", "fused_with_attention")
 READ_TIMEOUT = 5
@@ -141,7 +141,7 @@ def test_only_the_client_that_loads_waits_for_a_slow_download(server, cases):
 
 
 def crowd_out(server, cases):
-    """Fills host memory with other adapters."""
+    """Fills CPU memory with other adapters."""
     for number in range(4):
         assert server.load(f"other-{number}", cases["down_only"].path)[0] == 200
     for number in range(4):

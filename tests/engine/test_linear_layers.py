@@ -2,15 +2,16 @@
 
 import re
 import shutil
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 from linear_cases import INPUTS, KINDS, LinearCase
 
-from moelora_kernels.paths import TORCH, TRITON
-from moelora_plugin.dense_rule import BATCH_SIZES
+from moelora_kernels.kernel_set import TORCH, TRITON
 from moelora_plugin.entry import apply_patches
+from moelora_plugin.tuning.linear_rule import BATCH_SIZES
 
 # The first as vLLM sets it. The cache would hide a change to an op's tags.
 INDUCTOR_OPTIONS = {"enable_auto_functionalized_v2": False, "fx_graph_cache": False}
@@ -62,15 +63,14 @@ def test_a_batch_with_no_adapter_launches_nothing():
 
 
 def test_the_first_call_launches_every_plan_and_changes_nothing(device):
-    from moelora_kernels import dense
-    from moelora_plugin.dense_rule import dense_plan
+    from moelora_plugin.tuning.linear_rule import linear_plan
 
-    case = LinearCase("qkv", TRITON, device)
+    launch = mock.Mock(wraps=TRITON.expand_tokens)
+    case = LinearCase("qkv", replace(TRITON, expand_tokens=launch), device)
     case.context.needs_compiling, x = True, case.batch(8)
-    with mock.patch.object(dense, "expand_tokens", wraps=dense.expand_tokens) as launch:
-        for _ in range(2):
-            case.check(case.layer(x)[0], x)
-    plans = [dense_plan(launch.call_args.args[0], size) for size in (*BATCH_SIZES, 8, 8)]
+    for _ in range(2):
+        case.check(case.layer(x)[0], x)
+    plans = [linear_plan(launch.call_args.args[0], size) for size in (*BATCH_SIZES, 8, 8)]
     assert [call.args[-1] for call in launch.call_args_list] == plans
 
 
@@ -100,7 +100,7 @@ def test_latent_attention_gets_no_layer_that_works_in_each_step():
 def test_the_host_keeps_some_layers(monkeypatch, reason):
     from vllm import envs
 
-    from moelora_patches.vllm.dense_layers import keep_stock
+    from moelora_patches.vllm.layers.linear_layers import keep_stock
 
     base = LinearCase("column", TORCH).base
     if reason == "tower":

@@ -62,7 +62,7 @@ def pooled_bytes(worker):
 
 def sleep_and_lose_lora_memory(worker):
     """Through the patch for older releases. Returns how many tensors were lost meanwhile."""
-    from moelora_patches.vllm import sleep
+    from moelora_patches.vllm.versions import sleep
 
     manager = worker.model_runner.lora_manager._adapter_manager
     lost = [manager.pool.arena, *manager.pool.tables.values(), manager.token_slots._buffer]
@@ -114,7 +114,7 @@ def graph_sizes(worker, has_lora, settings):
 
 
 def check_engine_with(worker, part, field, value):
-    from moelora_patches.vllm.support import check_engine
+    from moelora_patches.vllm.layers.support import check_engine
 
     with mock.patch.object(getattr(worker.vllm_config, part), field, value):
         check_engine(worker.vllm_config)
@@ -138,7 +138,7 @@ def lora_steps(worker):
 
 def adapted_linear_layers(worker):
     """The last names of those that ran their kernels for the latest batch with an adapter."""
-    contexts = worker.model_runner.lora_manager._adapter_manager._dense_contexts
+    contexts = worker.model_runner.lora_manager._adapter_manager._linear_contexts
     return {name.rpartition(".")[2] for name, context in contexts.items() if context.is_adapted}
 
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from moelora_plugin.bench.presets import PEERS
 from moelora_plugin.cli import main
+from moelora_plugin.commands.bench.presets import PEERS
 
 
 @pytest.mark.gpu

@@ -6,8 +6,8 @@ import pytest
 import torch
 from layer_cases import Case
 
-from moelora_kernels.layer import LayerShape, Routing
-from moelora_plugin.pool import RankLimits
+from moelora_kernels.moe.layer import LayerShape, Routing
+from moelora_plugin.adapters.ranks import RankLimits
 
 pytestmark = pytest.mark.gpu
 
@@ -23,7 +23,7 @@ def sparse_block(routing, base):
     from sglang.srt.model_loader.utils import set_default_torch_dtype
     from sglang.srt.models.llada2 import LLaDA2MoeSparseMoeBlock
 
-    from moelora_patches.sglang.bare_layer import configure_one_rank
+    from moelora_patches.sglang.drivers.bare_layer import configure_one_rank
 
     config = SimpleNamespace(
         model_type="llada2_moe",
@@ -55,8 +55,8 @@ class Served:
     """The routed half of the block, patched as in an engine."""
 
     def __init__(self, routing):
-        from moelora_patches.sglang.pooled_layers import PooledLayers
-        from moelora_patches.sglang.running_model import RunningModel
+        from moelora_patches.sglang.layers.pooled_layers import PooledLayers
+        from moelora_patches.sglang.worker.running_model import RunningModel
 
         self.routing, self.case = routing, Case.make(SHAPE, ADAPTERS, torch.device("cuda", 0))
         self.block, config = sparse_block(routing, self.case.base)

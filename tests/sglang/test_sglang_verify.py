@@ -8,8 +8,8 @@ from parity import Toy
 from peft import LoraConfig, get_peft_model
 
 from moelora_plugin.cli import main
-from moelora_plugin.tools.verify import steps
-from moelora_plugin.tools.verify.engine import Scores
+from moelora_plugin.commands.verify import steps
+from moelora_plugin.commands.verify.engine import Scores
 
 
 @pytest.fixture(scope="module")

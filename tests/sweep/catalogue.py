@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 import yaml
 
-from moelora_plugin.sweep_result import Method
+from moelora_plugin.compat.sweep_result import Method
 
 
 class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moelora_plugin.sweep_result import Target
+from moelora_plugin.compat.sweep_result import Target
 
 VOCABULARY = 64
 # The largest distance that is right, and the least effect that tells right from dropped.

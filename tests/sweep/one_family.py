@@ -10,10 +10,10 @@ from judging import LIMITS, batch, distance, judge, mixed
 from random_weights import is_embedding
 from scoring_engine import Engine
 
-from moelora_patches.vllm.release import installed
+from moelora_patches.vllm.versions.release import installed
+from moelora_plugin.compat.sweep_result import TOGETHER, Run, Target
 from moelora_plugin.errors import AdapterError
-from moelora_plugin.residency.refusals import MARK
-from moelora_plugin.sweep_result import TOGETHER, Run, Target
+from moelora_plugin.scheduling.refusals import MARK
 
 _LORA = {"enable_lora": True, "max_lora_rank": 8}
 

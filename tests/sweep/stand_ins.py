@@ -20,7 +20,7 @@ from vllm.v1.worker.cpu import model_states
 from vllm.v1.worker.cpu.model_states.default import DefaultModelState
 
 from moelora_patches.vllm.cpu import platform
-from moelora_patches.vllm.cpu.attention import TorchAttentionBackend
+from moelora_patches.vllm.cpu.ops.attention import TorchAttentionBackend
 from moelora_patches.vllm.cpu.worker import NoGpuWorker
 
 _WIDTH = 32

@@ -16,10 +16,11 @@ from pathlib import Path
 import msgspec
 from catalogue import recipes
 
-from moelora_plugin import compat, sweep_result
-from moelora_plugin.sweep_result import Family, Run
+from moelora_plugin import compat
+from moelora_plugin.compat import sweep_result
+from moelora_plugin.compat.sweep_result import Family, Run
 
-RESULT = Path(__file__).parents[2] / "moelora_plugin" / "sweep_result.json"
+RESULT = Path(__file__).parents[2] / "moelora_plugin" / "compat" / "sweep_result.json"
 _VARIABLES = {
     "MOELORA": "1",
     "HF_HUB_OFFLINE": "1",

@@ -9,7 +9,7 @@ import pytest
 import torch
 from catalogue import recipes
 
-from moelora_plugin import sweep_result
+from moelora_plugin.compat import sweep_result
 
 pytestmark = pytest.mark.sweep
 

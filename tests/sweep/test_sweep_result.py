@@ -9,8 +9,9 @@ from host_families import candidates
 from judging import VOCABULARY, batch, judge, mixed
 from packaging.version import Version
 
-from moelora_plugin import compat, sweep_result
-from moelora_plugin.tools import engine_rules
+from moelora_plugin import compat
+from moelora_plugin.commands import engine_rules
+from moelora_plugin.compat import sweep_result
 
 RESULT = sweep_result.load()
 

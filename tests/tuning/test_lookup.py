@@ -5,14 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moelora_kernels.layer import LayerShape
-from moelora_plugin import plans, settings
-from moelora_plugin.bench import workload
-from moelora_plugin.bench.presets import PRESETS
-from moelora_plugin.plan_rule import fused_plan, staged_plan
-from moelora_plugin.plan_rule import moelora_kernel_plan as rule
-from moelora_plugin.plans import Card, PlanQuery, PlanTable
-from moelora_plugin.tuning import lookup, store
+from moelora_kernels.moe.layer import LayerShape
+from moelora_plugin import settings
+from moelora_plugin.commands.bench.presets import PRESETS
+from moelora_plugin.commands.bench.weights import workload
+from moelora_plugin.tuning import lookup, plans, store
+from moelora_plugin.tuning.plan_rule import fused_plan, staged_plan
+from moelora_plugin.tuning.plan_rule import moelora_kernel_plan as rule
+from moelora_plugin.tuning.plans import PlanTable
+from moelora_plugin.tuning.query import H100, Card, PlanQuery
 
 CPU, SHAPE = torch.device("cpu"), LayerShape(16, 2, 512, 512, torch.bfloat16)
 QUERY = PlanQuery(SHAPE, 1, 16, Card.of(CPU))
@@ -118,7 +119,7 @@ def test_the_default_folder_is_in_the_users_cache(monkeypatch, tmp_path):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_each_preset_has_a_shipped_config_that_the_rule_is_close_to(monkeypatch, tmp_path, preset):
     monkeypatch.setenv("MOELORA_CONFIG_DIR", str(tmp_path))
-    card = replace(plans.H100, name="NVIDIA H100 80GB HBM3")
+    card = replace(H100, name="NVIDIA H100 80GB HBM3")
     query = PlanQuery(workload.layer_shape(PRESETS[preset], torch.bfloat16), 1, 16, card)
     entries = store.read(lookup.SHIPPED / store.relative_path(query), query)
     for tokens in {2**n for n in range(14)} - entries.keys():  # that kernel has no settings

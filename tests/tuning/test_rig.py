@@ -8,22 +8,23 @@ from test_kernels import small_shape
 from test_quantised import fp8_without_a_gpu  # noqa: F401
 from transformers import AutoConfig
 
-from moelora_kernels import staged
-from moelora_kernels.layer import GPT_OSS_SWIGLU, Activation
-from moelora_plugin import plan_rule
+from moelora_kernels.kernel_set import TRITON
+from moelora_kernels.moe import staged
+from moelora_kernels.moe.layer import GPT_OSS_SWIGLU, Activation
 from moelora_plugin.cli import main
-from moelora_plugin.plans import Card, PlanQuery
-from moelora_plugin.tools.config_model import ConfigModel
-from moelora_plugin.tuning.search import UnusableError
-from moelora_plugin.tuning.session import make_rig
-from moelora_plugin.tuning.shapes import layer_shapes
+from moelora_plugin.commands.config_model import ConfigModel
+from moelora_plugin.commands.tune.search import UnusableError
+from moelora_plugin.commands.tune.session import make_rig
+from moelora_plugin.commands.tune.shapes import layer_shapes
+from moelora_plugin.tuning import plan_rule
+from moelora_plugin.tuning.query import Card, PlanQuery
 
 BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 
 
 @pytest.fixture
 def rig_for(device):
-    from moelora_patches.vllm import v0_24
+    from moelora_patches.vllm.versions import v0_24
 
     def make(**changes):
         shape = small_shape(device, **{"experts": 3, "hidden": 64, "width": 32, **changes})
@@ -61,7 +62,7 @@ def test_one_wrong_token_fails_the_check(rig_for, monkeypatch):
         out[-1] *= 1.05
 
     (rig, query), total_pairs = rig_for(), staged.total_pairs
-    monkeypatch.setattr(staged, "total_pairs", spoil_one_token)
+    monkeypatch.setitem(vars(TRITON), "total_pairs", spoil_one_token)
     assert not rig.is_right(4, (rig.host_tile(4), plan_rule.staged_plan(query)))
 
 

@@ -7,12 +7,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moelora_kernels.layer import LayerShape
-from moelora_kernels.tiles import StagedPlan
-from moelora_plugin.plan_rule import moelora_kernel_plan as rule
-from moelora_plugin.plans import Card, PlanQuery
-from moelora_plugin.tuning import session, store
-from moelora_plugin.tuning.search import UnusableError
+from moelora_kernels.launch.tiles import StagedPlan
+from moelora_kernels.moe.layer import LayerShape
+from moelora_plugin.commands.tune import session
+from moelora_plugin.commands.tune.search import UnusableError
+from moelora_plugin.tuning import store
+from moelora_plugin.tuning.plan_rule import moelora_kernel_plan as rule
+from moelora_plugin.tuning.query import Card, PlanQuery
 from moelora_plugin.tuning.space import HostTile
 
 QUERY = PlanQuery(LayerShape(16, 2, 512, 512, torch.bfloat16), 64, 16, Card.of(torch.device("cpu")))

@@ -8,12 +8,12 @@ import torch
 from layer_cases import Case
 from test_kernels import ACTIVATIONS, MIXED, poisoned_scratch, small_shape  # noqa: F401
 
-from moelora_kernels.layer import LayerShape
-from moelora_kernels.paths import TRITON
-from moelora_plugin import plan_rule
-from moelora_plugin.bench import workload
-from moelora_plugin.bench.presets import PRESETS
-from moelora_plugin.plans import H100, Card, PlanQuery
+from moelora_kernels.kernel_set import TRITON
+from moelora_kernels.moe.layer import LayerShape
+from moelora_plugin.commands.bench.presets import PRESETS
+from moelora_plugin.commands.bench.weights import workload
+from moelora_plugin.tuning import plan_rule
+from moelora_plugin.tuning.query import H100, Card, PlanQuery
 from moelora_plugin.tuning.space import is_allowed, neighbours
 
 

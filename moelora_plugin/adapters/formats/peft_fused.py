@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from moelora_kernels.table import Target
 from moelora_plugin.adapters.canonical import ExpertGeometry, Factors
 from moelora_plugin.adapters.formats import writers
+from moelora_plugin.adapters.formats.interface import Context
 from moelora_plugin.adapters.formats.projections import FUSED, projection_factors
-from moelora_plugin.adapters.reading import Context
-from moelora_plugin.adapters.saved import SavedModule
+from moelora_plugin.adapters.tensor_keys import SavedModule
 from moelora_plugin.errors import AdapterError
 
 # In the order in which PEFT nests two wrapped parameters: the first one is innermost.

@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 
 from moelora_plugin.adapters.canonical import Factors
+from moelora_plugin.adapters.formats.interface import Context
 from moelora_plugin.adapters.formats.projections import PROJECTION, projection_factors
 from moelora_plugin.adapters.formats.writers import Verdict
-from moelora_plugin.adapters.reading import Context
-from moelora_plugin.adapters.saved import SavedModule
+from moelora_plugin.adapters.tensor_keys import SavedModule
 
 
 class PerExpert:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from moelora_kernels.layer import Activation
+from moelora_kernels.moe.layer import Activation
 from moelora_kernels.table import Target
 from moelora_plugin.adapters.canonical import Factors, Matrices
+from moelora_plugin.adapters.formats.interface import Context
 from moelora_plugin.adapters.formats.writers import Verdict, gate_up_rows
-from moelora_plugin.adapters.reading import Context
 from moelora_plugin.errors import AdapterError
 
 FUSED = "gate_up_proj"

@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 
 from moelora_plugin.adapters.canonical import Factors
+from moelora_plugin.adapters.formats.interface import Context
 from moelora_plugin.adapters.formats.per_expert import PerExpert
 from moelora_plugin.adapters.formats.projections import FUSED, PROJECTION, projection_factors
-from moelora_plugin.adapters.reading import Context
-from moelora_plugin.adapters.saved import ABSENT, SavedModule, half_a_module
+from moelora_plugin.adapters.tensor_keys import ABSENT, SavedModule, half_a_module
 
 _NAME = re.compile(rf"experts\.(?P<projection>{PROJECTION})")
 

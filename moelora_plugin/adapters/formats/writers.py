@@ -12,14 +12,14 @@ from typing import Any
 from packaging.version import InvalidVersion, Version
 
 from moelora_plugin.adapters.canonical import ExpertGeometry
-from moelora_plugin.adapters.config_fields import (
+from moelora_plugin.adapters.config.fields import (
     ORIENTATION_FIELD,
     PACKING_FIELD,
     ROWS_FIELD,
     bad_field,
 )
-from moelora_plugin.adapters.peft_config import PeftConfig
-from moelora_plugin.adapters.spelling import dotted_suffixes
+from moelora_plugin.adapters.config.peft_config import PeftConfig
+from moelora_plugin.adapters.module_names import dotted_suffixes
 from moelora_plugin.errors import AdapterError
 
 _IS_SWAPPED = {"straight": False, "swapped": True}

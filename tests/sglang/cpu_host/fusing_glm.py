@@ -4,7 +4,7 @@
 def install():
     from sglang.srt.models import glm4_moe
 
-    from moelora_patches.sglang import experts
+    from moelora_patches.sglang.layers import experts
 
     host_top_k = glm4_moe.TopK
 

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe import (
 from vllm.model_executor.layers.fused_moe.oracle import unquantized
 from vllm.platforms import current_platform
 
-from moelora_patches.vllm.release import since
+from moelora_patches.vllm.versions.release import since
 
 _TRITON = unquantized.UnquantizedMoeBackend.TRITON
 

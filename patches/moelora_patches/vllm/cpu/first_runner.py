@@ -7,8 +7,8 @@ from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 from vllm.v1.worker.block_table import BlockTable
 from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
-from moelora_patches.vllm.cpu.batch_ops import compute_slot_mapping_cpu
-from moelora_patches.vllm.release import since
+from moelora_patches.vllm.cpu.ops.batch_ops import compute_slot_mapping_cpu
+from moelora_patches.vllm.versions.release import since
 
 
 class FirstRunner(CPUModelRunner):

@@ -2,7 +2,7 @@
 
 import torch
 
-from moelora_patches.vllm.release import since
+from moelora_patches.vllm.versions.release import since
 
 if since("0.23"):
     import vllm.v1.worker.cpu.shm  # noqa: F401

@@ -6,7 +6,7 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import PlatformEnum
 
-from moelora_patches.vllm.release import since
+from moelora_patches.vllm.versions.release import since
 from moelora_plugin.errors import SetupError
 from moelora_plugin.settings import CpuMode, cpu_mode, is_selected
 
@@ -25,7 +25,7 @@ class NoGpuPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        from moelora_patches.vllm.cpu import stand_ins
+        from moelora_patches.vllm.cpu.ops import stand_ins
 
         stand_ins.install()
         if since("0.21") and not since("0.24"):
@@ -53,7 +53,7 @@ class NoGpuPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        return "moelora_patches.vllm.cpu.attention.TorchAttentionBackend"
+        return "moelora_patches.vllm.cpu.ops.attention.TorchAttentionBackend"
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
@@ -65,7 +65,7 @@ class NoGpuPlatform(CpuPlatform):
             return "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
         if since("0.34"):
             return super().get_punica_wrapper()
-        return "moelora_patches.vllm.cpu.dense_lora.TorchPunicaWrapper"
+        return "moelora_patches.vllm.cpu.ops.stock_lora.TorchPunicaWrapper"
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

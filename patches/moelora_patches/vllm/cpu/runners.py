@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 
-from moelora_patches.vllm.release import since
+from moelora_patches.vllm.versions.release import since
 from moelora_plugin.settings import CpuMode, cpu_mode
 
 

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from triton.runtime.jit import JITFunction
 from vllm.model_executor.layers.fused_moe import TritonExperts
 
-from moelora_patches.vllm.cpu.expert_gemm import expert_gemm
+from moelora_patches.vllm.cpu.ops.expert_gemm import expert_gemm
 from moelora_plugin.errors import SetupError
 
 

@@ -16,7 +16,7 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from moelora_patches.vllm.cpu import experts, interpret_mode, runners, torch_mode
-from moelora_patches.vllm.release import since
+from moelora_patches.vllm.versions.release import since
 from moelora_plugin.settings import CpuMode, cpu_mode
 
 _MAX_DEFAULT_CACHE_BYTES = 4 * 2**30

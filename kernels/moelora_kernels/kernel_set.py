@@ -1,0 +1,89 @@
+"""The kernels that the paths call: Triton's, or their torch twins with the same signatures."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from moelora_kernels.launch.tiles import GemmTile, LinearPlan, PairTile, RowTile, ShrinkTile
+from moelora_kernels.linear import kernels as linear
+from moelora_kernels.linear.layer import LinearLora, TokenGroups
+from moelora_kernels.moe import fp8, fused, shrink, sort, staged, staged_sorted, total
+from moelora_kernels.moe.layer import BaseWeights, Fp8Rows, LoraLayer, Routing
+from moelora_kernels.reference import linear_torch, sorted_torch, staged_torch
+
+_Order = Any  # what a set's own `sort_pairs` returns
+_Rows = Tensor | Fp8Rows
+
+
+class _ShrinkRows(Protocol):
+    def __call__(
+        self,
+        layer: LoraLayer,
+        order: _Order,
+        x: Tensor,
+        tile: ShrinkTile,
+        *,
+        down: bool,
+        is_sorted: bool = False,
+    ) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Kernels:
+    name: str
+    # The staged path, by pair
+    shrink_pairs: Callable[[LoraLayer, Routing, Tensor, Tensor, PairTile], None]
+    activate_pairs: Callable[[LoraLayer, Routing, Tensor, Tensor, Tensor, PairTile], Tensor]
+    total_pairs: Callable[[LoraLayer, Routing, Tensor, Tensor, Tensor, PairTile], None]
+    # On sorted rows: both paths, then the staged one, then the fused one
+    sort_pairs: Callable[[LoraLayer, Routing, int, int], _Order]
+    shrink_rows: _ShrinkRows
+    sum_rows: Callable[[Routing, Tensor, Tensor], None]
+    activate_rows: Callable[[LoraLayer, _Order, Tensor, Tensor, Tensor, RowTile], None]
+    add_down_rows: Callable[[LoraLayer, _Order, Routing, Tensor, Tensor, RowTile], None]
+    gate_up_rows: Callable[
+        [LoraLayer, BaseWeights, _Order, _Rows, Tensor, Tensor, GemmTile], Fp8Rows | None
+    ]
+    quantise_rows: Callable[[Tensor, int], Fp8Rows]
+    down_rows: Callable[
+        [LoraLayer, BaseWeights, _Order, Routing, _Rows, Tensor, Tensor, GemmTile], None
+    ]
+    # Linear layers
+    shrink_tokens: Callable[[LinearLora, TokenGroups, Tensor, Tensor, LinearPlan], None]
+    expand_tokens: Callable[[LinearLora, TokenGroups, Tensor, Tensor, LinearPlan], None]
+
+
+TRITON = Kernels(
+    "Triton",
+    staged.shrink_pairs,
+    staged.activate_pairs,
+    staged.total_pairs,
+    sort.sort_pairs,
+    shrink.shrink_rows,
+    total.sum_rows,
+    staged_sorted.activate_rows,
+    staged_sorted.add_down_rows,
+    fused.gate_up_rows,
+    fp8.quantise_rows,
+    fused.down_rows,
+    linear.shrink_tokens,
+    linear.expand_tokens,
+)
+TORCH = Kernels(
+    "torch",
+    staged_torch.shrink_pairs,
+    staged_torch.activate_pairs,
+    staged_torch.total_pairs,
+    sorted_torch.sort_pairs,
+    sorted_torch.shrink_rows,
+    staged_torch.sum_rows,
+    sorted_torch.activate_rows,
+    sorted_torch.add_down_rows,
+    sorted_torch.gate_up_rows,
+    sorted_torch.quantise_rows,
+    sorted_torch.down_rows,
+    linear_torch.shrink_tokens,
+    linear_torch.expand_tokens,
+)

@@ -1,0 +1,1 @@
+"""How kernels are launched: tiles, streams, dependent launches and compiling ahead."""

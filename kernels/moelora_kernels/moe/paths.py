@@ -1,0 +1,175 @@
+"""The two kernel paths, put together from either the Triton kernels or their torch twins."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from moelora_kernels.kernel_set import TRITON, Kernels
+from moelora_kernels.launch.side_stream import EXPERTS_SIDE
+from moelora_kernels.launch.tiles import FusedPlan, Plan, SortedPlan, StagedPlan
+from moelora_kernels.moe import fp8
+from moelora_kernels.moe.layer import BaseWeights, Fp8Rows, LoraLayer, Routing
+
+
+@dataclass
+class StagedPass(ABC):
+    """One batch on the staged path.
+
+    Create it before the host's first GEMM. Then call `activate` and `total` in place of the
+    host's activation and sum.
+    """
+
+    kernels: Kernels
+    layer: LoraLayer
+    routing: Routing
+    x: torch.Tensor
+
+    def __post_init__(self) -> None:
+        self._shrunk_hidden: torch.Tensor | None = None
+        self.finished = False
+        EXPERTS_SIDE.fork(self.x.device)
+
+    @abstractmethod
+    def _shrink(self) -> torch.Tensor: ...
+
+    @abstractmethod
+    def _activate(
+        self, gate_up: torch.Tensor, shrunk: torch.Tensor, hidden: torch.Tensor
+    ) -> torch.Tensor:
+        """Returns the shrink of `hidden`."""
+
+    @abstractmethod
+    def _total(self, rows: torch.Tensor, shrunk: torch.Tensor, out: torch.Tensor) -> None: ...
+
+    def activate(self, gate_up: torch.Tensor, hidden: torch.Tensor) -> None:
+        # Launched after the host's first kernels, but it runs beside them from the fork on.
+        with EXPERTS_SIDE.beside(self.x.device):
+            shrunk = self._shrink()
+        EXPERTS_SIDE.join(self.x.device)
+        self._shrunk_hidden = self._activate(gate_up, shrunk, hidden)
+
+    def total(self, rows: torch.Tensor, out: torch.Tensor) -> None:
+        """`out` may share memory with `hidden`, which is no longer read. `rows` may change."""
+        if self._shrunk_hidden is None:
+            raise RuntimeError("The host reached its sum without calling its activation stage.")
+        self._total(rows, self._shrunk_hidden, out)
+        self.finished = True
+
+
+@dataclass
+class _ByPair(StagedPass):
+    plan: StagedPlan
+
+    def _shrink(self) -> torch.Tensor:
+        layer, routing, x = self.layer, self.routing, self.x
+        shrunk = x.new_empty((routing.pairs, 2, layer.max_gate_up_rank), dtype=torch.float32)
+        self.kernels.shrink_pairs(layer, routing, x, shrunk, self.plan.shrink)
+        return shrunk
+
+    def _activate(
+        self, gate_up: torch.Tensor, shrunk: torch.Tensor, hidden: torch.Tensor
+    ) -> torch.Tensor:
+        return self.kernels.activate_pairs(
+            self.layer, self.routing, gate_up, shrunk, hidden, self.plan.activate
+        )
+
+    def _total(self, rows: torch.Tensor, shrunk: torch.Tensor, out: torch.Tensor) -> None:
+        self.kernels.total_pairs(self.layer, self.routing, rows, shrunk, out, self.plan.total)
+
+
+@dataclass
+class _Sorted(StagedPass):
+    plan: SortedPlan
+
+    def _shrink(self) -> torch.Tensor:
+        kernels, layer, plan = self.kernels, self.layer, self.plan
+        self._order = kernels.sort_pairs(layer, self.routing, plan.rows, plan.sort_block)
+        return kernels.shrink_rows(layer, self._order, self.x, plan.shrink_gate_up, down=False)
+
+    def _activate(
+        self, gate_up: torch.Tensor, shrunk: torch.Tensor, hidden: torch.Tensor
+    ) -> torch.Tensor:
+        kernels, layer, order, plan = self.kernels, self.layer, self._order, self.plan
+        kernels.activate_rows(layer, order, gate_up, shrunk, hidden, plan.activate)
+        return kernels.shrink_rows(layer, order, hidden, plan.shrink_down, down=True)
+
+    def _total(self, rows: torch.Tensor, shrunk: torch.Tensor, out: torch.Tensor) -> None:
+        self.kernels.add_down_rows(
+            self.layer, self._order, self.routing, shrunk, rows, self.plan.add_down
+        )
+        self.kernels.sum_rows(self.routing, rows, out)
+
+
+def begin_stages(
+    kernels: Kernels,
+    plan: StagedPlan | SortedPlan,
+    layer: LoraLayer,
+    routing: Routing,
+    x: torch.Tensor,
+) -> StagedPass:
+    if isinstance(plan, SortedPlan):
+        return _Sorted(kernels, layer, routing, x, plan)
+    return _ByPair(kernels, layer, routing, x, plan)
+
+
+def run_fused(
+    kernels: Kernels,
+    plan: FusedPlan,
+    layer: LoraLayer,
+    base: BaseWeights,
+    routing: Routing,
+    x: torch.Tensor,
+    *,
+    hidden: torch.Tensor,
+    rows: torch.Tensor,
+    out: torch.Tensor,
+    quantised_x: Fp8Rows | None = None,
+) -> None:
+    """The whole layer. `hidden` [pairs, width] and `rows` [pairs, hidden] are scratch space.
+
+    FP8 weights need `quantised_x`. The adapters read `x`.
+    """
+    if routing.tokens == 0:
+        return
+    shrink_rows = kernels.shrink_rows
+    order = kernels.sort_pairs(layer, routing, plan.rows, plan.sort_block)
+    # Both shrinks stay alive to the end: a chained kernel may outlast the launch after it.
+    shrunk_x = shrink_rows(layer, order, x, plan.shrink_gate_up, down=False)
+    rounded = kernels.gate_up_rows(
+        layer, base, order, quantised_x or x, shrunk_x, hidden, plan.gate_up
+    )
+    inputs = rounded or hidden
+    if base.scales is not None and rounded is None:
+        inputs = kernels.quantise_rows(hidden, fp8.group_columns(base.scales, base.down))
+    shrunk_hidden = shrink_rows(layer, order, hidden, plan.shrink_down, down=True, is_sorted=True)
+    kernels.down_rows(layer, base, order, routing, inputs, shrunk_hidden, rows, plan.down)
+    kernels.sum_rows(routing, rows, out)
+
+
+def compile_plan(
+    plan: Plan, layer: LoraLayer, base: BaseWeights | None, slots: torch.Tensor
+) -> None:
+    """Run one token through `plan`. No kernel specialises on the batch, so none compiles later.
+
+    Only a fused plan needs `base`.
+    """
+    shape = layer.shape
+    new = partial(torch.zeros, dtype=shape.dtype, device=slots.device)
+    experts = new((1, shape.top_k), dtype=torch.int32)
+    routing = Routing(experts, new((1, shape.top_k), dtype=torch.float32), slots)
+    x, out = new((1, shape.hidden)), new((1, shape.hidden))
+    hidden, rows = new((shape.top_k, shape.width)), new((shape.top_k, shape.hidden))
+    if isinstance(plan, FusedPlan):
+        assert base is not None
+        quantised = None
+        if base.scales is not None:
+            scales = new((1, base.scales.gate_up.shape[2]), dtype=torch.float32)
+            quantised = Fp8Rows(x.to(base.gate_up.dtype), scales)
+        scratch = {"hidden": hidden, "rows": rows, "out": out}
+        run_fused(TRITON, plan, layer, base, routing, x, **scratch, quantised_x=quantised)
+    else:
+        stages = begin_stages(TRITON, plan, layer, routing, x)
+        stages.activate(new((shape.top_k, shape.activation.inputs * shape.width)), hidden)
+        stages.total(rows, out)

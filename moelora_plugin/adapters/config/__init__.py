@@ -1,0 +1,1 @@
+"""adapter_config.json: which fields are known, and the rank and scale that they give."""

@@ -1,0 +1,77 @@
+"""Read the factors of layers other than routed experts."""
+
+from collections import defaultdict
+
+import torch
+
+from moelora_plugin.adapters.base_model import BaseModel, LinearLayer
+from moelora_plugin.adapters.canonical import LinearFactors
+from moelora_plugin.adapters.config.peft_config import PeftConfig
+from moelora_plugin.adapters.formats.interface import Findings
+from moelora_plugin.adapters.tensor_keys import ABSENT, SavedModule, half_a_module
+from moelora_plugin.errors import AdapterError
+
+# Projections that Tinker trains in parts, from the first row down. Mamba's last rows stay base.
+_SPLIT = {
+    "linear_attn.in_proj_qkv": ("in_proj_q", "in_proj_k", "in_proj_v"),
+    "mixer.in_proj": ("gate_proj", "x_proj"),
+}
+
+
+def _factors(module: SavedModule, config: PeftConfig) -> LinearFactors:
+    a, b = module.a, module.b
+    if a is ABSENT or b is ABSENT:
+        raise half_a_module(module)
+    if a.ndim != 2 or b.ndim != 2 or a.shape[0] != b.shape[1]:
+        raise AdapterError(f"{module.describe()} is no pair of factors. Save the adapter again.")
+    # For a targeted parameter, such as a router's, patterns match the parameter's path.
+    parameter = f"{module.name}.weight"
+    path = parameter if config.targets_parameter(parameter) else module.name
+    return LinearFactors(a, b, config.scale(path, a.shape[0]), module.name, module.is_embedding)
+
+
+def _joined(name: str, parts: list[LinearFactors], model: BaseModel) -> LinearFactors:
+    if len({part.a.shape[1] for part in parts}) > 1:
+        raise AdapterError(f"The parts of {name!r} differ in input size. Save the adapter again.")
+    scaled = [part.b.float() * part.scale for part in parts]
+    if all(torch.equal(part.a, parts[0].a) for part in parts[1:]):
+        a, b = parts[0].a, torch.cat(scaled)
+    else:
+        a, b = torch.cat([part.a for part in parts]), torch.block_diag(*scaled)
+    layer = model.linear_layer(name)
+    if isinstance(layer, LinearLayer) and layer.outputs and name.endswith(".mixer.in_proj"):
+        b = torch.nn.functional.pad(b, (0, 0, 0, max(0, layer.outputs - len(b))))
+    return LinearFactors(a, b, 1.0, name)
+
+
+def read_linears(
+    modules: list[SavedModule], model: BaseModel, config: PeftConfig, findings: Findings
+) -> list[LinearFactors]:
+    """Under the file's names, except that a projection trained in parts is joined."""
+    siblings: dict[str, dict[str, LinearFactors]] = defaultdict(dict)
+    for module in modules:
+        parent, _, leaf = module.name.rpartition(".")
+        if leaf in siblings[parent]:
+            raise AdapterError(f"{module.name!r} has two kinds of factors. Remove one.")
+        siblings[parent][leaf] = _factors(module, config)
+    joined = []
+    for parent, children in siblings.items():
+        for whole, leaves in _SPLIT.items():
+            owner, _, leaf = whole.partition(".")
+            if parent.endswith(f".{owner}") and all(part in children for part in leaves):
+                parts = [children.pop(part) for part in leaves]
+                joined.append(_joined(f"{parent}.{leaf}", parts, model))
+                findings.layout("split projections", f"{', '.join(leaves)} make up {whole}")
+    return [*(one for children in siblings.values() for one in children.values()), *joined]
+
+
+def check_fit(factors: LinearFactors, layer: LinearLayer) -> None:
+    inputs, outputs = factors.a.shape[1], factors.b.shape[0]
+    if layer.inputs not in (None, inputs) or layer.outputs not in (None, outputs):
+        raise AdapterError(
+            f"{factors.source!r} maps {inputs} to {outputs}, but this model's layer maps "
+            f"{layer.inputs} to {layer.outputs}. Serve the base model that it was trained on."
+        )
+    if factors.is_embedding != layer.is_embedding:
+        wanted = "lora_embedding_A and _B" if layer.is_embedding else "lora_A and lora_B"
+        raise AdapterError(f"{factors.source!r} needs {wanted}. Save the adapter with PEFT.")

@@ -1,0 +1,1 @@
+"""From a canonical adapter to this rank's share of it, packed as the pool holds it."""

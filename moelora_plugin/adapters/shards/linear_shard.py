@@ -1,0 +1,118 @@
+"""What this rank holds of a linear layer, and which of an adapter's factors go where in it."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from moelora_kernels.linear.layer import LinearShape
+from moelora_plugin.adapters.canonical import LinearFactors
+from moelora_plugin.errors import AdapterError
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A run of a layer's outputs that is sharded on its own, such as q, k or v."""
+
+    size: int  # whole, as a trainer saw it
+    rows: Sequence[int]  # this rank's, in the order in which the host holds them
+
+    def take(self, b: torch.Tensor) -> torch.Tensor:
+        rows = self.rows
+        return b[rows.start : rows.stop] if isinstance(rows, range) else b[list(rows)]
+
+
+def share(size: int, index: int, shares: int) -> range:
+    return range(index * size // shares, (index + 1) * size // shares)
+
+
+def column_slices(
+    sizes: Sequence[int], copies: Mapping[int, int], rank: int, ranks: int
+) -> list[Slice]:
+    """Hosts count a slice's rows once for each of its `copies`, as with repeated KV heads."""
+    counts = [copies.get(index, 1) for index in range(len(sizes))]
+    return [
+        Slice(size // count, share(size // count, rank // count, ranks // count))
+        for size, count in zip(sizes, counts, strict=True)
+    ]
+
+
+def adapted_twice(whole: str, part: str) -> AdapterError:
+    return AdapterError(f"{whole!r} and {part!r} adapt the same weight. Remove one.")
+
+
+@dataclass(frozen=True)
+class LinearShard:
+    columns: range  # of the whole A
+    slices: tuple[Slice, ...]
+    parts: tuple[str, ...]  # the modules that the host has merged into this layer, if any
+    dtype: torch.dtype
+
+    @classmethod
+    def whole(cls, inputs: int, outputs: int, dtype: torch.dtype) -> "LinearShard":
+        return cls(range(inputs), (Slice(outputs, range(outputs)),), (), dtype)
+
+    @cached_property
+    def shape(self) -> LinearShape:
+        """With no parts, one factor spans every slice, and the kernels see them as one."""
+        outputs = tuple(len(one.rows) for one in self.slices)
+        return LinearShape(
+            len(self.columns), outputs if self.parts else (sum(outputs),), self.dtype
+        )
+
+    @property
+    def table_rows(self) -> int:
+        return self.shape.table_rows
+
+    @property
+    def alignment(self) -> int:
+        return self.shape.alignment
+
+    def entries(
+        self, name: str, dense: Mapping[str, LinearFactors]
+    ) -> dict[int, tuple[LinearFactors, torch.Tensor]]:
+        """For each adapted slice of `shape`: its factors, and this rank's rows of their B."""
+        found: dict[int, tuple[LinearFactors, torch.Tensor]] = {}
+        for factors, covered in self._runs(name, dense):
+            slices = [self.slices[index] for index in covered]
+            wholes = factors.b.split([one.size for one in slices])
+            own = [one.take(b) for b, one in zip(wholes, slices, strict=True)]
+            if not self.parts:
+                return {0: (factors, own[0] if len(own) == 1 else torch.cat(own))}
+            found |= {index: (factors, b) for index, b in zip(covered, own, strict=True) if len(b)}
+        return found
+
+    def _runs(
+        self, name: str, dense: Mapping[str, LinearFactors]
+    ) -> list[tuple[LinearFactors, range]]:
+        """The slices that each factor covers. A part may cover several: its rows tell which."""
+        count = len(self.slices)
+        given = {index: dense[part] for index, part in enumerate(self.parts) if part in dense}
+        if name in dense:
+            if given:
+                raise adapted_twice(name, self.parts[min(given)])
+            return [(dense[name], range(count))]
+        if not given:
+            return []
+        sizes, fitting = [one.size for one in self.slices], set()
+        for cuts in itertools.combinations(range(1, count), len(self.parts) - 1):
+            edges = (0, *cuts, count)
+            if all(sum(sizes[edges[i] : edges[i + 1]]) == len(one.b) for i, one in given.items()):
+                fitting.add(tuple(range(edges[i], edges[i + 1]) for i in given))
+        if len(fitting) != 1:
+            outputs = {one.source: len(one.b) for one in given.values()}
+            raise AdapterError(
+                f"The outputs {outputs} do not line up in exactly one way with the slices {sizes} "
+                f"of this model's {name!r}. Serve the base model that the adapter was trained on."
+            )
+        return list(zip(given.values(), fitting.pop(), strict=True))
+
+
+@dataclass(frozen=True)
+class Slicing:
+    shard: LinearShard
+    first_input: int = 0  # where the shard's columns start in this rank's input
+    first_output: int = 0  # and its rows in this rank's output
+    is_reduced: bool = False  # whether the ranks add up their shrinks before they expand

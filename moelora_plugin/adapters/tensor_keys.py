@@ -1,0 +1,145 @@
+"""Sort an adapter's tensors by what their keys say. Each goes somewhere, or is refused."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from moelora_plugin.adapters.config.fields import MERGE
+from moelora_plugin.adapters.config.peft_config import HEADS
+from moelora_plugin.adapters.pacing import give_way
+from moelora_plugin.adapters.storage.tensor_files import DTYPES, wrong_dtype
+from moelora_plugin.errors import AdapterError
+
+PEFT_PREFIX = "base_model.model."
+ABSENT = torch.empty(0)  # stands for a factor that the file does not have
+
+_MAX_KEY_LENGTH = 1000
+# What follows ".lora_" -> (which factor, whether of an embedding). State dicts name the adapter.
+_FACTOR_SUFFIXES = {
+    spelling.format(side): (index, spelling.startswith("embedding"))
+    for index, side in enumerate("AB")
+    for spelling in ("{}.weight", "{}.default.weight", "embedding_{}", "embedding_{}.default")
+}
+# What follows ".lora_" in tensors that PEFT saves, and uses only in training.
+_TRAINING_STATE = ("velora_embed", "monteclora_sampler.")
+# input_linear and output_linear are Granite's experts in older transformers.
+_EXPERTS = re.compile(r"\.experts(?:\.|$)|(?<=\.block_sparse_moe)\.(?:in|out)put_linear$")
+_EMBEDDING_COPY = re.compile(
+    r"((?:.+\.)?(?:embed_tokens|embeddings|word_embeddings|lm_head))(?:\.base_layer)?\.weight"
+)
+_OTHER_FACTOR = re.compile(r"lora_(?:[ab]|up|down)(?!\.bias$)(?:\.|$)", re.IGNORECASE)
+_HEAD = re.compile(rf"(?:.+\.)?({'|'.join(HEADS)})\.(weight|bias)")
+
+
+class SavedModule(NamedTuple):
+    """A module's two tensors, as the file has them."""
+
+    name: str
+    local_name: str  # within its MoE block, such as experts.3.up_proj
+    a: torch.Tensor
+    b: torch.Tensor
+    is_embedding: bool
+
+    @property
+    def block(self) -> str:
+        return self.name.removesuffix(f".{self.local_name}")
+
+    def describe(self) -> str:
+        a, b = ("absent" if side is ABSENT else tuple(side.shape) for side in (self.a, self.b))
+        return f"{self.name!r} (A {a}, B {b})"
+
+
+@dataclass
+class SortedTensors:
+    # By MoE block, such as model.layers.0.mlp.
+    experts: dict[str, list[SavedModule]] = field(default_factory=lambda: defaultdict(list))
+    dense: list[SavedModule] = field(default_factory=list)
+    # PEFT saves the base model's embeddings beside LoRA on them.
+    embedding_copies: dict[str, torch.Tensor] = field(default_factory=dict)
+    heads: dict[str, torch.Tensor] = field(default_factory=dict)  # such as score.weight
+    # Tinker saves an empty w3 for experts that have no gate.
+    placeholders: list[str] = field(default_factory=list)
+
+
+def half_a_module(module: SavedModule) -> AdapterError:
+    return AdapterError(f"{module.describe()} lacks a factor. Save the adapter again, whole.")
+
+
+def empty_factors(name: str) -> AdapterError:
+    return AdapterError(
+        f"The factors of {name!r} are empty, as when a sharded run (ZeRO-3, FSDP) saves without "
+        "gathering them. Save the adapter again, whole."
+    )
+
+
+def _twice(key: str) -> AdapterError:
+    return AdapterError(f"{key!r} is in the adapter under two spellings. Remove one.")
+
+
+def _sort_whole_weight(
+    key: str, tensor: torch.Tensor, whole_modules: Sequence[str], found: SortedTensors
+) -> None:
+    name = key.removeprefix(PEFT_PREFIX)
+    if any(f"{module}." in name for module in whole_modules):
+        raise AdapterError(
+            f"{key!r} was trained whole (modules_to_save), and moelora serves plain LoRA. {MERGE}"
+        )
+    if match := _EMBEDDING_COPY.fullmatch(name):
+        place, name = found.embedding_copies, match[1]
+    elif match := _HEAD.fullmatch(name):
+        place, name = found.heads, f"{match[1]}.{match[2]}"
+    elif _OTHER_FACTOR.search(name):
+        raise AdapterError(
+            f"{key!r} is a LoRA factor under a name that moelora does not read, such as "
+            "torchtune's or MLX's. Save the adapter in PEFT's format, or merge it into its base "
+            "model and serve that."
+        )
+    else:
+        raise AdapterError(
+            f"{key!r} is neither a LoRA factor nor a classifier head. moelora serves plain LoRA: "
+            "merge other changes into the base model."
+        )
+    if name in place:
+        raise _twice(key)
+    place[name] = tensor
+
+
+def sort_tensors(
+    tensors: Mapping[str, torch.Tensor], whole_modules: Sequence[str] = ()
+) -> SortedTensors:
+    found, dtypes = SortedTensors(), set(DTYPES.values())
+    pairs: dict[tuple[str, bool], list[torch.Tensor]] = {}
+    for key, tensor in tensors.items():
+        give_way()
+        if len(key) > _MAX_KEY_LENGTH:
+            raise AdapterError(f"The key {key[:200]!r}... is too long. Save the adapter again.")
+        if tensor.dtype not in dtypes or tensor.is_meta:
+            raise wrong_dtype(key, "an empty shell" if tensor.is_meta else tensor.dtype)
+        if tensor.requires_grad:  # a trainer's live parameter
+            tensor = tensor.detach()
+        module, _, suffix = key.removeprefix(PEFT_PREFIX).rpartition(".lora_")
+        if module and suffix in _FACTOR_SUFFIXES:
+            side, is_embedding = _FACTOR_SUFFIXES[suffix]
+            pair = pairs.setdefault((module, is_embedding), [ABSENT, ABSENT])
+            if pair[side] is not ABSENT:
+                raise _twice(key)
+            pair[side] = tensor
+        elif not (module and suffix.startswith(_TRAINING_STATE)):
+            _sort_whole_weight(key, tensor, whole_modules, found)
+
+    for (name, is_embedding), (a, b) in pairs.items():
+        give_way()
+        if not a.numel() and not b.numel():
+            if not name.endswith(".experts.w3"):
+                raise empty_factors(name)
+            found.placeholders.append(name)
+        elif not is_embedding and (match := _EXPERTS.search(name)):
+            cut = match.start()
+            found.experts[name[:cut]].append(SavedModule(name, name[cut + 1 :], a, b, False))
+        else:
+            found.dense.append(SavedModule(name, name, a, b, is_embedding))
+    return found

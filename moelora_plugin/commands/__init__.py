@@ -1,0 +1,1 @@
+"""One folder for each command, and what they share. Only `cli.py` imports it."""

@@ -1,0 +1,1 @@
+"""Random models, adapters and batches for the benchmark."""

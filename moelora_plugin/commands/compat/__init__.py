@@ -1,0 +1,1 @@
+"""`moelora compat`: judge host versions by their patch targets, or by the engine tests."""

@@ -1,0 +1,121 @@
+"""The `compat` subcommand: its arguments and its output."""
+
+import argparse
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from moelora_plugin.commands import arguments as shared
+from moelora_plugin.commands.packages import require
+from moelora_plugin.errors import SetupError
+from moelora_plugin.settings import HOSTS
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "compat",
+        help="test moelora against releases of vLLM or SGLang",
+        description="Builds a cached environment for each release, runs the engine tests of "
+        "a moelora checkout in it, and prints the matrix. Exits with 1 if a release fails, or "
+        "cannot be installed.",
+        epilog="example: moelora compat --quick 0.35.0 0.34.0",
+    )
+    parser.add_argument(
+        "hosts",
+        nargs="*",
+        metavar="VERSION",
+        help="a release of the host, or a wheel file (default: every tested release; "
+        "with --sweep, the newest)",
+    )
+    parser.add_argument("--host", choices=HOSTS, default="vllm", help="default: vllm")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--quick",
+        action="store_true",
+        help="only look for the patch targets in each wheel's source, running none of it",
+    )
+    mode.add_argument(
+        "--tables", action="store_true", help="only print what has been tested, as Markdown"
+    )
+    mode.add_argument(
+        "--families", action="store_true", help="only print the last sweep's result, as Markdown"
+    )
+    shared.add_json(parser)
+    suite = parser.add_argument_group("the engine tests")
+    suite.add_argument("-k", dest="selection", metavar="EXPRESSION", help="as in pytest")
+    suite.add_argument("--gpu", action="store_true", help="run those for a GPU, not the CPU")
+    extent = suite.add_mutually_exclusive_group()
+    extent.add_argument("--full-matrix", action="store_true", help="add every family and mode")
+    extent.add_argument(
+        "--sweep", action="store_true", help="in their place, try each target of every MoE family"
+    )
+    suite.add_argument(
+        "--checkout",
+        type=Path,
+        metavar="FOLDER",
+        help="moelora's source (default: the one that is running, else the current folder)",
+    )
+    suite.add_argument(
+        "--cache-dir",
+        type=Path,
+        metavar="FOLDER",
+        help="for the environments (default: moelora-hosts in the user's cache folder)",
+    )
+    parser.set_defaults(run=run)
+
+
+def _check_flags(arguments: argparse.Namespace) -> None:
+    for_suite = ("selection", "gpu", "full_matrix", "sweep", "checkout", "cache_dir")
+    only_prints = arguments.tables or arguments.families
+    if (arguments.quick or only_prints) and any(getattr(arguments, n) for n in for_suite):
+        raise SetupError(
+            "--families, --quick and --tables run no engine tests: drop the flags for those."
+        )
+    if arguments.host == "sglang" and (arguments.gpu or arguments.full_matrix):
+        raise SetupError("SGLang's tests all run on the CPU: drop --gpu and --full-matrix.")
+    if arguments.host == "sglang" and (arguments.sweep or arguments.families):
+        raise SetupError("The sweep is of vLLM's families: drop --host.")
+    if only_prints and arguments.hosts:
+        raise SetupError("--families or --tables shows every version: name none.")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import msgspec
+
+    from moelora_plugin.commands.compat import report, steps, suite, tables
+    from moelora_plugin.commands.compat.releases import Release
+    from moelora_plugin.compat import matrix, sweep_result
+
+    _check_flags(arguments)
+    declared, title = matrix.load(arguments.host), HOSTS[arguments.host]
+    if arguments.tables:
+        as_json = json.dumps(msgspec.to_builtins(declared), indent=2)
+        print(as_json if arguments.json else tables.markdown(arguments.host))
+        return 0
+    if arguments.families:
+        as_json = json.dumps(msgspec.to_builtins(sweep_result.load()), indent=2)
+        print(as_json if arguments.json else tables.families_page())
+        return 0
+
+    # The sweep's recipes follow the newest release's model code.
+    names = dict.fromkeys(arguments.hosts or declared.tested[-1 if arguments.sweep else 0 :])
+    releases = [Release.named(one, arguments.host) for one in names]
+    require("moelora compat", "uv")
+    if arguments.quick:
+        require("moelora compat --quick", "griffe")
+        results = steps.check_targets(releases)
+    else:
+        default_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "moelora-hosts")
+        results = steps.run_suites(
+            releases,
+            suite.find_checkout(arguments.checkout),
+            (arguments.cache_dir or default_cache).expanduser().absolute(),
+            suite.Options(
+                arguments.selection, arguments.gpu, arguments.full_matrix, arguments.sweep
+            ),
+        )
+    as_json = json.dumps({"results": [asdict(one) for one in results]}, indent=2)
+    print(as_json if arguments.json else report.as_text(results, title))
+    return 0 if all(one.passed for one in results) else 1

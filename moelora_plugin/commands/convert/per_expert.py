@@ -1,0 +1,39 @@
+"""Write one module for each expert, under the names of transformers 4 and stock vLLM."""
+
+import re
+
+from moelora_kernels.table import Target
+from moelora_plugin.adapters.canonical import Factors, LinearFactors
+from moelora_plugin.commands.config_model import ConfigModel
+from moelora_plugin.commands.convert.padding import padded, unchanged
+from moelora_plugin.commands.convert.peft_file import PeftFile
+
+_LIKE_MIXTRAL = ("mixtral", "minimax_m2", "phimoe")
+_NUMBERED = {Target.GATE: "w1", Target.UP: "w3", Target.DOWN: "w2"}
+
+
+def _older_name(name: str, family: str) -> str:
+    if family in _LIKE_MIXTRAL:
+        name = name.replace(".mlp.", ".block_sparse_moe.")
+    return re.sub(r"(?<=\.block_sparse_moe\.)router$", "gate", name)
+
+
+def write_experts(file: PeftFile, name: str, layer: list[Factors], model: ConfigModel) -> None:
+    """Stock vLLM needs every projection of every expert, and one rank for each projection."""
+    geometry, name = model.geometries[name], _older_name(name, model.family)
+    targets = Target if geometry.activation.gated else (Target.UP, Target.DOWN)
+    stacks = {target: padded(layer, target, geometry) for target in targets}
+    smallest = min(filter(None, stacks.values()), key=lambda stack: stack.a.shape[1])
+    for target, stack in stacks.items():
+        stack = stack or unchanged(smallest, target, geometry)
+        is_numbered = model.family in _LIKE_MIXTRAL
+        projection = _NUMBERED[target] if is_numbered else f"{target.name.lower()}_proj"
+        for expert, scale in enumerate(stack.scales):
+            file.add_module(
+                f"{name}.{expert}.{projection}", stack.a[expert], stack.b[expert], scale
+            )
+
+
+def write_linears(file: PeftFile, name: str, factors: LinearFactors, model: ConfigModel) -> None:
+    name = _older_name(name, model.family)
+    file.add_module(name, factors.a, factors.b, factors.scale, factors.is_embedding)

@@ -1,0 +1,129 @@
+"""What the engine asks of an adapter beyond its shapes, known here without importing it."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from moelora_plugin.adapters.base_model import unknown_layer
+from moelora_plugin.adapters.canonical import ExpertGeometry
+from moelora_plugin.adapters.config.peft_config import HEADS
+from moelora_plugin.adapters.loading import Adapter
+from moelora_plugin.adapters.module_names import standard_name
+from moelora_plugin.adapters.ranks import check_ranks
+from moelora_plugin.adapters.shards.linear_shard import LinearShard
+from moelora_plugin.adapters.shards.packing import LayerShard, pack
+from moelora_plugin.adapters.values import converted, scaled_pair
+from moelora_plugin.commands.arguments import DEFAULT_LORA_RANK, LORA_RANKS
+from moelora_plugin.commands.config_model import ConfigModel
+from moelora_plugin.compat import sweep_result
+from moelora_plugin.errors import AdapterError
+
+
+@dataclass(frozen=True)
+class RankFlags:
+    max_lora_rank: int = DEFAULT_LORA_RANK
+    max_expert_lora_rank: int | None = None
+
+    def check(self, adapter: Adapter) -> None:
+        check_ranks(adapter, self.max_lora_rank, self.max_expert_lora_rank)
+
+    def raised_for(self, adapter: Adapter) -> "RankFlags":
+        """The lowest flags from these up that admit `adapter`, or else the highest."""
+        own = self.max_expert_lora_rank
+        if own is not None:
+            own = max([own, *(one.rank for layer in adapter.experts.values() for one in layer)])
+        for rank in LORA_RANKS:
+            if rank >= max(self.max_lora_rank, own or 1):
+                with contextlib.suppress(AdapterError):
+                    RankFlags(rank, own).check(adapter)
+                    return RankFlags(rank, own)
+        return RankFlags(LORA_RANKS[-1], own and min(own, LORA_RANKS[-1]))
+
+
+def _is_embedding_module(name: str) -> bool:
+    return standard_name(name) in ("embed_tokens", "lm_head")
+
+
+def needs_embedding_flag(adapter: Adapter) -> bool:
+    return any(map(_is_embedding_module, adapter.dense))
+
+
+def needs_tower_flag(adapter: Adapter) -> bool:
+    return any(not standard_name(name) and name not in HEADS for name in adapter.dense)
+
+
+def needs_plain_attention(adapter: Adapter) -> bool:
+    return any(name.endswith(".kv_b_proj") for name in adapter.dense)
+
+
+def is_classifier(adapter: Adapter) -> bool:
+    return bool(adapter.heads) or any(name in HEADS for name in adapter.dense)
+
+
+def needed_flags(adapter: Adapter, given: RankFlags, model: ConfigModel | None) -> list[str]:
+    """Those of `vllm serve` under which every weight is applied."""
+    ranks, flags = given.raised_for(adapter), ["--enable-lora"]
+    if ranks.max_lora_rank != DEFAULT_LORA_RANK:
+        flags.append(f"--max-lora-rank {ranks.max_lora_rank}")
+    if ranks.max_expert_lora_rank is not None:
+        flags.append(f"--max-expert-lora-rank {ranks.max_expert_lora_rank}")
+    if needs_embedding_flag(adapter):
+        flags.append("--enable-lora-embedding-modules")
+    if model and needs_tower_flag(adapter):
+        flags.append("--enable-tower-connector-lora")
+    if adapter.heads and not (model and hasattr(model.skeleton, "score")):
+        flags.append("--convert classify")
+    return flags
+
+
+def check_layers(adapter: Adapter, model: ConfigModel) -> None:
+    """Refuses layers that transformers has, and on which the engine puts no LoRA."""
+    is_ungated = any(not geometry.activation.gated for geometry in model.geometries.values())
+    for name, factors in adapter.dense.items():
+        if is_ungated and name.endswith("mixer.gate"):
+            raise unknown_layer(factors.source)
+    hidden = model.config.get_text_config().hidden_size
+    for name, head in adapter.heads.items():
+        if name.endswith(".weight") and (head.ndim != 2 or head.shape[1] != hidden):
+            raise AdapterError(
+                f"{name!r} has shape {tuple(head.shape)}, but this model's hidden size is "
+                f"{hidden}. Serve the model that it was trained on."
+            )
+
+
+def doubts(adapter: Adapter, model: ConfigModel) -> list[str]:
+    """What only a running engine can settle."""
+    found = []
+    swept = sweep_result.load().get(model.family)
+    if not swept or not any(run.named("right") for run in swept.runs.values()):
+        found.append(f"Whether vLLM serves LoRA on {model.family} models is not known here.")
+    if getattr(model.config, "quantization_config", None):
+        found.append("The model is quantised. The engine serves most such formats, but not all.")
+    if needs_plain_attention(adapter):
+        found.append("With LoRA on kv_b_proj, it loads only under VLLM_MLA_DISABLE=1.")
+    for name in adapter.embedding_copies:
+        found.append(f"It loads only if its whole weight for {name!r} equals the base model's.")
+    if is_classifier(adapter):
+        found.append("A classifier head loads only if the engine's own has as many labels.")
+    return found
+
+
+def gpu_bytes(
+    adapter: Adapter, geometries: Mapping[str, ExpertGeometry], dtype: torch.dtype
+) -> dict[str, int]:
+    """Converts the values as the engine does, and so refuses NaN and overflow as it does."""
+    pooled = {
+        name: LinearShard.whole(one.a.shape[1], len(one.b), dtype)
+        for name, one in adapter.dense.items()
+        if standard_name(name) and not _is_embedding_module(name)
+    }
+    stock = [one for name, one in adapter.dense.items() if name not in pooled]
+    dense = pack({}, pooled, dtype, dense=adapter.dense).nbytes
+    dense += sum(side.nbytes for one in stock for side in scaled_pair(one, dtype))
+    dense += sum(
+        converted(name, head, torch.float32).nbytes for name, head in adapter.heads.items()
+    )
+    shards = {name: LayerShard.whole(geometries[name]) for name in adapter.experts}
+    return {"experts": pack(adapter.experts, shards, dtype).nbytes, "dense": dense}

@@ -1,0 +1,84 @@
+"""Runs one batch in an engine process of its own, whose logs show only if it fails."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moelora_plugin.errors import SetupError
+from moelora_plugin.settings import HOSTS, CpuMode, cpu_mode
+from moelora_plugin.terminal import printable
+
+_DRIVERS = {
+    "vllm": "moelora_patches.vllm.drivers.batch_driver",
+    "sglang": "moelora_patches.sglang.drivers.scoring_driver",
+}
+_LOG_LINES_SHOWN = 60
+
+
+def choose_device() -> tuple[CpuMode, str]:
+    """The mode to serve in, and its description. A MOELORA_CPU that the user set stands."""
+    mode = cpu_mode()
+    if mode is CpuMode.INTERPRET:
+        return mode, "the CPU, in Triton's interpreter"
+    if mode is CpuMode.OFF and torch.cuda.is_available():
+        return mode, torch.cuda.get_device_name()
+    return CpuMode.TORCH, "the CPU, in plain torch"
+
+
+def serve(job: dict[str, Any], mode: CpuMode, folder: Path, **variables: str) -> dict[str, Any]:
+    """On vLLM."""
+    variables |= {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        # With the engine in the driver's process, all requests enter the same first step.
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        # FlashInfer's sampler compiles on first use, and needs the CUDA toolkit for it.
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    }
+    return _drive("vllm", job, mode, folder, variables)
+
+
+def serve_on_sglang(job: dict[str, Any], mode: CpuMode, folder: Path) -> dict[str, Any]:
+    variables = {
+        "SGLANG_USE_CPU_ENGINE": str(int(mode is not CpuMode.OFF)),
+        # With these three, nothing listens beyond loopback.
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder / 'store'}",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    if mode is not CpuMode.OFF:
+        variables |= {
+            "CUDA_VISIBLE_DEVICES": "",
+            "TORCHDYNAMO_DISABLE": "1",  # compiling its small ops takes longer than the batch
+            "TRITON_INTERPRET": str(int(mode is CpuMode.INTERPRET)),
+        }
+    return _drive("sglang", job, mode, folder, variables)
+
+
+def _drive(
+    host: str, job: dict[str, Any], mode: CpuMode, folder: Path, variables: dict[str, str]
+) -> dict[str, Any]:
+    job_file, result_file = folder / "job.json", folder / "result.json"
+    job_file.write_text(json.dumps(job))
+    engine = subprocess.run(
+        [sys.executable, "-m", _DRIVERS[host], job_file, result_file],
+        env=os.environ | variables | {"MOELORA": "1", "MOELORA_CPU": mode.value},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    if not result_file.exists():
+        log = map(printable, engine.stdout.splitlines()[-_LOG_LINES_SHOWN:])
+        print("", *log, sep="\n", file=sys.stderr)
+        advice = " To leave the GPU out, set MOELORA_CPU=1." if mode is CpuMode.OFF else ""
+        raise SetupError(
+            f"{HOSTS[host]} stopped with status {engine.returncode}; its log above has the cause."
+            f"{advice}"
+        )
+    return json.loads(result_file.read_text())

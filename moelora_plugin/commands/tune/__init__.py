@@ -1,0 +1,1 @@
+"""`moelora tune`."""

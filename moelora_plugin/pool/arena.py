@@ -1,0 +1,162 @@
+"""The GPU memory for adapters: one arena, and the table that kernels read."""
+
+from dataclasses import dataclass
+
+import torch
+
+from moelora_kernels.table import A_WORD, B_WORD, ENTRY_SHAPE
+from moelora_plugin.adapters import cpu_memory
+from moelora_plugin.adapters.ranks import RankLimits
+from moelora_plugin.adapters.shards.linear_shard import LinearShard
+from moelora_plugin.adapters.shards.matrix_store import aligned
+from moelora_plugin.adapters.shards.packing import PackedAdapter, Shards, common_alignment
+from moelora_plugin.errors import SetupError
+
+_MOVE_BYTES = 16 * 2**20  # the temporary for a move that overlaps itself
+
+
+def largest_adapter(shards: Shards, limits: RankLimits, linear_rank: int = 0) -> int:
+    """The elements of the largest adapter with experts within `limits`."""
+    alignment, total = common_alignment(shards), 0
+
+    def matrices(rank: int, *lengths: int) -> int:
+        return sum(aligned(rank * length, alignment) for length in lengths)
+
+    for shard in shards.values():
+        if isinstance(shard, LinearShard):
+            distinct = min(len(set(shard.parts)), len(shard.slices)) or 1  # each has its own A
+            total += matrices(linear_rank, *[shard.shape.inputs] * distinct, *shard.shape.outputs)
+            continue
+        gate_up = projection = matrices(limits.rank, shard.hidden, shard.width)
+        if shard.gated:
+            fused = matrices(limits.fused_gate_up_rank, shard.hidden, shard.width, shard.width)
+            gate_up = max(2 * projection, fused)
+        total += shard.experts * (gate_up + projection)
+    return total
+
+
+@dataclass(frozen=True)
+class _Resident:
+    adapter: PackedAdapter
+    start: int
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.adapter.data)
+
+
+class Pool:
+    """Arena and table never move, so captured CUDA graphs survive every swap.
+
+    Writes go to the current stream, so they follow the steps that read the old contents and
+    precede those that read the new. A background copy waits for the first, and its caller for it.
+    """
+
+    def __init__(
+        self,
+        shards: Shards,
+        slots: int,
+        elements: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        counts = [shard.table_rows for shard in shards.values()]
+        try:
+            self.arena = torch.empty(elements, dtype=dtype, device=device)
+        except RuntimeError as error:  # only on a GPU is it torch.OutOfMemoryError
+            raise SetupError(
+                f"The adapter pool of {elements * dtype.itemsize / 2**30:,.2f} GiB cannot be "
+                f"allocated on {device}. Lower MOELORA_POOL_GB, or if that is unset, "
+                "--max-loras or --max-lora-rank."
+            ) from error
+        self._table = torch.zeros(
+            (slots, sum(counts), *ENTRY_SHAPE), dtype=torch.int64, device=device
+        )
+        self.tables = dict(zip(shards, self._table.split(counts, 1), strict=True))
+        self._residents: dict[int, _Resident] = {}
+        self._copy_stream = torch.cuda.Stream(device) if self.arena.is_cuda else None
+        self._copied_pieces = torch.zeros(1, device=device).add_(0)  # loads the kernel ahead
+        self._arriving: dict[int, torch.cuda.Event] = {}  # by slot
+
+    @property
+    def free_elements(self) -> int:
+        return len(self.arena) - sum(len(r.adapter.data) for r in self._residents.values())
+
+    def place(self, slot: int, adapter: PackedAdapter, background: bool = False) -> None:
+        """Put `adapter` in an empty slot. Gaps between the others never keep it out.
+
+        In the `background`, steps do not wait for the copy. None may use it until `is_ready`.
+        """
+        size = len(adapter.data)
+        if slot in self._residents:
+            raise ValueError(f"Slot {slot} is taken.")
+        if size > self.free_elements:
+            raise ValueError(f"{size} elements do not fit in the {self.free_elements} left.")
+        resident = _Resident(adapter, self._open_gap(size))
+        if background and (stream := self._copy_stream) is not None:
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                self._copy_in(resident)
+            self._arriving[slot] = stream.record_event()
+        else:
+            self._copy_in(resident)
+        self._enter(slot, resident)
+
+    def is_ready(self, slot: int) -> bool:
+        if slot in self._arriving and self._arriving[slot].query():
+            del self._arriving[slot]
+        return slot not in self._arriving
+
+    def release(self, slot: int) -> None:
+        if self._residents.pop(slot, None) is not None:
+            self._follow_copy(slot)
+            self._arriving.pop(slot, None)
+            self._table[slot].zero_()
+
+    def _follow_copy(self, slot: int) -> None:
+        if slot in self._arriving:
+            torch.cuda.current_stream().wait_event(self._arriving[slot])
+
+    def _open_gap(self, size: int) -> int:
+        """Where `size` elements are free, after moving the fewest that make room for them."""
+        order = sorted(self._residents.items(), key=lambda item: (item[1].start, item[1].end))
+        gap_starts = [0, *(resident.end for _, resident in order)]
+        gap_ends = [*(resident.start for _, resident in order), len(self.arena)]
+        choices = []  # each joins the gaps from `first` to `last`
+        for first in range(len(gap_starts)):
+            free = 0
+            for last in range(first, len(gap_starts)):
+                free += gap_ends[last] - gap_starts[last]
+                if free >= size:
+                    choices.append((gap_ends[last] - gap_starts[first] - free, first, last))
+                    break
+        _, first, last = min(choices)
+        start = gap_starts[first]
+        for slot, resident in order[first:last]:
+            if resident.start != start:
+                self._move_down(slot, resident, start)
+            start += len(resident.adapter.data)
+        return start
+
+    def _move_down(self, slot: int, resident: _Resident, start: int) -> None:
+        self._follow_copy(slot)
+        moved, distance = _Resident(resident.adapter, start), resident.start - start
+        step = max(distance, _MOVE_BYTES // self.arena.itemsize)
+        sources = self.arena[resident.start : resident.end].split(step)
+        for source, target in zip(sources, self.arena[start : moved.end].split(step), strict=True):
+            target.copy_(source if len(source) <= distance else source.clone())
+        self._enter(slot, moved)
+
+    def _copy_in(self, resident: _Resident) -> None:
+        targets = cpu_memory.pieces(self.arena[resident.start : resident.end])
+        for target, source in zip(targets, cpu_memory.pieces(resident.adapter.data), strict=True):
+            target.copy_(source, non_blocking=True)
+            # With no kernel between the pieces, a decode step on another stream waits for them all.
+            self._copied_pieces.add_(1)
+
+    def _enter(self, slot: int, resident: _Resident) -> None:
+        adapter = resident.adapter
+        table = torch.empty_like(adapter.table, pin_memory=self.arena.is_cuda).copy_(adapter.table)
+        table[..., [A_WORD, B_WORD]] += resident.start
+        self._table[slot].copy_(table, non_blocking=True)
+        self._residents[slot] = resident

@@ -1,0 +1,124 @@
+"""The LoRA of one linear layer, for any host."""
+
+import bisect
+from collections.abc import Callable
+
+import torch
+
+from moelora_kernels.kernel_set import Kernels
+from moelora_kernels.launch.side_stream import LINEAR_SIDE
+from moelora_kernels.launch.tiles import LinearPlan
+from moelora_kernels.linear import linear_path
+from moelora_kernels.linear.layer import LinearLora, TokenGroups
+from moelora_plugin.adapters.shards.linear_shard import Slicing
+from moelora_plugin.pool.token_slots import TokenSlots
+from moelora_plugin.tuning.linear_rule import BATCH_SIZES, linear_plan
+
+
+def _rows(tensor: torch.Tensor) -> torch.Tensor:
+    """As the kernels take it. A copy only in an unusual layout."""
+    rows = tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
+    return rows if rows.stride(1) == 1 else rows.clone(memory_format=torch.contiguous_format)
+
+
+def _window(rows: torch.Tensor, first: int, columns: int) -> torch.Tensor:
+    return rows if rows.shape[1] == columns else rows.narrow(1, first, columns)
+
+
+class LinearContext:
+    """A linear layer's place in the pool, and its LoRA around the host's GEMM."""
+
+    def __init__(
+        self, layer: LinearLora, slicing: Slicing, token_slots: TokenSlots, kernels: Kernels
+    ) -> None:
+        self._layer, self._slicing, self._kernels = layer, slicing, kernels
+        self._token_slots, self._outputs = token_slots, sum(layer.shape.outputs)
+        self._shrunk_from = 0  # the address of the last input
+        self._plans = [linear_plan(layer, size) for size in BATCH_SIZES]
+        one = torch.empty(1, device="meta")
+        self._shrunk_rows = {p.splits: linear_path.new_shrunk(layer, p, one) for p in self._plans}
+        self.needs_compiling = layer.arena.is_cuda
+        self.is_served = True  # or no adapter may have this layer
+        self.on_call: Callable[[int], None] | None = None  # takes the number of rows
+        self.is_adapted = True  # by any adapter in the batch
+        self.has_graphs_without_adapters = True  # or one graph serves batches with and without
+
+    def _plan(self, x: torch.Tensor) -> LinearPlan | None:
+        """None for a batch with nothing to add. A CUDA graph must also serve later adapters."""
+        has_work = bool(self._token_slots.adapters)
+        if not (has_work and self.is_adapted):
+            may_have = has_work or not self.has_graphs_without_adapters
+            has_work = may_have and x.is_cuda and torch.cuda.is_current_stream_capturing()
+        if not (has_work and self.is_served and (tokens := x.numel() // x.shape[-1])):
+            return None
+        if self.is_adapted and self._token_slots.adapters:
+            self._token_slots.check(tokens)
+        return self._plans[bisect.bisect_left(BATCH_SIZES, tokens, hi=len(BATCH_SIZES) - 1)]
+
+    def begin(self, x: torch.Tensor) -> torch.Tensor | None:
+        """Before the GEMM: a shrink that runs beside it. Any other costs the CPU less after it."""
+        if (plan := self._plan(x)) and plan.overlap:
+            self._shrunk_from = x.data_ptr()
+            return self._shrink(plan, x)
+        return None
+
+    def finish(self, begun: torch.Tensor | None, x: torch.Tensor, out: torch.Tensor) -> None:
+        """`begun` may be a view of the first element of what `begin` returned."""
+        if self.on_call:
+            self.on_call(x.numel() // x.shape[-1])
+        if self.needs_compiling and x.numel():
+            self._compile(_rows(x), _rows(out))
+        if not (plan := self._plan(x)):
+            return
+        rows, groups = _rows(out), self._token_slots.groups
+        if begun is None or not plan.overlap:
+            shrunk = self._shrink(plan, x)
+        else:
+            row = self._shrunk_rows[plan.splits]
+            shrunk = begun.as_strided((rows.shape[0], *row.shape[1:]), row.stride())
+            if x.data_ptr() != self._shrunk_from:
+                # The compiler gave each op its own copy of x, and may have reused the first early.
+                self._shrink(plan, x, into=shrunk)
+        if self._slicing.is_reduced:
+            if plan.overlap:
+                LINEAR_SIDE.join(x.device)
+            shrunk = self._reduce(shrunk)
+        linear_path.expand(
+            self._kernels, plan, self._layer, groups, shrunk, self._own_outputs(rows)
+        )
+        if rows is not out and rows.data_ptr() != out.data_ptr():
+            out.copy_(rows.view_as(out))
+
+    def _shrink(
+        self, plan: LinearPlan, x: torch.Tensor, into: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        layer, rows, groups = self._layer, _rows(x), self._token_slots.groups
+        shrunk = linear_path.new_shrunk(layer, plan, rows) if into is None else into
+        linear_path.shrink(self._kernels, plan, layer, groups, self._own_inputs(rows), shrunk)
+        if plan.overlap and rows.data_ptr() != x.data_ptr():
+            LINEAR_SIDE.join(x.device)  # before the copy is freed
+        return shrunk
+
+    def _reduce(self, shrunk: torch.Tensor) -> torch.Tensor:
+        """The sum over the ranks, for a host whose slicing `is_reduced`."""
+        raise NotImplementedError
+
+    def _own_inputs(self, rows: torch.Tensor) -> torch.Tensor:
+        return _window(rows, self._slicing.first_input, self._layer.shape.inputs)
+
+    def _own_outputs(self, rows: torch.Tensor) -> torch.Tensor:
+        return _window(rows, self._slicing.first_output, self._outputs)
+
+    def _compile(self, x: torch.Tensor, out: torch.Tensor) -> None:
+        """Launch every plan on no token, in the host's first run at start.
+
+        Only a real call shows the dtypes and row strides, which the kernels are compiled for.
+        """
+        layer, groups = self._layer, self._token_slots.groups
+        nobody = TokenGroups(groups.tokens, torch.zeros_like(groups.bounds))
+        x, out = self._own_inputs(x)[:1], self._own_outputs(out)[:1]
+        for plan in self._plans:
+            shrunk = linear_path.new_shrunk(layer, plan, x)
+            linear_path.shrink(self._kernels, plan, layer, nobody, x, shrunk)
+            linear_path.expand(self._kernels, plan, layer, nobody, shrunk, out)
+        self.needs_compiling = False

@@ -1,0 +1,54 @@
+"""Each token's adapter slot, and each slot's tokens, in a buffer whose address never changes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from moelora_kernels.linear.layer import TokenGroups
+
+
+class TokenSlots:
+    def __init__(self, max_tokens: int, device: torch.device, grouped_slots: int = 0) -> None:
+        """With `grouped_slots`, the number of slots, `groups` is kept up too."""
+        padded = -(-max_tokens // 4) * 4  # so that every part starts on 16 bytes
+        self._sizes = (padded, padded if grouped_slots else 0, grouped_slots + 1)
+        self._buffer = torch.zeros(sum(self._sizes), dtype=torch.int32, device=device)
+        slots, tokens, bounds = self._buffer.split(self._sizes)
+        self.slots = slots[:max_tokens].fill_(-1)
+        self.groups = TokenGroups(tokens, bounds)
+        self.adapters: set[int] = set()  # the ids in the batch
+        self.tokens = 0  # in the batch
+        self.checks_rows = False
+
+    def update(self, token_adapters: Sequence[int], slot_adapters: Sequence[int | None]) -> None:
+        """Take each token's adapter id (0 for base) and the id in each slot. Does not sync."""
+        adapters = np.fromiter(token_adapters, np.int64, len(token_adapters))
+        self.tokens = len(adapters)
+        if not adapters.any() and not self.adapters:
+            return
+        # The whole buffer, so that the padding tokens of a CUDA graph are base tokens.
+        staging = torch.empty(len(self._buffer), dtype=torch.int32, pin_memory=self.slots.is_cuda)
+        slots, tokens, bounds = np.split(staging.numpy(), np.cumsum(self._sizes[:-1]))
+        slots.fill(-1)
+        bounds.fill(0)
+        present = set()
+        for slot, adapter in enumerate(slot_adapters):
+            if adapter is not None and len(own := np.flatnonzero(adapters == adapter)):
+                present.add(adapter)
+                slots[own] = slot
+                if len(tokens):
+                    tokens[bounds[slot] : bounds[slot] + len(own)] = own
+                    bounds[slot + 1 :] += len(own)
+        if (lost := adapters[(adapters > 0) & (slots[: len(adapters)] < 0)]).size:
+            raise RuntimeError(f"Adapter {lost[0]} is in the batch, but has no GPU slot.")
+        self._buffer.copy_(staging, non_blocking=True)
+        self.adapters = present
+
+    def check(self, rows: int) -> None:
+        """For a layer that is about to add adapters to so many rows."""
+        if rows < self.tokens and self.checks_rows:
+            raise RuntimeError(
+                f"A LoRA layer got {rows} of the batch's {self.tokens} tokens, so their adapters "
+                "are unknown. Report this model and its flags to moelora."
+            )

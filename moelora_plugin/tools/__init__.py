@@ -1,1 +1,0 @@
-"""`moelora inspect`, `convert` and `verify`, and what they share."""

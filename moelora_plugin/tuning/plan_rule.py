@@ -1,0 +1,176 @@
+"""The plan of last resort, derived from the shapes. Its constants come from sweeps on an H100."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+from moelora_kernels.launch.tiles import (
+    FusedPlan,
+    GemmTile,
+    PairTile,
+    Plan,
+    RowTile,
+    ShrinkTile,
+    SortedPlan,
+    StagedPlan,
+    block_size,
+)
+from moelora_plugin.hookspecs import hookimpl
+from moelora_plugin.tuning.query import H100, PlanQuery
+
+_Tile = TypeVar("_Tile", ShrinkTile, GemmTile)
+
+# From this many pairs for each expert, reading factors once for each pair costs more than a sort.
+_SORTED_FROM = 32
+# From this many, the persistent GEMM's tall tiles are full enough to win.
+_PERSISTENT_FROM = {"plain": 64, "fp8_block": 128}
+
+# By the rows of a tile: for gate_up, then for down.
+_SHRINKS = {
+    16: (ShrinkTile(1, 8, 256, warps=2, stages=3), ShrinkTile(2, 4, 256)),
+    32: (ShrinkTile(1, 8, 256, stages=3), ShrinkTile(4, 2, 128, stages=3)),
+    64: (ShrinkTile(2, 4, 128, stages=3), ShrinkTile(4, 2, 64)),
+    128: (ShrinkTile(2, 2, 64), ShrinkTile(4, 2, 64)),
+}
+_GEMMS = {
+    "plain": {
+        16: (GemmTile(64, 128, stages=3), GemmTile(64, 128, stages=3)),
+        32: (GemmTile(64, 128, stages=3), GemmTile(128, 128, stages=3)),
+        64: (GemmTile(64, 64, stages=3), GemmTile(128, 64, stages=3)),
+        128: (GemmTile(128, 64, warps=8, group=8), GemmTile(256, 64, warps=8, group=8)),
+    },
+    "fp8": {
+        16: (GemmTile(32, 256, stages=3), GemmTile(128, 128, stages=3)),
+        32: (GemmTile(32, 256, stages=3), GemmTile(128, 128, stages=3)),
+        64: (GemmTile(64, 128, stages=3), GemmTile(128, 128, stages=3)),
+        128: (GemmTile(128, 128, warps=8, group=8), GemmTile(128, 128, stages=3, group=8)),
+    },
+    # Each step's product needs registers beside the sum's, which leaves room for 64 rows.
+    "fp8_block": {
+        16: (GemmTile(32, 128), GemmTile(128, 128, stages=3)),
+        32: (GemmTile(32, 128), GemmTile(128, 128, stages=3)),
+        64: (GemmTile(64, 128, stages=3, group=8), GemmTile(128, 128, stages=3, group=8)),
+    },
+}
+
+
+def staged_plan(query: PlanQuery) -> StagedPlan:
+    shape = query.shape
+    # A few pairs wait on latency, so they load a whole rank at once. More wait on bandwidth.
+    ranks = block_size(64, query.max_rank) if query.pairs <= 16 else 16
+    # Warps lie side by side along the columns where they can: sums across warps are slow.
+    if shape.width > 4096:
+        activate = PairTile(min(ranks, 32), 16384 // min(ranks, 32), warps=4)
+    else:
+        activate = PairTile(ranks, block_size(128, shape.width), warps=ranks // 16)
+    return StagedPlan(
+        shrink=PairTile(8, block_size(512, shape.hidden), warps=2),
+        activate=activate,
+        total=PairTile(
+            ranks, block_size(64 if ranks == 16 else 32, shape.hidden), max(2, ranks // 16)
+        ),
+    )
+
+
+def _fit_shared_memory(tile: _Tile, bytes_per_depth: int, query: PlanQuery) -> _Tile:
+    limit = query.card.shared_bytes - 1024
+    while tile.stages * tile.depth * bytes_per_depth > limit and tile.depth > 32:
+        if tile.stages > 3:
+            tile = replace(tile, stages=tile.stages - 1)
+        else:
+            tile = replace(tile, depth=tile.depth // 2)
+    return tile
+
+
+def _sort_block(query: PlanQuery) -> int:
+    if query.pairs <= 16384:
+        return 256 if query.pairs <= 64 else 1024
+    return 4096 if query.shape.experts <= 128 else 2048  # so that all programs run at once
+
+
+def _shrink_tiles(query: PlanQuery, rows: int) -> tuple[ShrinkTile, ShrinkTile]:
+    shape, (gate_up, down) = query.shape, _SHRINKS[rows]
+    if rows == 16 and query.pairs > 4 * shape.experts:  # more programs fit on an SM
+        gate_up = ShrinkTile(1, 8, 128, stages=3)
+    if rows == 128 and query.pairs < 512 * shape.experts:  # an adapter seldom fills half a tile
+        units = 1 if query.max_rank <= 16 else 2
+        gate_up = ShrinkTile(units, 8 // units, 64, rows=64)
+    if max(shape.experts, query.pairs // rows) < 32:  # few tiles: more programs, with long steps
+        gate_up = down = ShrinkTile(1, 8, 512 if rows == 16 else 256, stages=3, rows=32)
+
+    def fitted(tile: ShrinkTile, targets: int, inputs: int) -> ShrinkTile:
+        programs = tile.programs * block_size(64, query.max_rank) // 16
+        tile = replace(tile, programs=programs, depth=block_size(tile.depth, inputs))
+        loaded = min(rows, tile.rows) + 16 * tile.units * targets
+        return _fit_shared_memory(tile, loaded * shape.dtype.itemsize, query)
+
+    return fitted(gate_up, shape.activation.inputs, shape.hidden), fitted(down, 1, shape.width)
+
+
+def sorted_plan(query: PlanQuery) -> SortedPlan:
+    for_each_expert = query.pairs // query.shape.experts
+    if for_each_expert < 128:  # a tile meets many adapters, and there are few tiles
+        rows = 32
+        activate, add_down = RowTile(64, 4, stages=2, steps=1), RowTile(128, 4, stages=2, steps=1)
+    else:  # a tile meets one or two of eight adapters, and so takes the pipelined loop
+        rows = block_size(64, for_each_expert // 8)
+        activate, add_down = RowTile(max(32, rows), 4), RowTile(64, 4)
+        if query.card.shared_bytes < H100.shared_bytes:
+            activate = replace(activate, columns=32)
+    shrink_gate_up, shrink_down = _shrink_tiles(query, rows)
+    return SortedPlan(rows, _sort_block(query), shrink_gate_up, activate, shrink_down, add_down)
+
+
+def fused_plan(query: PlanQuery) -> FusedPlan:
+    shape, tiles = query.shape, _GEMMS[query.shape.weights]
+    persists = query.may_persist and query.pairs >= _PERSISTENT_FROM[shape.weights] * shape.experts
+    # Twice the mean, so that few experts need a second tile and a second read of their weights.
+    rows = block_size(max(tiles), 2 * query.pairs // shape.experts)
+    gate_up, down = tiles[rows]
+    if persists:
+        rows = 128
+        if shape.is_fp8:  # for a layer that the persistent kernel turns out not to serve
+            gate_up, down = replace(gate_up, warps=8), replace(down, warps=8)
+
+    def fitted(tile: GemmTile, targets: int, inputs: int, outputs: int) -> GemmTile:
+        tile = replace(
+            tile,
+            columns=block_size(tile.columns, outputs),
+            depth=max(32, block_size(tile.depth, inputs)),
+            tma=query.may_use_tma,
+            persistent=persists,
+        )
+        itemsize = 1 if shape.is_fp8 else shape.dtype.itemsize
+        return _fit_shared_memory(tile, (rows + tile.columns * targets) * itemsize, query)
+
+    # With few K steps, or few rows for each weight, two programs on an SM hide each other's start.
+    is_short = shape.width <= 512 or (
+        rows == 128 and shape.width <= 1024 and query.pairs < 256 * shape.experts
+    )
+    if is_short and not shape.is_fp8:
+        down = replace(down, columns=128, depth=64, warps=4, stages=3)
+    shrink_gate_up, shrink_down = _shrink_tiles(query, rows)
+    return FusedPlan(
+        rows=rows,
+        sort_block=_sort_block(query),
+        shrink_gate_up=shrink_gate_up,
+        gate_up=fitted(gate_up, shape.activation.inputs, shape.hidden, shape.width),
+        shrink_down=shrink_down,
+        down=fitted(down, 1, shape.width, shape.hidden),
+    )
+
+
+def _fusing_wins(query: PlanQuery) -> bool:
+    shape = query.shape
+    if query.pairs >= 32 or shape.weights == "fp8":  # there the host rounds in launches of its own
+        return True
+    # Fewer pairs must fill the GPU with tiles of gate_up, and not wait on one long shrink.
+    return shape.weights == "plain" and query.pairs * shape.width >= 6144 and shape.width <= 4096
+
+
+@hookimpl(trylast=True)
+def moelora_kernel_plan(query: PlanQuery) -> Plan:
+    if query.may_fuse:
+        return fused_plan(query) if _fusing_wins(query) else staged_plan(query)
+    if query.may_sort and query.pairs >= _SORTED_FROM * query.shape.experts:
+        return sorted_plan(query)
+    return staged_plan(query)

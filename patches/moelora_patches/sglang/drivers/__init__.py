@@ -1,0 +1,1 @@
+"""What the commands need from SGLang. Serving imports none of it."""

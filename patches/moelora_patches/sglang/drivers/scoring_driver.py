@@ -1,0 +1,60 @@
+"""The engine side of `verify`. Run it as a module, with the arguments JOB RESULT.
+
+A job has the engine's options, an adapter's path, and sequences of tokens. The result has the
+logprob of each token but the first, without and then with the adapter, or else a refusal.
+"""
+
+import json
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from moelora_patches.sglang.drivers import absent_kernels
+
+_NAME = "verified"
+
+# Not in a function: each process that SGLang spawns imports this module before any of its own.
+if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
+    sys.modules["sgl_kernel"] = absent_kernels
+
+
+def _is_patched() -> bool:
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
+    return bool(ModelRunner.init_lora_manager.__module__.startswith("moelora_patches."))
+
+
+def _free_port() -> int:
+    """SGLang's own search for one listens on every address."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def score(job: dict[str, Any]) -> dict[str, Any]:
+    import sglang
+
+    if not _is_patched():
+        return {"has_moelora": False}
+    engine = sglang.Engine(**job["engine"], host="127.0.0.1", nccl_port=_free_port())
+    # Loaded after the start, so that a refusal is an answer and no crash.
+    loading = engine.load_lora_adapter(lora_name=_NAME, lora_path=job["adapter"])
+    if not loading.success:
+        return {"has_moelora": True, "refusal": loading.error_message.replace(f" {_NAME!r}", "", 1)}
+    answers = engine.generate(
+        input_ids=job["sequences"] * 2,
+        lora_path=[name for name in (None, _NAME) for _ in job["sequences"]],
+        sampling_params={"temperature": 0, "max_new_tokens": 1},
+        return_logprob=True,
+        logprob_start_len=0,
+    )
+    steps = [step for answer in answers for step in answer["meta_info"]["input_token_logprobs"][1:]]
+    return {"has_moelora": True, "logprobs": [logprob for logprob, *_ in steps]}
+
+
+if __name__ == "__main__":
+    job_file, result_file = map(Path, sys.argv[1:])
+    result_file.write_text(json.dumps(score(json.loads(job_file.read_text()))))

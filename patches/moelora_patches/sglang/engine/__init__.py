@@ -1,0 +1,1 @@
+"""Patches for SGLang's scheduler, and for the process that takes its requests."""

@@ -1,0 +1,1 @@
+"""LoRA on SGLang's layers, and the set-ups that are refused."""

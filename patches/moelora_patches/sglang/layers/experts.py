@@ -1,0 +1,87 @@
+"""LoRA on a FusedMoE. Routing comes from outside the layer, and the experts run on our GEMMs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
+
+from moelora_kernels.kernel_set import Kernels
+from moelora_kernels.launch.tiles import FusedPlan
+from moelora_kernels.moe.layer import Activation, BaseWeights, LayerShape, LoraLayer, Routing
+from moelora_kernels.moe.paths import run_fused
+from moelora_patches.sglang.layers.support import check_experts
+from moelora_plugin.adapters.canonical import ExpertGeometry
+from moelora_plugin.adapters.shards.packing import LayerShard
+from moelora_plugin.pool.token_slots import TokenSlots
+from moelora_plugin.tuning.plans import PlanTable
+
+# Off CUDA, these families multiply the layer's output by the routed scale themselves.
+_SCALED_OUTSIDE = ("glm4_moe", "deepseek_v2", "deepseek_v3")
+
+
+class Experts:
+    def __init__(self, host: Any, model_config: Any) -> None:
+        check_experts(host)
+        self._host, config = host, host.moe_runner_config
+        (experts, hidden, width), activation = host.w2_weight.shape, Activation(config.activation)
+        self.shape = LayerShape(
+            experts, config.top_k, hidden, width, host.w2_weight.dtype, activation
+        )
+        # Not from the weights, which the host may pad.
+        whole_width = model_config.moe_intermediate_size
+        shared = host.num_fused_shared_experts  # every rank has it, after its routed ones
+        routed, own, family = host.num_experts - shared, experts - shared, model_config.model_type
+        self.has_shared_expert = bool(shared)
+        self.geometry = ExpertGeometry(routed, hidden, whole_width, activation, family=family)
+        first, stride = host.moe_ep_rank * own, whole_width // host.moe_tp_size
+        held = [*range(first, first + own), *range(routed, routed + shared)]
+        self.shard = LayerShard(
+            *(experts, hidden, width, activation.gated),
+            local_expert={expert: local for local, expert in enumerate(held)},
+            columns=slice(host.moe_tp_rank * stride, (host.moe_tp_rank + 1) * stride),
+        )
+        is_on_cuda = torch.version.cuda and torch.cuda.is_available()  # as the host decides it
+        is_scaled_outside = family in _SCALED_OUTSIDE and not is_on_cuda
+        is_left_to_host = is_scaled_outside or host.should_fuse_routed_scaling_factor_in_topk
+        # On a fused shared expert too: the host has divided its routing weight by the scale.
+        self._scale = 1.0 if is_left_to_host else config.routed_scaling_factor or 1.0
+
+    @property
+    def base_weights(self) -> BaseWeights:
+        return BaseWeights(self._host.w13_weight, self._host.w2_weight)
+
+    def attach(
+        self,
+        layer: LoraLayer,
+        tokens: TokenSlots,
+        plans: PlanTable,
+        kernels: Kernels,
+        on_call: Callable[[], None],
+    ) -> None:
+        host_core = self._host.run_moe_core
+
+        def run_moe_core(dispatch_output: Any) -> Any:
+            on_call()
+            x, choice = dispatch_output.hidden_states, dispatch_output.topk_output
+            # One CUDA graph serves batches with and without adapters.
+            has_work = tokens.adapters or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+            if not (has_work and x.shape[0]):
+                return host_core(dispatch_output=dispatch_output)
+            weights = choice.topk_weights.float().contiguous()
+            routing = Routing(
+                choice.topk_ids.int().contiguous(),  # the dispatcher has made them this rank's
+                weights if self._scale == 1 else weights * self._scale,
+                tokens.slots,
+            )
+            plan, x = plans[x.shape[0]], x.contiguous()
+            assert isinstance(plan, FusedPlan)
+            run_fused(
+                *(kernels, plan, layer, self.base_weights, routing, x),
+                hidden=x.new_empty((routing.pairs, self.shape.width)),
+                rows=x.new_empty((routing.pairs, self.shape.hidden)),
+                out=(out := torch.empty_like(x)),
+            )
+            return StandardCombineInput(hidden_states=out)
+
+        self._host.run_moe_core = run_moe_core

@@ -1,0 +1,92 @@
+"""The model's layers on one pool, and the batch that they serve."""
+
+import functools
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from moelora_kernels.kernel_set import TORCH, TRITON
+from moelora_kernels.linear.layer import LinearLora
+from moelora_kernels.moe.layer import LayerShape, LoraLayer
+from moelora_kernels.moe.paths import compile_plan
+from moelora_patches.sglang.layers import linears
+from moelora_patches.sglang.worker.running_model import RunningModel
+from moelora_plugin import settings
+from moelora_plugin.adapters.ranks import RankLimits
+from moelora_plugin.adapters.shards.linear_shard import Slicing
+from moelora_plugin.pool.arena import Pool
+from moelora_plugin.pool.linear_context import LinearContext
+from moelora_plugin.pool.token_slots import TokenSlots
+from moelora_plugin.tuning.plans import PlanTable
+
+
+class PooledLayers:
+    def __init__(
+        self, model: RunningModel, pool: Pool, limits: RankLimits, slots: int, max_tokens: int
+    ) -> None:
+        device, is_interpreted = (
+            pool.arena.device,
+            settings.cpu_mode() is settings.CpuMode.INTERPRET,
+        )
+        self.kernels = TORCH if device.type == "cpu" and not is_interpreted else TRITON
+        self._tokens, self._max_tokens = TokenSlots(max_tokens, device, slots), max_tokens
+        self._linears: dict[str, LinearContext] = {}
+        self._adapted: frozenset[str] = frozenset()
+        self._called: set[str] = set()
+        self._count = 0
+        for name, shard in model.linear_shards.items():
+            dense = LinearLora(shard.shape, pool.arena, pool.tables[name], limits.rank)
+            context = LinearContext(dense, Slicing(shard), self._tokens, self.kernels)
+            context.has_graphs_without_adapters, self._linears[name] = False, context
+            linears.attach(model.linears[name], context, partial(self._called.add, name))
+        plans: dict[LayerShape, PlanTable] = {}
+        for name, experts in model.experts.items():
+            shape, table = experts.shape, pool.tables[name]
+            layer = LoraLayer(shape, pool.arena, table, limits.fused_gate_up_rank, limits.rank)
+            if shape not in plans:
+                plans[shape] = PlanTable(shape, limits.rank, max_tokens, device, only_fused=True)
+                if pool.arena.is_cuda:
+                    base, slot_of = experts.base_weights, self._tokens.slots
+                    plans[shape].compile(
+                        partial(compile_plan, layer=layer, base=base, slots=slot_of)
+                    )
+            on_call = partial(self._called.add, name)
+            experts.attach(layer, self._tokens, plans[shape], self.kernels, on_call)
+
+    def assign(
+        self, token_adapters: Sequence[int], by_slot: Sequence[int | None], adapted: frozenset[str]
+    ) -> None:
+        """`adapted` names the layers that the batch's adapters have weights for."""
+        if len(token_adapters) > self._max_tokens:
+            raise RuntimeError(
+                f"A batch has {len(token_adapters)} tokens, where moelora expected at most "
+                f"{self._max_tokens}. Raise --max-prefill-tokens."
+            )
+        self._tokens.update(token_adapters, by_slot)
+        self._count = len(token_adapters)
+        if adapted != self._adapted:
+            self._adapted = adapted
+            for name, context in self._linears.items():
+                context.is_adapted = name in adapted
+
+    def guard(self, model: torch.nn.Module) -> None:
+        """The host has fused paths that read a layer's weights directly, and so skip its LoRA."""
+        host_forward = model.forward
+
+        @functools.wraps(host_forward)
+        def forward(input_ids: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+            if self._adapted and len(input_ids) != self._count:
+                raise RuntimeError("SGLang changed a batch after it had named the adapters.")
+            self._called.clear()
+            output = host_forward(input_ids, *arguments, **options)
+            is_captured = input_ids.is_cuda and torch.cuda.is_current_stream_capturing()
+            if skipped := (self._linears.keys() if is_captured else self._adapted) - self._called:
+                raise RuntimeError(
+                    f"SGLang computed {min(skipped)} in a way that moelora cannot add LoRA to. "
+                    "Turn off the fusion that covers this layer, or set MOELORA=0."
+                )
+            return output
+
+        model.forward = forward

@@ -1,0 +1,1 @@
+"""One patch module for each range of releases in compat_matrix.yaml."""

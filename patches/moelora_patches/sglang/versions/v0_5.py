@@ -1,0 +1,91 @@
+"""SGLang 0.5.23 to 1.0, whose LoRA manager ours replaces. Importing this changes nothing."""
+
+import functools
+from typing import Any
+
+from moelora_patches.patching import HostMethod, Patches, PatchTarget, require
+from moelora_plugin import compat
+
+_SRT = "sglang.srt"
+_RUNNER = f"{_SRT}.model_executor.model_runner:ModelRunner"
+_MANAGER = f"{_SRT}.lora.lora_manager:LoRAManager"
+_DISPATCH = f"{_SRT}.layers.moe.token_dispatcher.standard"
+
+_INIT_MANAGER = PatchTarget(f"{_RUNNER}.init_lora_manager")
+_DLLM_RESOLUTION = PatchTarget(f"{_SRT}.arg_groups.dllm_hook:declare_resolution")
+_DLLM_LOGGER = PatchTarget(f"{_SRT}.arg_groups.dllm_hook:logger")
+_DLLM_ADMISSION = PatchTarget(f"{_SRT}.dllm.mixin.scheduler:SchedulerDllmMixin._fetch_waiting_reqs")
+_RESOLVE = PatchTarget(f"{_SRT}.managers.tokenizer_manager:TokenizerManager._resolve_lora_path")
+_REFERENCE = PatchTarget(f"{_SRT}.managers.tokenizer_control_mixin:LoRARef")
+
+# What we replace, what we call, and then what the host asks of a manager.
+TARGETS = (
+    *(_INIT_MANAGER, _DLLM_RESOLUTION, _DLLM_LOGGER, _DLLM_ADMISSION, _RESOLVE, _REFERENCE),
+    *(
+        PatchTarget(f"{_SRT}.runtime_context:get_{part}")
+        for part in ("lora", "parallel", "schedule")
+    ),
+    PatchTarget(f"{_SRT}.distributed.utils:get_group_rank_size"),
+    PatchTarget(f"{_SRT}.managers.io_struct:LoRAUpdateOutput"),
+    *(
+        PatchTarget(f"{_SRT}.layers.linear:{kind}Linear")
+        for kind in ("ColumnParallel", "MergedColumnParallel", "QKVParallel", "RowParallel")
+    ),
+    PatchTarget(f"{_SRT}.layers.linear:ReplicatedLinear"),
+    PatchTarget(
+        f"{_SRT}.layers.moe.fused_moe_triton.layer:FusedMoE.run_moe_core", ("dispatch_output",)
+    ),
+    PatchTarget(f"{_SRT}.layers.moe.utils:get_moe_a2a_backend"),
+    PatchTarget(f"{_SRT}.layers.quantization.unquant:UnquantizedFusedMoEMethod"),
+    PatchTarget(f"{_DISPATCH}:StandardDispatcher"),
+    PatchTarget(f"{_DISPATCH}:StandardCombineInput"),
+    PatchTarget(f"{_MANAGER}.load_lora_adapter", ("lora_ref",)),
+    PatchTarget(
+        f"{_MANAGER}.load_lora_adapter_from_tensors", ("lora_ref", "tensors", "config_dict")
+    ),
+    PatchTarget(f"{_MANAGER}.unload_lora_adapter", ("lora_ref",)),
+    PatchTarget(f"{_MANAGER}.validate_lora_batch", ("lora_ids",)),
+    PatchTarget(f"{_MANAGER}.fetch_new_loras", ("new_loras",)),
+    PatchTarget(f"{_MANAGER}.prepare_lora_batch", ("forward_batch",)),
+    PatchTarget(f"{_MANAGER}.reset_lora_batch"),
+    PatchTarget(f"{_MANAGER}.reset_routing_cache"),
+    PatchTarget(f"{_MANAGER}.init_decode_cuda_graph_batch_info"),
+    PatchTarget(f"{_MANAGER}.supports_prefill_cuda_graph"),
+)
+
+_patches = Patches()
+
+
+def _init_lora_manager(runner: Any) -> None:
+    from moelora_patches.sglang.worker.manager import Manager
+
+    runner.lora_manager = Manager(runner)
+
+
+def _decorate_resolution(host_declare: HostMethod) -> HostMethod:
+    """The host turns LoRA off for diffusion models."""
+
+    @functools.wraps(host_declare)
+    def declare_resolution(*arguments: Any, **changes: Any) -> Any:
+        return None if changes == {"enable_lora": False} else host_declare(*arguments, **changes)
+
+    return declare_resolution
+
+
+def apply() -> None:
+    if _patches:
+        return
+    version = compat.installed_version("sglang")
+    require([target for target in TARGETS if target.is_in(version)], compat.remedy("sglang"))
+    from moelora_patches.quiet import WithoutWarning
+    from moelora_patches.sglang.engine import diffusion, second_reads
+
+    _patches.replace(_INIT_MANAGER, lambda _: _init_lora_manager)
+    _patches.replace(_DLLM_RESOLUTION, _decorate_resolution)
+    _patches.replace(_DLLM_LOGGER, lambda host: WithoutWarning(host, "Currently LoRA is not"))
+    _patches.replace(_DLLM_ADMISSION, diffusion.decorate_admission)
+    _patches.replace(_RESOLVE, second_reads.decorate_resolve)
+    _patches.replace(_REFERENCE, second_reads.decorate_reference)
+
+
+undo = _patches.undo

@@ -1,0 +1,1 @@
+"""The LoRA manager in each of SGLang's model runners."""

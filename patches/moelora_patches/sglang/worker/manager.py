@@ -1,0 +1,262 @@
+"""Stands in for SGLang's LoRA manager, with our readers and our pool."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from sglang.srt.managers.io_struct import LoRAUpdateOutput
+from sglang.srt.runtime_context import get_lora, get_parallel, get_schedule
+
+from moelora_patches.sglang.engine.second_reads import is_second_read
+from moelora_patches.sglang.layers.pooled_layers import PooledLayers
+from moelora_patches.sglang.layers.support import check_engine
+from moelora_patches.sglang.worker.running_model import RunningModel
+from moelora_plugin import settings
+from moelora_plugin.adapters.loading import Adapter
+from moelora_plugin.adapters.ranks import check_ranks, expert_rank_limits, least_rank_limit
+from moelora_plugin.adapters.shards.packing import PackedAdapter, pack
+from moelora_plugin.adapters.storage.files import SavedAdapter, copy_for_serving
+from moelora_plugin.errors import AdapterError
+from moelora_plugin.pool.arena import Pool, largest_adapter
+from moelora_plugin.scheduling import refusals
+from moelora_plugin.scheduling.capacity import Capacity, fits, left
+from moelora_plugin.scheduling.gpu_cache import GpuCache
+from moelora_plugin.scheduling.messages import Command, Evict, Place
+from moelora_plugin.scheduling.refusals import refusal_message
+from moelora_plugin.terminal import printable
+
+logger = logging.getLogger("sglang.moelora")
+
+_Read = tuple[Adapter, bytes]  # and the digest of its files
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    number: int
+    packed: PackedAdapter
+    size: Capacity  # one slot, and its bytes on the rank that has most, so that all schedule alike
+    layers: frozenset[str]
+
+
+class Manager:
+    attn_dp_enabled = supports_prefill_cuda_graph = False
+    lora_backend = SimpleNamespace(skip_inactive_dense_lora=False)
+
+    def __init__(self, runner: Any) -> None:
+        check_engine(runner)
+        options, self._dtype = get_lora(), runner.dtype
+        slots = getattr(options, "max_device_loras", None) or options.max_loras_per_batch
+        self.memory_pool = SimpleNamespace(max_device_loras=slots, max_loras_per_batch=slots)
+        self.lora_refs: dict[str, Any] = {}
+        self._loaded: dict[str, _Loaded] = {}
+        self._digests: dict[str, bytes] = {}  # by name, also of those that SGLang has dropped
+        self._by_slot: list[int | None] = [None] * slots
+        self._claimed: dict[int, _Loaded] = {}  # by number, those of the last batch
+        self._unloaded: list[int] = []
+        self._numbers = itertools.count(1)
+        self._batch: object = None
+
+        self._model = model = RunningModel(runner.model, runner.model_config.hf_text_config)
+        self._shards = {name: one.shard for name, one in model.experts.items()}
+        self._shards |= model.linear_shards
+        first = [(ref, self._read_at_start(ref)) for ref in options.lora_paths or ()]
+        self._max_rank = options.max_lora_rank or max(
+            least_rank_limit(one) for _, (one, _) in first
+        )
+        limits, _ = expert_rank_limits(self._max_rank, None)
+        own = slots * largest_adapter(self._shards, limits, self._max_rank) * self._dtype.itemsize
+        pool_bytes = settings.pool_bytes() or max(self._from_every_rank(own))
+        self._gpu_cache = GpuCache((slots, pool_bytes), self._carry_out)
+        device = next(runner.model.parameters()).device
+        elements = pool_bytes // self._dtype.itemsize
+        self._pool = Pool(self._shards, slots, elements, self._dtype, device)
+        self._layers = PooledLayers(model, self._pool, limits, slots, _most_tokens(runner))
+        self._layers.guard(runner.model)
+        for ref, read in first:
+            if not (result := self._load(ref, partial(lambda one: one, read))).success:
+                raise AdapterError(result.error_message)
+        logger.info(
+            "moelora replaced the LoRA manager, for %d MoE layers and %d linear layers; "
+            "%s kernels; adapter pool %.2f GiB.",
+            *(len(model.experts), len(model.linears), self._layers.kernels.name),
+            self._pool.arena.nbytes / 2**30,
+        )
+
+    # Loading. Every tensor-parallel rank gets each call.
+
+    @staticmethod
+    def _from_every_rank(value: Any) -> list[Any]:
+        group = get_parallel().tp_group
+        return group.all_gather_object(value) if group.world_size > 1 else [value]
+
+    def _read(self, saved: SavedAdapter, digest: bytes = b"") -> _Read:
+        adapter = self._model.read(saved)
+        if adapter.heads:
+            raise AdapterError("It has a classifier head, which moelora serves only on vLLM.")
+        return adapter, digest
+
+    def _read_file(self, ref: Any) -> _Read:
+        files = copy_for_serving(ref.lora_path)
+        return self._read(files.parse(), files.digest())
+
+    def _read_at_start(self, ref: Any) -> _Read:
+        try:
+            return self._read_file(ref)
+        except AdapterError as error:
+            raise AdapterError(refusal_message(ref.lora_name, error)) from None
+
+    def _result(self, error: str = "") -> Any:
+        loaded = {ref.lora_name: ref.lora_path for ref in self.lora_refs.values()}
+        return LoRAUpdateOutput(success=not error, error_message=error, loaded_adapters=loaded)
+
+    def _load(self, ref: Any, read: Callable[[], _Read]) -> Any:
+        """On every rank, or on none."""
+        outcome: int | str
+        digest = b""
+        try:
+            if any(one.lora_name == ref.lora_name for one in self.lora_refs.values()):
+                # SGLang looks for these two words when requests race to load an adapter again.
+                raise AdapterError("That name is already loaded. Unload it first.")
+            (adapter, digest), is_on_gpu = read(), self._pool.arena.is_cuda
+            if is_second_read(ref) and digest != self._digests.get(ref.lora_name):
+                raise AdapterError(
+                    "It had to be read again, and its files now hold other weights than those "
+                    "that were loaded. Restore them, or load the new ones."
+                )
+            check_ranks(adapter, self._max_rank, None)
+            packed = pack(
+                adapter.experts,
+                self._shards,
+                self._dtype,
+                dense=adapter.dense,
+                pin_memory=is_on_gpu,
+            )
+            outcome = packed.nbytes
+        except Exception as error:  # or the other ranks would wait for ever
+            outcome = str(error) if isinstance(error, AdapterError) else repr(error)
+        outcomes, digests = zip(*self._from_every_rank((outcome, digest)), strict=True)
+        reason = next((one for one in outcomes if isinstance(one, str)), None)
+        if not reason and len(set(digests)) > 1:
+            reason = refusals.DIFFERENT_SAVES.message
+        if reason := reason or self._lack_of_room((1, max(outcomes)), ref.pinned):
+            logger.error("%s", printable(message := refusal_message(ref.lora_name, reason)))
+            return self._result(message)
+        for sentence in adapter.findings.warnings:
+            logger.warning("Adapter %r: %s", ref.lora_name, sentence)
+        layers = {
+            name
+            for name, shard in self._model.linear_shards.items()
+            if not adapter.dense.keys().isdisjoint((name, *shard.parts))
+        }
+        size, names = (1, max(outcomes)), frozenset(layers.union(adapter.experts))
+        self._loaded[ref.lora_id] = loaded = _Loaded(next(self._numbers), packed, size, names)
+        self._gpu_cache.set_pin(loaded.number, size if ref.pinned else None)
+        self.lora_refs[ref.lora_id], self._digests[ref.lora_name] = ref, digest
+        return self._result()
+
+    def _lack_of_room(self, size: Capacity, is_pinned: bool) -> str | None:
+        """Every loaded adapter must fit beside the pinned ones, or its requests would starve."""
+        gpu_cache, room = self._gpu_cache, self._gpu_cache.beside_pins
+        if not fits(size, gpu_cache.capacity):
+            return refusals.larger_than_pool(size, gpu_cache.capacity).message
+        if not fits(size, room):
+            return refusals.beside_pins(size, room).message
+        others = [one.size for one in self._loaded.values() if one.number not in gpu_cache.pinned]
+        if is_pinned and not all(fits(one, left(room, [size])) for one in [(1, 0), *others]):
+            return "Pinned, it would leave no room for the other adapters. Load it unpinned."
+        return None
+
+    def load_lora_adapter(self, lora_ref: Any) -> Any:
+        return self._load(lora_ref, partial(self._read_file, lora_ref))
+
+    def load_lora_adapter_from_tensors(
+        self, lora_ref: Any, tensors: Any, config_dict: Any, added_tokens_config: Any = None
+    ) -> Any:
+        if added_tokens_config:
+            return self._result(
+                refusal_message(lora_ref.lora_name, "It adds tokens. Leave them out.")
+            )
+        return self._load(lora_ref, partial(self._read, SavedAdapter(config_dict, tensors)))
+
+    def unload_lora_adapter(self, lora_ref: Any) -> Any:
+        """It leaves the pool before the next batch, on the stream of the steps."""
+        self.lora_refs.pop(lora_ref.lora_id, None)
+        if adapter := self._loaded.pop(lora_ref.lora_id, None):
+            self._gpu_cache.set_pin(adapter.number, None)
+            self._unloaded.append(adapter.number)
+        return self._result()
+
+    # Scheduling
+
+    @property
+    def num_pinned_loras(self) -> int:
+        return len(self._gpu_cache.pinned)
+
+    def _adapters(self, lora_ids: Iterable[str | None]) -> dict[int, _Loaded]:
+        """By number, in the same order on every rank."""
+        adapters = (self._loaded[key] for key in sorted(filter(None, set(lora_ids))))
+        return {one.number: one for one in adapters}
+
+    def validate_lora_batch(self, lora_ids: set[str | None]) -> bool:
+        sizes = {number: one.size for number, one in self._adapters(lora_ids).items()}
+        return min(left(self._gpu_cache.capacity, (sizes | self._gpu_cache.pinned).values())) >= 0
+
+    def fetch_new_loras(self, new_loras: set[str | None], pp_loras: Any = None) -> None:
+        needed, gpu_cache = self._adapters(new_loras), self._gpu_cache
+        if needed.keys() == self._claimed.keys() and not self._unloaded:
+            return
+        for number in self._claimed:
+            gpu_cache.release(number)
+        while self._unloaded:
+            gpu_cache.evict(self._unloaded.pop())
+        self._claimed = needed
+        # Residents first, or a newcomer could evict one of them.
+        for number in sorted(needed, key=lambda one: one not in gpu_cache.residents):
+            if not gpu_cache.claim(number, needed[number].size):
+                raise RuntimeError("SGLang made a batch whose adapters do not fit in the pool.")
+            if number in gpu_cache.arriving:  # the step follows the copy on its stream
+                gpu_cache.arrive(number)
+
+    def _carry_out(self, order: Command) -> None:
+        match order:
+            case Place(number):
+                self._pool.place(slot := self._by_slot.index(None), self._claimed[number].packed)
+                self._by_slot[slot] = number
+            case Evict(number):
+                self._pool.release(slot := self._by_slot.index(number))
+                self._by_slot[slot] = None
+
+    # A step
+
+    def prepare_lora_batch(self, forward_batch: Any) -> None:
+        if not any(keys := forward_batch.lora_ids):
+            return self.reset_lora_batch()
+        numbers = [self._loaded[key].number if key else 0 for key in keys]
+        is_decode = forward_batch.forward_mode.is_decode()
+        lengths = [1] * len(keys) if is_decode else list(forward_batch.extend_seq_lens_cpu)
+        if (batch := (numbers, lengths, list(self._by_slot))) != self._batch:
+            adapted = frozenset[str]().union(*(one.layers for one in self._adapters(keys).values()))
+            self._layers.assign(np.repeat(numbers, lengths).tolist(), self._by_slot, adapted)
+            self._batch = batch
+
+    def reset_lora_batch(self) -> None:
+        self._layers.assign([], self._by_slot, frozenset())
+        self._batch = None
+
+    def reset_routing_cache(self) -> None:
+        """Our layers keep nothing between steps."""
+
+    def init_decode_cuda_graph_batch_info(self, *sizes: int, **named: int) -> None:
+        """Our buffers never move."""
+
+
+def _most_tokens(runner: Any) -> int:
+    """One request may pass the limit on a prefill, and decoding requests may join a chunk."""
+    schedule = get_schedule()
+    chunk = schedule.chunked_prefill_size or 0
+    return (chunk if chunk > 0 else runner.model_config.context_len) + schedule.max_prefill_tokens

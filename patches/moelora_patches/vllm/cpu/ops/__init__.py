@@ -1,0 +1,1 @@
+"""Torch stand-ins for vLLM's compiled ops and kernels."""

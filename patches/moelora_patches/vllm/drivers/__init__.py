@@ -1,0 +1,1 @@
+"""What the commands need from vLLM. Serving imports none of it."""

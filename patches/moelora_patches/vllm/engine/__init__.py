@@ -1,0 +1,1 @@
+"""Runs in vLLM's engine core, beside its scheduler. It never opens a file."""

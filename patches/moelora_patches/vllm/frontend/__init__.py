@@ -1,0 +1,1 @@
+"""Runs in the process that takes requests: the API server, or the caller of `LLM`."""

@@ -1,0 +1,1 @@
+"""The LoRA layer classes, and the experts backends that they attach to. In each worker."""

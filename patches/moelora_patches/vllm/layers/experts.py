@@ -1,0 +1,111 @@
+"""Our fused-MoE LoRA layers. They own no weights: the manager binds them to the pool.
+
+vLLM tells its MoE wrappers apart by class name, so these keep the stock names.
+"""
+
+from typing import Any
+
+from vllm.lora import layers as stock
+
+from moelora_kernels.moe.layer import BaseWeights, LayerShape
+from moelora_patches.vllm.layers.backends import padded_sizes, readable_weights, weight_kind
+from moelora_patches.vllm.layers.stages import ExpertContext, GatheredSlots
+from moelora_patches.vllm.layers.support import check_experts, check_supported, describe_activation
+from moelora_patches.vllm.versions import moe_parts
+from moelora_plugin.adapters.canonical import ExpertGeometry
+from moelora_plugin.adapters.shards.packing import LayerShard
+
+_MXFP4_BLOCK = 32
+_NO_SLOT_WEIGHTS = "moelora's pool holds expert adapters. Load them through the LoRA manager."
+
+
+class PooledMoELayer(stock.FusedMoEWithLoRA):
+    def __init__(self, base_layer: Any) -> None:
+        check_supported(base_layer)
+        super().__init__(base_layer)
+        # Again, since older hosts have only now chosen the backend.
+        check_experts(self._host_experts, moe_parts.routed(base_layer).apply_router_weight_on_input)
+
+    @property
+    def _host_experts(self) -> Any:
+        return moe_parts.kernel(self.base_layer).fused_experts
+
+    @property
+    def gathers_tokens(self) -> bool:
+        return self.base_layer.moe_config.moe_parallel_config.dp_size > 1
+
+    def _ep_check(self) -> None:
+        """Shards follow the expert map, in any placement. `check_supported` has seen the rest."""
+
+    def create_lora_weights(
+        self, max_loras: int, lora_config: Any, model_config: Any = None
+    ) -> None:
+        routed, config = moe_parts.routed(self.base_layer), self.base_layer.moe_config
+        host_experts, experts = self._host_experts, len(routed.w2_weight)
+        settings = moe_parts.activation_settings(host_experts)
+        activation = describe_activation(routed.activation, settings)
+        hidden, width = padded_sizes(
+            host_experts, routed.w13_weight, routed.w2_weight, activation.gated
+        )
+        weights = weight_kind(host_experts)
+        assert weights is not None  # or __init__ would have refused
+        self.shape = LayerShape(
+            experts,
+            config.experts_per_token,
+            hidden,
+            width,
+            routed.w2_weight.dtype if weights == "plain" else config.in_dtype,
+            activation,
+            routed.apply_router_weight_on_input,
+            weights,
+        )
+        unpadded_hidden, stride = moe_parts.unpadded_sizes(config)
+        self.geometry = ExpertGeometry(
+            getattr(config, "num_logical_experts", config.num_experts),
+            unpadded_hidden,
+            stride * self.tp_size,
+            activation,
+            family=getattr(model_config, "model_type", ""),
+        )
+        if self.geometry.family == "gpt_oss" and host_experts.quant_config.use_mxfp4_w4a16:
+            # Its loader gives each rank whole blocks, and the last rank what is left.
+            stride = -(-stride // _MXFP4_BLOCK) * _MXFP4_BLOCK
+        places = range(experts) if routed.expert_map is None else routed.expert_map.tolist()
+        self.shard = LayerShard(
+            experts,
+            hidden,
+            width,
+            activation.gated,
+            local_expert={expert: local for expert, local in enumerate(places) if local >= 0},
+            columns=slice(self.tp_rank * stride, (self.tp_rank + 1) * stride),
+        )
+
+    @property
+    def base_weights(self) -> BaseWeights | None:
+        if self.shape.weights == "packed":
+            return None
+        routed = moe_parts.routed(self.base_layer)
+        return readable_weights(self._host_experts, routed.w13_weight, routed.w2_weight)
+
+    def set_mapping(self, punica_wrapper: Any) -> None:
+        self.punica_wrapper = punica_wrapper
+
+    def bind(self, context: ExpertContext) -> None:
+        self._host_experts._lora_context = context
+        if self.gathers_tokens:
+            context.gathered = GatheredSlots(context.token_slots.slots)
+            moe_parts.kernel(self.base_layer).prepare_finalize.set_lora_context(context.gathered)
+
+    def set_lora(self, index: int, lora_a: Any, lora_b: Any) -> None:
+        raise NotImplementedError(_NO_SLOT_WEIGHTS)
+
+    def reset_lora(self, index: int) -> None:
+        raise NotImplementedError(_NO_SLOT_WEIGHTS)
+
+
+class FusedMoEWithLoRA(PooledMoELayer):
+    """Takes the layers that stock's 2D class would, and adapters in any layout."""
+
+
+class FusedMoE3DWithLoRA(PooledMoELayer, stock.FusedMoE3DWithLoRA):
+    """Takes the layers that stock's 3D class would, and adapters in any layout."""

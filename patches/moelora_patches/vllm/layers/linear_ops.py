@@ -1,0 +1,55 @@
+"""The two ops around a linear layer's GEMM. They hide every branch from torch.compile.
+
+A graph knows a layer only by a one-element tensor, which is one of its inputs. So the graph holds
+nothing of one layer, one process or one pool size, and can be shared and cached.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from vllm.distributed import tensor_model_parallel_all_reduce
+
+from moelora_kernels.linear.layer import LinearLora
+from moelora_plugin.pool import linear_context
+
+_by_handle: dict[int, "weakref.ref[LinearContext]"] = {}
+
+
+class LinearContext(linear_context.LinearContext):
+    def __init__(self, layer: LinearLora, *others: Any) -> None:
+        super().__init__(layer, *others)
+        self.handle = torch.zeros(1, dtype=torch.float32, device=layer.arena.device)
+        _by_handle[self.handle.data_ptr()] = weakref.ref(self)
+
+    def _reduce(self, shrunk: torch.Tensor) -> torch.Tensor:
+        return tensor_model_parallel_all_reduce(shrunk)
+
+
+def _new_tip(handle: torch.Tensor, x: torch.Tensor) -> list[torch.Tensor]:
+    return [torch.empty_like(handle)]
+
+
+def _shrink(handle: torch.Tensor, x: torch.Tensor) -> list[torch.Tensor]:
+    """The result's size follows the plan. So a graph sees only a view of its first element."""
+    context: Any = _by_handle[handle.data_ptr()]()
+    shrunk = context.begin(x)
+    return _new_tip(handle, x) if shrunk is None else [shrunk.as_strided((1,), (1,))]
+
+
+def _expand(handle: torch.Tensor, tip: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> None:
+    context: Any = _by_handle[handle.data_ptr()]()
+    context.finish(tip, x, out)
+
+
+_library = torch.library.Library("moelora", "FRAGMENT")
+for _schema, _real, _fake in (
+    # A list, since Inductor moves a plain result's op down to its use, and so past the GEMM.
+    ("shrink(Tensor handle, Tensor x) -> Tensor[]", _shrink, _new_tip),
+    # `x` is here to stay alive and unchanged until the side stream has read it.
+    ("expand(Tensor handle, Tensor tip, Tensor x, Tensor(a!) out) -> ()", _expand, lambda *_: None),
+):
+    # Under any other tag, Inductor writes the shrink a second x, and frees it at once.
+    _name = _library.define(_schema, tags=(torch.Tag.flexible_layout,))
+    _library.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"moelora::{_name}", _fake, lib=_library)

@@ -1,0 +1,188 @@
+"""Decorators for the `apply`, `activation` and `moe_sum` of vLLM's experts backends.
+
+They act only on experts whose LoRA context is ours, and pass all others through.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from moelora_kernels.kernel_set import Kernels
+from moelora_kernels.launch.tiles import FusedPlan, Plan
+from moelora_kernels.moe.layer import Fp8Rows, LoraLayer, Routing
+from moelora_kernels.moe.paths import begin_stages, run_fused
+from moelora_patches.patching import HostMethod
+from moelora_patches.vllm.layers.backends import readable_weights
+from moelora_plugin.pool.token_slots import TokenSlots
+from moelora_plugin.tuning.plans import PlanTable
+
+
+class GatheredSlots:
+    """In the form in which the host sends slots along with the tokens of data-parallel ranks."""
+
+    def __init__(self, own: torch.Tensor) -> None:
+        meta = SimpleNamespace(token_lora_mapping=own)
+        self.punica_wrapper = SimpleNamespace(token_mapping_meta=meta)
+        self.local_token_lora_mapping: torch.Tensor | None = None  # the host writes this
+
+    def take(self) -> torch.Tensor:
+        slots, self.local_token_lora_mapping = self.local_token_lora_mapping, None
+        if slots is None:
+            raise RuntimeError("vLLM gathered tokens without their adapters.")
+        return slots
+
+
+@dataclass
+class ExpertContext:
+    """Stands where the host keeps its MoELoRAContext, so it survives a rebuild of the kernel."""
+
+    layer: LoraLayer
+    token_slots: TokenSlots
+    plans: PlanTable | dict[int, Plan]  # by token count
+    kernels: Kernels
+    gathered: GatheredSlots | None = None
+    is_served: bool = True  # or no adapter may have this layer
+    has_graphs_without_adapters: bool = True  # or one graph serves batches with and without
+    on_call: Callable[[int], None] | None = None  # takes the number of this rank's rows
+    original_hidden_states: torch.Tensor | None = None  # the host writes this
+    aux_stream: None = None  # the host reads this
+
+
+def _routing(context: ExpertContext, call: dict[str, Any]) -> Routing:
+    experts, expert_map = call["topk_ids"].to(torch.int32), call["expert_map"]
+    if expert_map is not None:
+        experts = torch.where(experts >= 0, expert_map[experts], -1).to(torch.int32)
+    weights = call["topk_weights"].float()
+    slots = context.gathered.take() if context.gathered else context.token_slots.slots
+    return Routing(experts.contiguous(), weights.contiguous(), slots)
+
+
+def _unquantised_input(context: ExpertContext, call: dict[str, Any]) -> torch.Tensor:
+    shape = context.layer.shape
+    if not shape.is_fp8:
+        return call["hidden_states"].contiguous()
+    if (x := context.original_hidden_states) is None:
+        raise RuntimeError("vLLM did not keep the unquantised input that the adapters need.")
+    # The host keeps its input from before it applies the router weight.
+    return (x * call["topk_weights"].to(x.dtype) if shape.weight_on_input else x).contiguous()
+
+
+def _scratch(workspace: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+    return workspace.view(-1)[: rows * columns].view(rows, columns)
+
+
+def _apply_fused(
+    experts: Any, context: ExpertContext, plan: FusedPlan, call: dict[str, Any]
+) -> None:
+    routing, shape = _routing(context, call), context.layer.shape
+    quantised_x = None
+    if shape.is_fp8:
+        quantised_x = Fp8Rows(call["hidden_states"], torch.atleast_2d(call["a1q_scale"]))
+    run_fused(
+        context.kernels,
+        plan,
+        context.layer,
+        readable_weights(experts, call["w1"], call["w2"]),
+        routing,
+        _unquantised_input(context, call),
+        # The output may alias workspace13, so the rows that the sum reads go in the other.
+        hidden=_scratch(call["workspace13"], routing.pairs, shape.width),
+        rows=_scratch(call["workspace2"], routing.pairs, shape.hidden),
+        out=call["output"],
+        quantised_x=quantised_x,
+    )
+
+
+def _has_work(context: ExpertContext, tokens: int) -> bool:
+    """A host that captures separate CUDA graphs with and without adapters lets this branch."""
+    if not (tokens and context.is_served):
+        return False
+    if context.gathered:  # other ranks' tokens may have adapters where ours have none
+        return True
+    if context.token_slots.adapters:
+        context.token_slots.check(tokens)
+        return True
+    return not context.has_graphs_without_adapters and torch.cuda.is_current_stream_capturing()
+
+
+def decorate_apply(host_apply: HostMethod) -> HostMethod:
+    def run_host(experts: Any, stages: Any, call: dict[str, Any]) -> Any:
+        context, experts._moelora_stages = experts._lora_context, stages
+        # With no context the host runs its fastest path, but on block FP8 that has no
+        # activation stage.
+        if stages is None or not context.layer.shape.is_fp8:
+            experts._lora_context = None
+        try:
+            return host_apply(experts, **call)
+        finally:
+            experts._lora_context, experts._moelora_stages = context, None
+
+    @functools.wraps(host_apply)
+    def apply(experts: Any, *positional: Any, **call: Any) -> Any:
+        context = experts._lora_context
+        if not isinstance(context, ExpertContext):
+            return host_apply(experts, *positional, **call)
+        if positional or getattr(experts, "post_gemm2_hook", None) is not None:
+            raise NotImplementedError(
+                "This model drives its experts in a way that moelora cannot add LoRA to. "
+                "Serve it without --enable-lora."
+            )
+        tokens, shape = len(call["hidden_states"]), context.layer.shape
+        if context.on_call:
+            context.on_call(context.token_slots.tokens if context.gathered else tokens)
+        if not _has_work(context, tokens):
+            return run_host(experts, None, call)
+        plan = context.plans[tokens]
+        if isinstance(plan, FusedPlan):
+            return _apply_fused(experts, context, plan, call)
+        x, routing = _unquantised_input(context, call), _routing(context, call)
+        if shape.is_fp8 and call["expert_map"] is not None:
+            # We skip the rows of other ranks' experts, yet a tensor-wide scale spans them.
+            _scratch(call["workspace13"], routing.pairs, shape.width).zero_()
+        stages = begin_stages(context.kernels, plan, context.layer, routing, x)
+        run_host(experts, stages, call)
+        if not stages.finished:
+            raise RuntimeError("vLLM skipped its moe_sum stage, which would drop the adapters.")
+        return None
+
+    return apply
+
+
+def decorate_activation(host_activation: HostMethod) -> HostMethod:
+    @functools.wraps(host_activation)
+    def activation(
+        experts: Any, activation: Any, output: torch.Tensor, input: torch.Tensor, **options: Any
+    ) -> None:
+        if (stages := getattr(experts, "_moelora_stages", None)) is None:
+            host_activation(experts, activation, output, input, **options)
+        else:
+            stages.activate(input, output)
+
+    return activation
+
+
+def decorate_moe_sum(host_moe_sum: HostMethod) -> HostMethod:
+    @functools.wraps(host_moe_sum)
+    def moe_sum(
+        experts: Any, input: torch.Tensor, output: torch.Tensor, *routing: Any, **named: Any
+    ) -> None:
+        if (stages := getattr(experts, "_moelora_stages", None)) is None:
+            host_moe_sum(experts, input, output, *routing, **named)
+        else:
+            stages.total(input, output)
+
+    return moe_sum
+
+
+def decorate_stock_lora(host_lora: HostMethod) -> HostMethod:
+    @functools.wraps(host_lora)
+    def add_lora(experts: Any, lora_context: Any, **call: Any) -> Any:
+        if isinstance(lora_context, ExpertContext):
+            return None, None, None, None  # what the first call hands on to the second
+        return host_lora(experts, lora_context, **call)
+
+    return add_lora

@@ -1,0 +1,128 @@
+"""What moelora serves of vLLM's MoE layers. Everything else is refused at start, by name."""
+
+import os
+from typing import Any
+
+from vllm import envs
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+
+from moelora_kernels.moe.layer import GPT_OSS_SWIGLU, Activation
+from moelora_patches.vllm.layers.backends import SERVED, is_marlin, weight_kind
+from moelora_patches.vllm.versions import moe_parts
+from moelora_patches.vllm.versions.release import installed, since
+from moelora_plugin.errors import SetupError
+
+
+def refusal(what: str, remedy: str) -> SetupError:
+    return SetupError(
+        f"moelora does not serve {what}. {remedy}, or set MOELORA=0 to use vLLM's own LoRA."
+    )
+
+
+def check_backend(backend: type) -> None:
+    if backend not in SERVED:
+        raise refusal(
+            f"the experts backend {backend.__name__}",
+            "On an NVIDIA GPU, pass --moe-backend triton for unquantised or FP8 experts, "
+            "and --moe-backend marlin for others",
+        )
+
+
+def check_experts(experts: Any, weight_on_input: bool) -> None:
+    check_backend(type(experts))
+    if weight_kind(experts) is None:
+        config = experts.quant_config
+        raise refusal(
+            f"{config.weight_quant_dtype} weights with {config.quant_dtype} activations "
+            f"on {type(experts).__name__}",
+            "Serve an unquantised, FP8 (e4m3fn) or weight-only quantised model",
+        )
+    # Each adds a step to the backend's stages that ours lack.
+    if getattr(experts, "defer_finalize", False):
+        raise refusal("experts whose sum the model does itself", "Serve without expert LoRA")
+    if getattr(experts, "emulate_mxfp8_activations", False):
+        raise refusal("experts that round their activations to MXFP8", "Serve without expert LoRA")
+    if weight_on_input and is_marlin(experts):
+        raise refusal(
+            "MarlinExperts with the router weight on the input, where vLLM applies it twice",
+            "Serve an unquantised or FP8 model with --moe-backend triton",
+        )
+
+
+def is_batch_invariant() -> bool:
+    if since("0.19"):
+        return envs.VLLM_BATCH_INVARIANT
+    return os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0"
+
+
+def _check_data_parallel(kernel: Any, parallel: Any) -> None:
+    if not since("0.35"):
+        raise refusal(f"data parallelism on vLLM {installed()}", "Install 0.35 or later")
+    if not hasattr(kernel.prepare_finalize, "set_lora_context"):
+        raise refusal(
+            f"expert LoRA over the all-to-all backend {parallel.all2all_backend}",
+            "Pass --all2all-backend allgather_reducescatter",
+        )
+    if weight_kind(kernel.fused_experts) in ("fp8", "fp8_block"):
+        raise refusal(
+            "FP8 activations under data parallelism",
+            "Pass --moe-backend marlin",
+        )
+
+
+def check_engine(config: Any) -> None:
+    """Under these, layers see a part of the batch, and only in steps that no warm-up reaches."""
+    parallel = config.parallel_config
+    for is_used, name in (
+        (config.cache_config.kv_sharing_fast_prefill, "--kv-sharing-fast-prefill"),
+        (parallel.prefill_context_parallel_size > 1, "prefill context parallelism"),
+        (parallel.use_ubatching, "microbatches (--enable-dbo, --ubatch-size)"),
+    ):
+        if is_used:
+            raise refusal(f"LoRA under {name}", "Turn it off")
+
+
+def check_supported(layer: Any) -> None:
+    """Before the host's LoRA layer meets it, which would only assert."""
+    routed, parallel = moe_parts.routed(layer), layer.moe_config.moe_parallel_config
+    method = type(routed.quant_method)
+    if not (since("0.24") or method is UnquantizedFusedMoEMethod):
+        raise refusal(
+            f"quantised experts ({method.__name__}) on vLLM {installed()}", "Install 0.24 or later"
+        )
+    if parallel.use_ep and not since("0.21"):
+        raise refusal(f"expert parallelism on vLLM {installed()}", "Install 0.21 or later")
+    if kernel := moe_parts.kernel(layer):
+        check_experts(kernel.fused_experts, routed.apply_router_weight_on_input)
+    elif since("0.24"):
+        raise refusal(
+            f"experts that {method.__name__} runs without a modular kernel",
+            "Serve another quantisation of the model",
+        )
+    # Under these, the experts see tokens without their slots, or change places while serving.
+    for is_used, name in (
+        (since("0.16") and parallel.is_sequence_parallel, "sequence-parallel MoE"),
+        (parallel.enable_eplb, "expert load balancing (EPLB)"),
+    ):
+        if is_used:
+            raise refusal(f"expert LoRA under {name}", "Turn it off")
+    if parallel.dp_size > 1:
+        _check_data_parallel(kernel, parallel)
+    if is_batch_invariant():
+        raise refusal("VLLM_BATCH_INVARIANT=1: its kernels change with the batch size", "Unset it")
+
+
+def describe_activation(activation: Any, config: Any) -> Activation:
+    """From the host's MoEActivation, a string before 0.17, and its settings."""
+    match name := getattr(activation, "value", activation):
+        case "silu":
+            return Activation(limit=config.clamp_limit)
+        case "gelu" | "gelu_tanh":
+            return Activation(name)
+        case "swigluoai":
+            return GPT_OSS_SWIGLU
+        case "swigluoai_uninterleave":
+            return Activation(limit=config.clamp_limit, alpha=config.alpha, beta=config.beta)
+        case "silu_no_mul" | "gelu_no_mul" | "gelu_tanh_no_mul" | "relu2_no_mul":
+            return Activation(name.removesuffix("_no_mul"), gated=False)
+    raise refusal(f"experts with the activation {name}", "Serve without expert LoRA")

@@ -1,0 +1,1 @@
+"""The symbols of vLLM that moelora patches or reads, as data, and their decorators."""

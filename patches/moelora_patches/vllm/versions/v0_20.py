@@ -1,0 +1,33 @@
+"""vLLM 0.20 to 0.23, where a FusedMoE's experts call a LoRA mixin. Importing changes nothing."""
+
+from functools import partial
+
+from moelora_patches.patching import PatchTarget
+from moelora_patches.vllm.targets import attachment, expert_targets
+from moelora_patches.vllm.targets.expert_targets import MOE
+
+_MIXIN = "lora_experts_mixin:LoRAExpertsMixin"
+# Both moved into the package `experts` within this era.
+_DECORATED = (
+    *expert_targets.stages(f"{MOE}.fused_moe:TritonExperts", before="0.21"),
+    *expert_targets.stages(f"{MOE}.experts.triton_moe:TritonExperts", since="0.21"),
+    *expert_targets.stock_lora(f"{MOE}.{_MIXIN}", before="0.22"),
+    *expert_targets.stock_lora(f"{MOE}.experts.{_MIXIN}", since="0.22"),
+)
+
+TARGETS = (
+    *_DECORATED,
+    PatchTarget(f"{MOE}.{_MIXIN}._lora_context", before="0.22"),
+    PatchTarget(f"{MOE}.experts.{_MIXIN}._lora_context", since="0.22"),
+    PatchTarget(f"{MOE}:FusedMoE"),
+    PatchTarget(f"{MOE}.modular_kernel:FusedMoEKernel.fused_experts"),
+    PatchTarget("vllm.lora.layers:FusedMoEWithLoRA._ep_check", since="0.21"),
+    *attachment.SHARED_TARGETS,
+)
+
+
+def apply() -> None:
+    attachment.attach(TARGETS, partial(expert_targets.decorate, targets=_DECORATED))
+
+
+undo = attachment.detach

@@ -1,0 +1,104 @@
+"""Run a decode step and a prefill, and see that each LoRA layer is called on the batch's rows."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.config import CUDAGraphMode
+from vllm.lora.layers import LogitsProcessorWithLoRA, VocabParallelEmbeddingWithLoRA
+
+from moelora_patches.vllm.versions.release import since
+
+UNCALLED = "this model does not call that layer in every step"
+OTHER_ROWS = "this model gives that layer other rows than the batch's tokens"
+_MOST_CPU_TOKENS = 5
+
+
+class _Punica:
+    """In place of a stock layer's punica wrapper. It reports each call, and adds nothing."""
+
+    def __init__(self, host_punica: Any, report: Callable[[int], None]) -> None:
+        self._host_punica, self._report = host_punica, report
+
+    def __getattr__(self, name: str) -> Any:
+        return self._add if name.startswith("add_") else getattr(self._host_punica, name)
+
+    def _add(self, y: Any, *arguments: Any, **options: Any) -> Any:
+        self._report(len(y))
+        return y
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def _run_model(runner: Any, tokens: int, is_decode: bool) -> torch.Tensor | None:
+    """With attention, since some layers run only there. Returns the rows that would be sampled."""
+    if hasattr(runner, "lora_state"):  # Model Runner V2, which has captured no graph yet
+        options: dict[str, Any] = {"skip_attn": False}
+        options |= {"num_active_loras": 0} if since("0.35") else {}
+    else:
+        options = {"force_attention": True, "cudagraph_runtime_mode": CUDAGraphMode.NONE}
+    return runner._dummy_run(tokens, uniform_decode=is_decode, **options)[1]
+
+
+def _steps(runner: Any) -> list[tuple[int, bool]]:
+    """The second has more tokens than a batch has requests, so that some are in a prefill."""
+    scheduler = runner.scheduler_config
+    decode = getattr(runner, "decode_query_len", getattr(runner, "uniform_decode_query_len", 1))
+    prefill = min(2 * scheduler.max_num_seqs + 1, scheduler.max_num_batched_tokens)
+    if runner.device.type == "cpu":
+        prefill = min(prefill, _MOST_CPU_TOKENS)
+    return [(decode, True), (prefill, False)]
+
+
+def find_faults(
+    runner: Any, manager: Any, contexts: Mapping[str, Any], stock: Mapping[str, Any]
+) -> dict[str, str]:
+    """By layer name. `contexts` are those of pooled layers, and `stock` the host's own layers."""
+    model, faults = manager.model, dict[str, str]()
+    calls: dict[str, list[int]] = defaultdict(list)
+    heads = {name for name, one in stock.items() if isinstance(one, LogitsProcessorWithLoRA)}
+    embeddings = [n for n, one in stock.items() if isinstance(one, VocabParallelEmbeddingWithLoRA)]
+    config, padding = runner.model_config, runner.parallel_config.tensor_parallel_size
+    embeds_apart = manager.supports_mm or config.is_multimodal_model or config.enable_prompt_embeds
+
+    def report(name: str, rows: int) -> None:
+        calls[name].append(rows)
+
+    with contextlib.ExitStack() as stack, torch.inference_mode():
+        # A compiled graph would not report the stock layers.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for module in model.modules():
+            if "do_not_compile" in vars(module):
+                stack.enter_context(_replaced(module, "do_not_compile", True))
+        for name, context in contexts.items():
+            stack.enter_context(_replaced(context, "on_call", partial(report, name)))
+        for name, layer in stock.items():
+            punica = _Punica(layer.punica_wrapper, partial(report, name))
+            stack.enter_context(_replaced(layer, "punica_wrapper", punica))
+
+        for tokens, is_decode in _steps(runner):
+            calls.clear()
+            manager.token_slots.tokens = 0
+            sampled = _run_model(runner, tokens, is_decode)
+            tokens = manager.token_slots.tokens or tokens  # the runner may have cut the batch
+            if heads and sampled is not None and not manager.is_pooling_model:
+                model.compute_logits(sampled)
+            if embeds_apart and not all(name in calls for name in embeddings):
+                model.embed_input_ids(torch.zeros(tokens, dtype=torch.long, device=runner.device))
+            for name in (*contexts, *stock):
+                if name not in calls:
+                    faults.setdefault(name, UNCALLED)
+                elif name not in heads and any(not 0 <= n - tokens < padding for n in calls[name]):
+                    faults[name] = OTHER_ROWS
+    return faults

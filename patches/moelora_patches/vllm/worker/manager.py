@@ -1,0 +1,307 @@
+"""vLLM's LoRA manager, with adapters in our pool. Layers that stay stock keep the host's slots."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from vllm.config import get_current_vllm_config
+from vllm.logger import init_logger
+from vllm.lora import utils as host_utils
+from vllm.lora.layers import LoRAMapping, LoRAMappingType
+from vllm.lora.lora_model import LoRAModel
+from vllm.lora.model_manager import LRUCacheLoRAModelManager
+
+from moelora_kernels.kernel_set import TORCH, TRITON, Kernels
+from moelora_kernels.linear.layer import LinearLora
+from moelora_kernels.moe.layer import LayerShape, LoraLayer
+from moelora_kernels.moe.paths import compile_plan
+from moelora_patches.vllm.layers.experts import PooledMoELayer
+from moelora_patches.vllm.layers.linear_layers import PooledLinear, keep_stock
+from moelora_patches.vllm.layers.linear_ops import LinearContext
+from moelora_patches.vllm.layers.stages import ExpertContext
+from moelora_patches.vllm.layers.support import check_engine, refusal
+from moelora_patches.vllm.versions import moe_parts
+from moelora_patches.vllm.versions.release import since
+from moelora_patches.vllm.worker.checks import calls, graphs, layouts
+from moelora_patches.vllm.worker.checks.linear_shards import LinearShards
+from moelora_patches.vllm.worker.stock_metadata import StockMetadata
+from moelora_plugin import settings
+from moelora_plugin.adapters.ranks import expert_rank_limits
+from moelora_plugin.adapters.shards.packing import PackedAdapter, Shards
+from moelora_plugin.pool.arena import Pool, largest_adapter
+from moelora_plugin.pool.token_slots import TokenSlots
+from moelora_plugin.scheduling.messages import Shard
+from moelora_plugin.tuning.plans import PlanTable
+
+logger = init_logger("vllm.moelora")  # under "vllm", to get its handlers and level
+
+
+class PooledAdapter(LoRAModel):
+    """`loras` holds only the modules that stay stock."""
+
+    packed: PackedAdapter | None = None
+    linear_names: frozenset[str]  # of the pooled layers, or their parts, that it adapts
+    shard: Shard
+
+
+class Manager(LRUCacheLoRAModelManager):
+    """One in each worker. A slot means the same adapter in the pool and in the stock layers."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Kept out of `self.modules`, which the host fills and activates module by module.
+        self.expert_layers: dict[str, PooledMoELayer] = {}
+        self.linear_layers: dict[str, PooledLinear] = {}
+        self.linear_parts: dict[str, list[str]] = {}  # as `self.packed_modules` is for the host's
+        self._hiding_pooled = False
+        self._second_names: set[str] = set()
+        self.linear_shards = LinearShards()
+        self.unserved: dict[str, str] = {}  # by layer: why no adapter may have it
+        check_engine(get_current_vllm_config())
+        super().__init__(*args, **kwargs)
+
+        config = self.lora_config
+        self.max_expert_rank = config.max_expert_lora_rank if since("0.35") else None
+        self.rank_limits, _ = expert_rank_limits(config.max_lora_rank, self.max_expert_rank)
+        self._slicings = self.linear_shards.slicings
+        self.shards: Shards = {
+            name: one.shard for name, one in (self.expert_layers | self._slicings).items()
+        }
+        self.pooled_names: set[str] = set()  # under which an adapter addresses our linear layers
+        stock_layers = [one for name, one in self.modules.items() if self._is_language(name)]
+        self._stock_metadata = StockMetadata(stock_layers, self.max_num_batched_tokens)
+        self.is_idle = False  # whether the layers are ready for any batch without an adapter
+        self._linear_contexts: dict[str, LinearContext] = {}
+        self._expert_contexts: dict[str, ExpertContext] = {}
+        grouped_slots = self.lora_slots if self.linear_layers else 0
+        self.token_slots = TokenSlots(self.max_num_batched_tokens, self.device, grouped_slots)
+        self.pool: Pool | None = None
+        if self.shards:
+            self.pool = self._create_pool()
+            self._bind_layers(self.pool)
+        else:
+            logger.info("moelora replaced no layer: every LoRA layer of this model stays stock.")
+        self._stop_serving({})
+
+    def _stop_serving(self, faults: dict[str, str]) -> None:
+        self.unserved = faults | self.unserved
+        for name, context in self._contexts.items():
+            context.is_served = name not in self.unserved
+        served = self.linear_layers.keys() - self.unserved.keys()
+        self.pooled_names = served.union(*(self.linear_parts[name] for name in served))
+
+    @property
+    def _contexts(self) -> dict[str, LinearContext | ExpertContext]:
+        return {**self._linear_contexts, **self._expert_contexts}
+
+    @contextlib.contextmanager
+    def checking_warm_up(self, runner: Any) -> Iterator[None]:
+        """Around the host's warm-up and capture."""
+        # Towers and classifier heads run apart from the steps, on the host's own mappings.
+        stock = {
+            name: layer
+            for name, layer in self.modules.items()
+            if self._is_language(name)
+            and name not in getattr(self, "supported_modules_to_save", ())
+        }
+        self._stop_serving(calls.find_faults(runner, self, self._contexts, stock))
+        if self.unserved:
+            kinds = sorted({name.rpartition(".")[2] for name in self.unserved})
+            logger.info("moelora refuses adapters for %d layers: %s.", len(self.unserved), kinds)
+        served = [context for context in self._contexts.values() if context.is_served]
+        is_on_gpu = self.device.type == "cuda"
+        for context in served:
+            # Until then, Model Runner V2 captures one graph for all batches, with no adapter.
+            is_shared = is_on_gpu and hasattr(runner, "lora_state") and not since("0.24")
+            context.has_graphs_without_adapters = not is_shared
+        with contextlib.ExitStack() as stack:
+            if served and is_on_gpu:
+                stack.enter_context(graphs.checking_captures(served[0], self.token_slots))
+            yield
+        self.token_slots.checks_rows = True
+
+    def _is_language(self, name: str) -> bool:
+        """Whether the module follows the language model's tokens, unlike a tower or a connector."""
+        language = self.mm_mapping.language_model[0] if self.supports_mm else ""
+        return self._get_punica_wrapper(name) is self._get_punica_wrapper(language)
+
+    def _create_lora_modules(self) -> None:
+        for name, module in self.model.named_modules(remove_duplicate=False):
+            if self._get_punica_wrapper(name) is not None and not self._is_language(name):
+                keep_stock(module)
+        if not since("0.22"):  # it would wrap a module again under each of its names
+            self._second_names = moe_parts.second_names(self.model)
+        moe_layers = [
+            (block, one)
+            for block in self.model.modules()
+            for one in block.children()
+            if isinstance(one, moe_parts.MoELayer)
+        ]
+        linears = [
+            layer
+            for layer in layouts.linear_layers(self.model, self.packed_modules_mapping)
+            if self._get_punica_wrapper(layer.name) is not None
+        ]
+        found = layouts.find_layouts(self.model, linears, self.device)  # before they are wrapped
+        mixed = moe_parts.beside_two_expert_sets(self.model)
+        super()._create_lora_modules()
+        self._fit_linears(found)
+        self.unserved = self.linear_shards.faults | dict.fromkeys(mixed, calls.OTHER_ROWS)
+        wrappers = [*self.modules.values(), *self.linear_layers.values()]
+        for block, layer in moe_layers:
+            moe_parts.call_wrappers(block, layer, wrappers)
+
+    def _fit_linears(self, found: dict[Any, Any]) -> None:
+        shards = self.linear_shards
+        for name, wrapper in self.linear_layers.items():
+            layer = layouts.Linear(name, wrapper.base_layer, self.linear_parts[name])
+            layout = found.get(layer.module, layouts.NOT_LOADED)
+            shards.add_pooled(layer, layout, self.lora_config.fully_sharded_loras)
+            self.linear_parts[name] = list(shards.slicings[name].shard.parts)
+        for name, wrapper in self.modules.items():
+            if (module := wrapper.base_layer) in found:
+                shards.add_stock(name, found[module])
+
+    def is_targeted(self, name: str) -> bool:
+        """Whether --lora-target-modules lets the module in, be there a LoRA layer for it or not."""
+        if not since("0.19"):
+            return True
+        packing = [self.packed_modules_mapping] if since("0.20") else []
+        return host_utils.is_in_target_modules(name, self.lora_config.target_modules, *packing)
+
+    def _create_pool(self) -> Pool:
+        config, budget = self.lora_config, settings.pool_bytes()
+        if budget is None:
+            largest = largest_adapter(self.shards, self.rank_limits, config.max_lora_rank)
+            elements = self.lora_slots * largest
+        else:
+            elements = budget // config.lora_dtype.itemsize
+        return Pool(self.shards, self.lora_slots, elements, config.lora_dtype, self.device)
+
+    def _bind_layers(self, pool: Pool) -> None:
+        kernels = TORCH if settings.cpu_mode() is settings.CpuMode.TORCH else TRITON
+        for name, slicing in self._slicings.items():
+            rank = self.lora_config.max_lora_rank
+            layer = LinearLora(slicing.shard.shape, pool.arena, pool.tables[name], rank)
+            self._linear_contexts[name] = LinearContext(layer, slicing, self.token_slots, kernels)
+            self.linear_layers[name].bind(self._linear_contexts[name])
+        plans = self._bind_experts(pool, kernels)
+        classes = sorted({type(layer).__name__ for layer in self.expert_layers.values()})
+        logger.info(
+            "moelora replaced %d MoE LoRA layers%s, %d linear LoRA layers and the LoRA manager; "
+            "%s kernels%s; adapter pool %.2f GiB; %d LoRA layers stay stock.",
+            len(self.expert_layers),
+            f" ({', '.join(classes)})" if classes else "",
+            len(self.linear_layers),
+            kernels.name,
+            f": {' / '.join(dict.fromkeys(table.describe() for table in plans))}" if plans else "",
+            pool.arena.nbytes / 2**30,
+            len(self.modules),
+        )
+
+    def _bind_experts(self, pool: Pool, kernels: Kernels) -> list[PlanTable]:
+        limits, tokens = self.rank_limits, self.token_slots
+        plans: dict[LayerShape, PlanTable] = {}
+        for name, module in self.expert_layers.items():
+            if self.supports_mm and not name.startswith(self.mm_mapping.language_model[0]):
+                raise refusal(
+                    f"LoRA on experts outside the language model ({name})",
+                    "Drop --enable-tower-connector-lora",
+                )
+            shape = module.shape
+            layer = LoraLayer(
+                shape, pool.arena, pool.tables[name], limits.fused_gate_up_rank, limits.rank
+            )
+            if shape not in plans:
+                plans[shape] = PlanTable(shape, limits.rank, len(tokens.slots), self.device)
+                # The host's warm-up meets only some batch sizes, and so only some plans.
+                if pool.arena.is_cuda:
+                    base = module.base_weights
+                    plans[shape].compile(
+                        partial(compile_plan, layer=layer, base=base, slots=tokens.slots)
+                    )
+            self._expert_contexts[name] = ExpertContext(layer, tokens, plans[shape], kernels)
+            module.bind(self._expert_contexts[name])
+        return list(plans.values())
+
+    def register_module(self, module_name: str, module: Any) -> None:
+        # Older hosts meet shared experts again, inside the kernel that they have just built.
+        if module in self.linear_layers.values():
+            return
+        if isinstance(module, PooledMoELayer):
+            self.expert_layers[module_name] = module
+        elif isinstance(module, PooledLinear):
+            self.linear_layers[module_name] = module
+        else:
+            super().register_module(module_name, module)
+
+    def _register_packed_modules(self, module_full_name: str, *module: Any) -> None:
+        if module_full_name in self.modules or module_full_name in self.linear_layers:
+            super()._register_packed_modules(module_full_name, *module)
+        if module_full_name in self.linear_layers:
+            self.linear_parts[module_full_name] = self.packed_modules.pop(module_full_name, [])
+
+    def _match_target_modules(self, module_name: str, *module: Any) -> bool:
+        is_hidden = self._hiding_pooled and module_name not in self.modules
+        if is_hidden or module_name in self._second_names:
+            return False
+        return super()._match_target_modules(module_name, *module)
+
+    def create_dummy_lora(self, *args: Any, **kwargs: Any) -> LoRAModel:
+        """The warm-up adapter needs nothing in the pool: no launch depends on what a slot holds."""
+        self._hiding_pooled = True
+        try:
+            return super().create_dummy_lora(*args, **kwargs)
+        finally:
+            self._hiding_pooled = False
+
+    def _create_merged_loras_inplace(self, lora_model: LoRAModel) -> None:
+        if lora_model.loras:  # the host assumes at least one
+            super()._create_merged_loras_inplace(lora_model)
+
+    def place(self, adapter: PooledAdapter, background: bool) -> None:
+        """The caller has made room. The host's cache holds only the adapters that have a slot."""
+        self._registered_adapters[adapter.id] = adapter
+        self.activate_adapter(adapter.id)
+        if self.pool is not None and adapter.packed is not None:
+            self.pool.place(self.lora_index_to_id.index(adapter.id), adapter.packed, background)
+
+    def activate_adapter(self, lora_id: int) -> bool:
+        if is_new := super().activate_adapter(lora_id):
+            # Before 0.26 the host keeps the last batch's slots, though an adapter has moved.
+            self._last_mapping = None
+        return is_new
+
+    def has_arrived(self, number: int) -> bool:
+        if self.pool is None or number not in self.lora_index_to_id:
+            return True
+        return self.pool.is_ready(self.lora_index_to_id.index(number))
+
+    def _deactivate_adapter(self, lora_id: int) -> None:
+        if self.pool is not None and lora_id in self.lora_index_to_id:
+            self.pool.release(self.lora_index_to_id.index(lora_id))
+        super()._deactivate_adapter(lora_id)
+
+    def remove_all_adapters(self) -> None:
+        super().remove_all_adapters()
+        if self.pool is not None:
+            for slot in range(self.lora_slots):
+                self.pool.release(slot)
+
+    def _set_adapter_mapping(self, mapping: LoRAMapping) -> None:
+        if mapping.type == LoRAMappingType.LANGUAGE:
+            before = self.token_slots.adapters
+            self.token_slots.update(mapping.index_mapping, self.lora_index_to_id)
+            adapters = [self.get_adapter(number) for number in self.token_slots.adapters]
+            if self.token_slots.adapters != before:
+                self._mark_adapted_layers(adapters)
+            mapping = self._stock_metadata.mapping_for(mapping, adapters)
+            self.is_idle = not adapters and self._stock_metadata.is_idle
+        if mapping is not None:
+            super()._set_adapter_mapping(mapping)
+
+    def _mark_adapted_layers(self, adapters: list[LoRAModel]) -> None:
+        # A warm-up adapter has no list, and stands for any other.
+        names = set().union(*(getattr(one, "linear_names", self.pooled_names) for one in adapters))
+        for name, context in self._linear_contexts.items():
+            context.is_adapted = name in names or not names.isdisjoint(self.linear_parts[name])

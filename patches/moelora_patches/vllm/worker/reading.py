@@ -1,0 +1,132 @@
+"""From a source to this worker's shard of the adapter, in CPU memory. Runs on any thread."""
+
+import hashlib
+import os
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm import envs, exceptions
+from vllm.lora.utils import get_adapter_absolute_path
+
+from moelora_patches.vllm.versions.release import since
+from moelora_patches.vllm.worker.manager import Manager, PooledAdapter, logger
+from moelora_patches.vllm.worker.running_model import RunningModel
+from moelora_patches.vllm.worker.stock_weights import host_heads, host_weights
+from moelora_plugin.adapters.loading import Adapter, read_adapter
+from moelora_plugin.adapters.ranks import check_ranks
+from moelora_plugin.adapters.shards.packing import pack
+from moelora_plugin.adapters.storage.files import (
+    DOWNLOAD_SECONDS,
+    SavedAdapter,
+    copy_for_serving,
+    locate,
+)
+from moelora_plugin.adapters.storage.timeouts import note_progress
+from moelora_plugin.errors import AdapterError, AdapterNotFoundError
+from moelora_plugin.pool.loader import beside_steps
+from moelora_plugin.scheduling.messages import Shard, Source
+from moelora_plugin.scheduling.tensor_payload import NO_FILE, unpack
+
+
+def _find(path: str, location: str) -> Path:
+    if path.startswith(NO_FILE):
+        raise AdapterNotFoundError("It came from memory, and has been removed. Load it again.")
+    if location and os.path.exists(location):  # a link, or a hub's branch, may have moved on
+        return Path(location)
+    if envs.VLLM_USE_MODELSCOPE and not os.path.lexists(path):
+        note_progress(DOWNLOAD_SECONDS)
+        return Path(get_adapter_absolute_path(path))
+    return locate(path)
+
+
+def _not_found(source: Source, cause: Exception) -> Exception:
+    """The host's server answers 404 when it finds its own sentence in the message."""
+    if not since("0.18"):
+        return AdapterNotFoundError(f"No adapter found for {source.path}. {cause}")
+    missing = exceptions.LoRAAdapterNotFoundError(source.name, source.path)
+    missing.message += f". {cause}"
+    return missing
+
+
+def _warn(name: str, adapter: Adapter) -> None:
+    for sentence in adapter.findings.warnings:
+        logger.warning("Adapter %r: %s", name, sentence)
+    if adapter.excluded:
+        logger.info(
+            "Adapter %r has weights for %d modules that this engine never runs, such as a draft "
+            "layer's. They cannot change its outputs: %r",
+            name,
+            len(adapter.excluded),
+            sorted(adapter.excluded),
+        )
+
+
+def _describe(loaded: PooledAdapter, heads: dict[str, Any], saved_digest: bytes) -> Shard:
+    tensors = {f"{name}.A": one.lora_a for name, one in loaded.loras.items()}
+    tensors |= {f"{name}.B": one.lora_b for name, one in loaded.loras.items()}
+    tensors |= {f"{name}.weight": one.weight for name, one in heads.items()}
+    tensors |= {f"{name}.bias": one.bias for name, one in heads.items() if one.bias is not None}
+    digest = hashlib.sha256(loaded.packed.digest if loaded.packed else b"")
+    for name, tensor in sorted(tensors.items()):
+        digest.update(repr((name, *tensor.shape)).encode())
+        digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+    pooled = loaded.packed.nbytes if loaded.packed else 0
+    held = pooled + sum(one.nbytes for one in tensors.values())
+    return Shard(pooled, held, digest.digest(), saved_digest)
+
+
+class Reader:
+    def __init__(self, manager: Manager, has_peers: bool, is_only_reader: bool) -> None:
+        """Its peers are other engines that serve the same tokens, each with its own caller."""
+        self._manager, self._has_peers, self._is_only_reader = manager, has_peers, is_only_reader
+
+    @cached_property
+    def _model(self) -> RunningModel:
+        return RunningModel(self._manager)
+
+    def read(self, source: Source, payload: torch.Tensor | None = None) -> PooledAdapter:
+        """The caller gives it its id."""
+        if isinstance(source.tensors, SavedAdapter):
+            return self._convert(source.name, source.tensors)
+        if payload is not None:
+            digest = hashlib.sha256(payload.numpy().data).digest() if self._has_peers else b""
+            with beside_steps():
+                return self._convert(source.name, unpack(payload), digest)
+        try:  # not under the lock of `beside_steps`, since storage may hang
+            files = copy_for_serving(source.path, partial(_find, location=source.location))
+        except AdapterNotFoundError as error:
+            raise _not_found(source, error) from error
+        digest = files.digest() if source.is_compared or not self._is_only_reader else b""
+        with beside_steps():  # freeing thousands of tensors is work too, so no name holds them
+            loaded = self._convert(source.name, files.parse(), digest)
+        loaded.shard = replace(loaded.shard, location=str(files.location))
+        return loaded
+
+    def _convert(self, name: str, saved: SavedAdapter, digest: bytes = b"") -> PooledAdapter:
+        manager, config = self._manager, self._manager.lora_config
+        adapter, dtype = read_adapter(saved.fields, saved.tensors, self._model), config.lora_dtype
+        check_ranks(adapter, config.max_lora_rank, manager.max_expert_rank)
+
+        rank = max((factors.rank for factors in adapter.dense.values()), default=1)
+        pooled = {key: one for key, one in adapter.dense.items() if key in manager.pooled_names}
+        others = {key: one for key, one in adapter.dense.items() if key not in pooled}
+        loaded = PooledAdapter(1, rank, host_weights(others, manager, dtype))
+        loaded.linear_names = frozenset(pooled)
+        heads = loaded.modules_to_save = host_heads(adapter.heads) if adapter.heads else {}
+        try:
+            if since("0.33"):
+                manager._validate_classification_head_lora(loaded)
+        except ValueError as error:
+            raise AdapterError(f"{error} Serve the model that it was trained on.") from error
+        if adapter.experts or pooled:
+            is_on_gpu = manager.device.type == "cuda"
+            loaded.packed = pack(
+                adapter.experts, manager.shards, dtype, dense=pooled, pin_memory=is_on_gpu
+            )
+        loaded.shard = _describe(loaded, heads, digest)
+        manager._create_merged_loras_inplace(loaded)
+        _warn(name, adapter)
+        return loaded

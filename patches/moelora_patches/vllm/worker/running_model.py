@@ -1,0 +1,188 @@
+"""Match the module names in an adapter to the modules of the running model."""
+
+from typing import Any
+
+import torch
+from vllm.lora.lora_model import LoRAModel
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
+
+from moelora_patches.vllm.versions import moe_parts
+from moelora_patches.vllm.versions.release import installed, since
+from moelora_patches.vllm.worker.checks.calls import UNCALLED
+from moelora_patches.vllm.worker.checks.linear_shards import REORDERED
+from moelora_patches.vllm.worker.embedding_copies import is_copy_of
+from moelora_patches.vllm.worker.manager import Manager
+from moelora_patches.vllm.worker.stock_weights import describe
+from moelora_plugin.adapters.base_model import (
+    ExpertLayer,
+    LinearLayer,
+    Unserved,
+    left_out,
+    unknown_layer,
+)
+from moelora_plugin.adapters.module_names import by_standard_name, standard_name, without_trunk
+from moelora_plugin.errors import AdapterError
+
+
+def _outward(name: str) -> list[str]:
+    """A module's name and those of the modules around it, with no wrapper around the model."""
+    parts = without_trunk(name).split(".")
+    return [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
+
+
+def _renames_only(mapper: Any) -> Any:
+    if since("0.29"):
+        return mapper.get_rename_mapper()
+    return mapper.get_unstacked_mapper() if since("0.25") else mapper
+
+
+def _cannot_apply(saved: str, cause: str) -> AdapterError:
+    return AdapterError(
+        f"The adapter has weights for {saved!r}, which cannot be applied as they were trained: "
+        f"{cause}. Train without this module."
+    )
+
+
+class RunningModel:
+    def __init__(self, manager: Manager) -> None:
+        self._manager, model = manager, manager.model
+        mapper = getattr(model, "hf_to_vllm_mapper", None)
+        self._mapper = mapper and _renames_only(mapper)
+        self._skipped_prefixes = getattr(model, "lora_skip_prefixes", None) or []
+        modules = dict(model.named_modules(remove_duplicate=False))
+
+        classes = {one for module in modules.values() for one in type(module).__mro__}
+        self._has_mla = any(one.__name__ == "MLAAttention" for one in classes)
+        self._other_ranks = {
+            _outward(name)[0] for name, m in modules.items() if isinstance(m, PPMissingLayer)
+        }
+        self._omitted = tuple(  # such as the tower under --language-model-only
+            f"{name}." for name, m in modules.items() if isinstance(m, StageMissingLayer)
+        )
+        moe_layers = {name: m for name, m in modules.items() if isinstance(m, moe_parts.MoELayer)}
+        self._runners = {  # by the block around each
+            name.rpartition(".")[0]: name for name in (*moe_layers, *manager.expert_layers)
+        }
+        self._linears = self._describe_linears()
+        self._embeddings = {
+            name.removesuffix(".base_layer"): module
+            for name, module in modules.items()
+            if isinstance(module, VocabParallelEmbedding)
+        }
+        self._known = {part for name in modules for part in self._unpacked(name)}
+        self._by_standard_name = by_standard_name([*self._known]) | by_standard_name(
+            [*self._linears]
+        )
+        self._blocks_by_standard_name = by_standard_name([*self._runners])
+        shards = manager.linear_shards
+        self._aliases = shards.aliases
+        self._aliases_by_standard_name = by_standard_name([*shards.aliases])
+        self._other_order = {without_trunk(name) for name in shards.other_order}
+
+    def _describe_linears(self) -> dict[str, LinearLayer | str]:
+        """By each name that an adapter may use: the layer, or why it is not served."""
+        manager, found = self._manager, dict[str, LinearLayer | str]()
+        wrapped, slicings = manager.modules | manager.linear_layers, manager.linear_shards.slicings
+        parts = manager.packed_modules | manager.linear_parts
+        for name, module in wrapped.items():
+            slices = slicings[name].shard.slices if name in slicings else ()
+            for layer in describe(name, module, parts.get(name, ()), slices):
+                # An indexer's wk is never called, but is also a part of a layer that is.
+                cause, other = manager.unserved.get(name), found.get(layer.name, UNCALLED)
+                if other == UNCALLED or cause not in (None, UNCALLED):
+                    found[layer.name] = cause or layer
+        # A layer that hangs in two places may be wrapped in one only; it still knows its own name.
+        for name, module in wrapped.items():
+            if name in found and (own_name := getattr(module.base_layer, "prefix", "")):
+                found.setdefault(own_name, found[name])
+        return found
+
+    def _unpacked(self, name: str) -> list[str]:
+        parent, _, leaf = name.rpartition(".")
+        parts = self._manager.packed_modules_mapping.get(leaf, ()) if leaf != "experts" else ()
+        return [name, *(f"{parent}.{part}" for part in parts)]
+
+    def _renamed(self, saved: str) -> str | None:
+        """In vLLM's spelling, or None for a part that the model leaves out (such as MTP)."""
+        if self._skipped_prefixes and LoRAModel._should_skip_module(saved, self._skipped_prefixes):
+            return None
+        # Renames are written for the names of tensors, so they may need a following dot.
+        name = self._mapper._map_name(f"{saved}.") if self._mapper else saved
+        return name and name.removesuffix(".")
+
+    def _own_name(self, saved: str) -> str | None:
+        if saved in self._aliases:
+            return self._aliases[saved]
+        if (name := self._renamed(saved)) is None or name in self._known:
+            return name
+        if own := self._by_standard_name.get(standard_name(name) or ""):
+            return own
+        in_checkpoint = self._aliases_by_standard_name.get(standard_name(saved) or "")
+        return self._aliases[in_checkpoint] if in_checkpoint else name
+
+    def _is_on_another_rank(self, name: str) -> bool:
+        return not self._other_ranks.isdisjoint(_outward(standard_name(name) or name))
+
+    def _unserved(self, saved: str, name: str, remedy: str | None) -> Unserved:
+        if self._is_on_another_rank(name):
+            return Unserved.OTHER_RANK
+        if f"{name}.".startswith(self._omitted):
+            return Unserved.EXCLUDED
+        if remedy:
+            raise left_out(saved, remedy)
+        if name in self._known and name not in self._runners:
+            raise _cannot_apply(saved, "vLLM has no LoRA for that layer of this model")
+        raise unknown_layer(saved)
+
+    def _flag_for(self, name: str) -> str | None:
+        """What would give LoRA to a module that has none, if a flag is all that it lacks."""
+        manager, leaf = self._manager, name.rpartition(".")[2]
+        if not manager._get_punica_wrapper(name):
+            parts = manager.mm_mapping
+            if not name.startswith((*parts.tower_model, *parts.connector)):
+                return None
+            return (
+                "Pass --enable-tower-connector-lora, or --language-model-only to serve text alone"
+            )
+        if leaf in getattr(manager, "disabled_embedding_modules", ()):
+            return "Pass --enable-lora-embedding-modules"
+        return None if manager.is_targeted(name) else f"Add {leaf} to --lora-target-modules"
+
+    def expert_layer(self, saved_block: str) -> ExpertLayer | Unserved:
+        if (block := self._renamed(saved_block)) is None:
+            return Unserved.EXCLUDED
+        if block not in self._runners:
+            block = self._blocks_by_standard_name.get(standard_name(block) or "", block)
+        runner, manager, saved = self._runners.get(block), self._manager, f"{saved_block}.experts"
+        if runner in manager.unserved:
+            raise _cannot_apply(saved, manager.unserved[runner])
+        if runner in manager.expert_layers:
+            return ExpertLayer(runner, manager.expert_layers[runner].geometry)
+        return self._unserved(saved, block, runner and self._flag_for(runner))
+
+    def linear_layer(self, saved: str) -> LinearLayer | Unserved:
+        if without_trunk(saved) in self._other_order:
+            raise _cannot_apply(saved, REORDERED)
+        if (name := self._own_name(saved)) is None:
+            return Unserved.EXCLUDED
+        if self._has_mla and name.endswith(".kv_b_proj") and name in self._linears:
+            # Its kernels keep the layer from before it was wrapped, even where decoding has LoRA.
+            raise AdapterError(
+                f"The adapter has weights for {saved!r}, which the latent attention of vLLM "
+                f"{installed()} would leave out of prefills. Train without kv_b_proj. On "
+                "DeepSeek-V2 and V3, VLLM_MLA_DISABLE=1 also admits it."
+            )
+        if isinstance(layer := self._linears.get(name), str):
+            raise _cannot_apply(saved, layer)
+        if layer:
+            return layer
+        return self._unserved(saved, name, self._flag_for(name) if name in self._known else None)
+
+    def has_embedding(self, saved: str, weight: torch.Tensor) -> bool | None:
+        name = self._own_name(saved) or saved
+        if self._is_on_another_rank(name):
+            return True
+        if (module := self._embeddings.get(name)) is None:
+            raise unknown_layer(saved)
+        return is_copy_of(module, weight)

@@ -1,0 +1,87 @@
+"""The sizes of dense LoRA layers, and weights in the form that the host's own layers take."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from vllm.lora import lora_weights
+from vllm.lora.layers import LogitsProcessorWithLoRA, VocabParallelEmbeddingWithLoRA
+from vllm.lora.lora_weights import LoRALayerWeights
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from moelora_patches.vllm.layers.linear_slicing import output_slices
+from moelora_patches.vllm.versions.release import installed, since
+from moelora_plugin.adapters.base_model import LinearLayer
+from moelora_plugin.adapters.canonical import LinearFactors
+from moelora_plugin.adapters.shards.linear_shard import Slice, adapted_twice
+from moelora_plugin.adapters.values import converted, scaled_pair
+from moelora_plugin.errors import AdapterError
+
+
+def undeclared_embeddings(model: Any) -> dict[str, str]:
+    """Some models (GPT-OSS, DeepSeek) list no embeddings for LoRA, though the host's layers fit."""
+    is_declared = any(getattr(module, "embedding_modules", None) for module in model.modules())
+    if is_declared or not hasattr(model, "logits_processor"):
+        return {}
+    return {
+        leaf: "output_embeddings" if leaf == "lm_head" else "input_embeddings"
+        for owner in (model, getattr(model, "model", model))
+        for leaf, module in owner.named_children()
+        if isinstance(module, VocabParallelEmbedding)
+    }
+
+
+def _slice_sizes(linear: Any) -> list[int]:
+    return [one.size for one in output_slices(linear)]
+
+
+def describe(
+    name: str, module: Any, parts: Sequence[str], slices: Sequence[Slice] = ()
+) -> list[LinearLayer]:
+    """The names under which an adapter may address a layer, which packs `parts` if it has any."""
+    base = module.base_layer
+    if isinstance(module, LogitsProcessorWithLoRA):
+        return [LinearLayer(name, module.hidden_size, base.org_vocab_size)]
+    if isinstance(module, VocabParallelEmbeddingWithLoRA):
+        return [LinearLayer(name, base.org_vocab_size, base.embedding_dim, is_embedding=True)]
+    if not hasattr(base, "input_size"):  # one of the host's wrappers for a single model
+        return [LinearLayer(one, None, None) for one in parts or [name]]
+    sizes = [one.size for one in slices] or _slice_sizes(base)
+    if parts and len(parts) != len(sizes):  # their rows are checked as they are lined up
+        return [LinearLayer(part, base.input_size, None) for part in parts]
+    outputs = {name: sum(sizes), **dict(zip(parts, sizes, strict=False))}
+    return [LinearLayer(one, base.input_size, size) for one, size in outputs.items()]
+
+
+def host_weights(
+    dense: Mapping[str, LinearFactors], manager: Any, dtype: torch.dtype
+) -> dict[str, LoRALayerWeights]:
+    weights = {}
+    for name, factors in dense.items():
+        a, b = scaled_pair(factors, dtype)
+        pieces = [(name, b)]
+        if parts := manager.packed_modules.get(name):  # trained whole, where the host has slices
+            if twice := next((part for part in parts if part in dense), None):
+                raise adapted_twice(name, twice)
+            sizes = _slice_sizes(manager.modules[name].base_layer)
+            pieces = list(zip(parts, b.split(sizes), strict=True))
+        for part, rows in pieces:
+            weights[part] = LoRALayerWeights(part, factors.rank, factors.rank, a, rows, scaling=1)
+    return weights
+
+
+def host_heads(heads: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    names = sorted({key.partition(".")[0] for key in heads})
+    if not since("0.33"):
+        raise AdapterError(
+            f"The adapter has the classifier head {names!r}, which vLLM {installed()} cannot swap. "
+            "Install 0.33 or later."
+        )
+    if len(names) > 1 or any(f"{name}.weight" not in heads for name in names):
+        raise AdapterError(
+            f"The adapter has {sorted(heads)!r}, where one classifier head with its weight is "
+            "expected. Save the adapter again with PEFT."
+        )
+    own = {key: converted(key, tensor, torch.float32) for key, tensor in heads.items()}
+    whole = lora_weights.LoRAFullModuleWeights
+    return {n: whole(n, own[f"{n}.weight"], own.get(f"{n}.bias")) for n in names}

@@ -1,0 +1,121 @@
+"""Each option of the installed PEFT is read as PEFT computes it, or is refused by name."""
+
+import dataclasses
+import json
+import typing
+
+import pytest
+import tool_adapters as adapters
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from peft import LoraConfig
+from tool_models import assert_same_logits, save_config, tiny_model
+
+from moelora_plugin.adapters.config import fields as config_fields
+from moelora_plugin.adapters.config.peft_config import PeftConfig
+from moelora_plugin.adapters.loading import read_adapter
+from moelora_plugin.adapters.storage.files import read_saved
+from moelora_plugin.commands.config_model import ConfigModel
+from moelora_plugin.commands.verify.merging import merge
+from moelora_plugin.errors import AdapterError
+
+ATTENTION = {"target_modules": ["q_proj", "v_proj"], "target_parameters": None}
+PLAIN = {"r": 4, "lora_alpha": 8}
+FIELDS = {field.name: field for field in dataclasses.fields(LoraConfig)}
+
+
+def as_read(model, folder):
+    saved, base = read_saved(folder / "in"), ConfigModel(str(save_config(model, folder)))
+    return merge(model, read_adapter(saved.fields, saved.tensors, base), base)
+
+
+def test_every_field_of_peft_is_classified():
+    assert FIELDS.keys() - config_fields.KNOWN_FIELDS == set()
+    fields = dataclasses.asdict(LoraConfig())  # as verl and SkyRL save it
+    PeftConfig(json.loads(json.dumps(fields)))
+
+
+def test_every_initialisation_of_peft_is_classified():
+    hint = typing.get_type_hints(LoraConfig)["init_lora_weights"]
+    names = [name for part in typing.get_args(hint) for name in typing.get_args(part)]
+    known = (*config_fields.PLAIN_INITS, *config_fields.BASE_CHANGING_INITS)
+    assert "gaussian" in names
+    assert [name for name in names if not name.startswith(known)] == []
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"init_lora_weights": name} for name in (False, *config_fields.PLAIN_INITS)),
+        {"velora_config": {"num_groups": 4}},
+        {"monteclora_config": {"num_samples": 2}},
+        {"lora_dropout": 0.5, "fan_in_fan_out": True},
+        {"layers_to_transform": [1], "layers_pattern": "layers", "exclude_modules": ["v_proj"]},
+        {"lora_alpha": 0, "alpha_pattern": {"v_proj": 8}},
+        {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:.*eva_config")
+def test_options_that_leave_plain_lora(tmp_path, options):
+    names = options.keys() - FIELDS.keys()
+    init = options.get("init_lora_weights")
+    if names or (isinstance(init, str) and init not in str(FIELDS["init_lora_weights"].type)):
+        pytest.skip("this PEFT lacks the option")
+    is_tied = "ensure_weight_tying" in options
+    model = tiny_model("qwen3_moe", is_tied)
+    expected = adapters.peft_adapter(model, tmp_path / "in", **ATTENTION | options)
+    assert_same_logits(as_read(tiny_model("qwen3_moe", is_tied), tmp_path), expected, model)
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+def test_lora_ga_is_refused_until_peft_has_converted_it(tmp_path):
+    from peft import LoraGAConfig, get_peft_model, preprocess_loraga
+
+    model, tokens = tiny_model("qwen3_moe"), torch.arange(20)[None]
+    config = LoraConfig(
+        **PLAIN, **ATTENTION, init_lora_weights="lora_ga", lora_ga_config=LoraGAConfig()
+    )
+    preprocess_loraga(model, config, lambda: model(tokens, labels=tokens).loss.backward())
+    adapted = get_peft_model(model, config).eval()
+    config.init_lora_weights = True
+    adapted.save_pretrained(first := tmp_path / "first")
+    config.init_lora_weights = "lora_ga"
+    for name, weight in adapted.named_parameters():
+        if ".lora_" in name:
+            weight.data += 0.1 * torch.randn_like(weight)
+
+    adapted.save_pretrained(tmp_path / "in")
+    with pytest.raises(AdapterError, match=r"lora_ga.*changed the base weights"):
+        as_read(tiny_model("qwen3_moe"), tmp_path)
+    adapted.save_pretrained(tmp_path / "in", path_initial_model_for_weight_conversion=str(first))
+    base = tiny_model("qwen3_moe")
+    assert_same_logits(as_read(tiny_model("qwen3_moe"), tmp_path), adapted, base)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(
+    name=st.text('ab_é\n\x1b"', max_size=20),
+    off=st.sampled_from([None, False, 0, "", [], {}]),
+    on=st.sampled_from([True, 0.5, -1, "x", [0], {"x": None}]),
+)
+def test_an_unknown_field_loads_only_while_it_is_off(name, off, on):
+    assert PeftConfig(PLAIN | {name: off}).scale("q_proj", 4) == 2
+    with pytest.raises(AdapterError, match="does not know") as refusal:
+        PeftConfig(PLAIN | {name: on})
+    assert repr(name) in str(refusal.value)
+
+
+def test_trainers_own_notes_load():
+    notes = {"unsloth_training_method": "qlora", "unsloth_load_in_4bit": True, "lorap_emb_lr": 1e-6}
+    notes |= {"_comment": "second run", "tags": ["sql"]}
+    assert PeftConfig(PLAIN | notes).scale("q_proj", 4) == 2
+
+
+def test_an_mlx_adapter_is_named(tmp_path):
+    fields = {"num_layers": 2, "lora_parameters": {"rank": 4, "scale": 20.0}}
+    adapters.save(tmp_path, fields, {"model.layers.0.self_attn.q_proj.lora_a": torch.ones(8, 4)})
+    (tmp_path / adapters.WEIGHTS).rename(tmp_path / "adapters.safetensors")
+    with pytest.raises(AdapterError, match="MLX's format"):
+        PeftConfig(read_saved(tmp_path).fields)

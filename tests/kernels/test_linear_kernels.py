@@ -1,0 +1,75 @@
+"""The dense kernels, in Triton and in torch, against a float32 reference."""
+
+import random
+
+import pytest
+import torch
+from linear_kernel_cases import LinearCase
+from test_kernels import poisoned_scratch, small_shape  # noqa: F401
+
+from moelora_kernels.kernel_set import TORCH, TRITON
+from moelora_kernels.launch.tiles import ExpandTile, LinearPlan, ShrinkTile
+from moelora_kernels.linear.layer import LinearShape
+
+SPLIT = LinearPlan(ShrinkTile(1, 2, 16, rows=16), 4, ExpandTile(16, 32), overlap=True)
+WHOLE = LinearPlan(ShrinkTile(4, 1, 32, rows=32), 1, ExpandTile(16, 64), overlap=False)
+QKV_RANKS = [(8, 8, 8), (0, 0, 0), (20, 0, 3), (0, 1, 0), (16, 33, 16)]
+
+each_plan = pytest.mark.parametrize("plan", [SPLIT, WHOLE], ids=["split", "whole"])
+
+
+def check_both(case, plan, tokens):
+    x, base = case.batch(tokens)
+    for kernels in (TRITON, TORCH):
+        case.check(case.add_to(base.clone(), kernels, plan, x), x, base)
+
+
+def qkv(device, dtype=None):
+    return LinearShape(72, (80, 24, 24), dtype or small_shape(device).dtype)
+
+
+@each_plan
+@pytest.mark.parametrize("tokens", [1, 7, 120])
+def test_slices_with_their_own_ranks(device, plan, tokens):
+    check_both(LinearCase.make(qkv(device), QKV_RANKS, device), plan, tokens)
+
+
+@each_plan
+def test_ranks_1_to_256_in_one_batch(device, plan):
+    shape = LinearShape(40, (48,), small_shape(device).dtype)
+    check_both(LinearCase.make(shape, [(1,), (256,), (65,)], device), plan, 6)
+
+
+def test_float32_and_an_adapter_dtype_of_its_own(device):
+    check_both(LinearCase.make(qkv(device, torch.float32), QKV_RANKS, device), SPLIT, 6)
+    other = torch.float16 if device.type == "cuda" else torch.bfloat16
+    check_both(LinearCase.make(qkv(device), QKV_RANKS, device, lora_dtype=other), SPLIT, 6)
+
+
+@each_plan
+@pytest.mark.parametrize("seed", range(4))
+def test_random_shapes(device, plan, seed):
+    pick = random.Random(seed)
+    outputs = tuple(pick.randint(1, 70) for _ in range(1 + 2 * seed))
+    shape = LinearShape(pick.randint(3, 90), outputs, small_shape(device).dtype)
+    ranks = [[pick.randint(slot == 0, 24) for _ in outputs] for slot in range(3)]
+    check_both(LinearCase.make(shape, ranks, device, seed=seed), plan, pick.randint(1, 9))
+
+
+@pytest.mark.parametrize("kernels", [TRITON, TORCH], ids=["triton", "torch"])
+def test_windows_of_wider_rows_and_fewer_rows_than_the_batch(device, kernels):
+    case = LinearCase.make(qkv(device), QKV_RANKS, device)
+    x, base = (torch.nn.functional.pad(one, (8, 16), value=3.0) for one in case.batch(40))
+    out, window = base.clone(), (slice(5), slice(8, -16))
+    case.check(case.add_to(out[window], kernels, SPLIT, x[window]), x[window], base[window])
+    out[window] = base[window]
+    assert torch.equal(out, base)
+
+
+@pytest.mark.parametrize("kernels", [TRITON, TORCH], ids=["triton", "torch"])
+def test_a_batch_of_base_tokens_after_one_with_adapters(device, kernels):
+    case = LinearCase.make(qkv(device), QKV_RANKS, device)
+    x, base = case.batch(6)
+    assert not torch.equal(case.add_to(base.clone(), kernels, SPLIT, x), base)
+    case.token_slots.update([0] * 6, range(1, 6))
+    assert torch.equal(case.add_to(base.clone(), kernels, SPLIT, x), base)
