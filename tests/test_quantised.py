@@ -43,6 +43,7 @@ def fp8_without_a_gpu(monkeypatch):
         return values.view(x.shape), scale
 
     monkeypatch.setattr(utils, "_fp8_quantize", rounded)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)  # for stock's tiles
 
 
 class Quantised:

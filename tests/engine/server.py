@@ -11,7 +11,15 @@ import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from launching import TIMEOUT_SECONDS, announcements, end, engine_options, launch, tail
+from launching import (
+    FORKED_RANKS,
+    TIMEOUT_SECONDS,
+    announcements,
+    end,
+    engine_options,
+    launch,
+    tail,
+)
 from parity import NEW_TOKENS, TOP_LOGPROBS
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -29,7 +37,7 @@ def serve(toy, mode, adapters, folder, variables=(), **overrides):
     if adapters:
         arguments += ["--lora-modules", *(f"{name}={toy.adapter_path(name)}" for name in adapters)]
     log = folder / "server.log"
-    variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", **dict(variables)}
+    variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", **FORKED_RANKS, **dict(variables)}
     process = launch(arguments, mode, log, variables)
     server = Server(port, f"{toy.family}, {mode}, serve", log, process.pid)
     try:

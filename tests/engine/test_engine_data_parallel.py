@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 from hosts import needs
 from launching import announcements
+from merging import Merged
 from parity import assert_matches_peft, matches
 from racing import two_saves, versions_in_responses
 from server import serve
@@ -111,3 +112,19 @@ def test_with_no_experts_a_request_sees_one_version_on_both_ranks(toys, tmp_path
     with serve(toy, "torch", (), tmp_path, data_parallel_size=2, api_server_count=1) as server:
         found = versions_in_responses(server, saves, [{"prompt": [saves[0].prompt] * 32}] * 30)
     assert set(map(frozenset, found)) == {frozenset([(True, False)]), frozenset([(False, True)])}
+
+
+@pytest.mark.full_matrix
+@needs("0.36")
+def test_a_router_that_sees_a_share_of_the_batch_is_refused(toy, tmp_path):
+    """Under sequence-parallel MoE, with no LoRA layer on the experts to stop the start."""
+    router = Merged(toy, "tinker").silence_experts().add("model.layers.0.mlp.gate").case("router")
+    options = {"data_parallel_size": 2, "tensor_parallel_size": 2, "enable_expert_parallel": True}
+    options |= {"api_server_count": 1, "lora_target_modules": "gate"}
+    variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "0"}
+    with (
+        pytest.raises(AssertionError),
+        serve(toy, "torch", [router.adapter], tmp_path, variables, **options),
+    ):
+        pass
+    assert "other rows than the batch's tokens" in (tmp_path / "server.log").read_text()

@@ -76,7 +76,8 @@ def test_large_steps_run_in_graphs_by_default(toys, start):
 @pytest.mark.parametrize(("family", "mode"), list(matrix([("granitemoe", "interpret")])))
 def test_serve(toys, tmp_path, family, mode):
     toy = toys(family)
-    with serve(toy, mode, MIXED + SWAPPED_IN, tmp_path) as server:
+    as_users_start_it = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    with serve(toy, mode, MIXED + SWAPPED_IN, tmp_path, as_users_start_it) as server:
         server.assert_moelora_serves()
         check_mixed_batch_and_swaps(server, toy)
 
