@@ -2,11 +2,15 @@
 
 import ast
 import graphlib
+import importlib
+import re
 import sys
 from pathlib import Path
 
 import grimp
 import pytest
+
+from moelora_plugin.compat import matrix
 
 ROOT = Path(__file__).parents[1]
 
@@ -37,6 +41,47 @@ def test_source_roots_are_not_packages(folder):
     """As packages they would shadow others: transformers imports one named `kernels`."""
     assert (ROOT / folder / f"moelora_{folder}" / "__init__.py").is_file()
     assert not (ROOT / folder / "__init__.py").exists()
+
+
+def test_only_the_version_modules_compare_releases_of_vllm():
+    folder = ROOT / "patches/moelora_patches/vllm"
+    asking = {path.parent.name for path in folder.rglob("*.py") if "since(" in path.read_text()}
+    assert asking == {"versions"}
+
+
+def serving_modules():
+    folder = ROOT / "patches/moelora_patches/vllm"
+    return [path for path in folder.rglob("*.py") if not {"cpu", "drivers"} & set(path.parts)]
+
+
+def names_taken_from_the_host(tree):
+    """Those that it imports, and the private or optional attributes that it touches."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.ImportFrom(module=module) if module.partition(".")[0] == "vllm":
+                yield from (alias.name for alias in node.names)
+            case ast.Call(func=ast.Name("getattr" | "hasattr"), args=[_, ast.Constant(name), *_]):
+                yield name
+            case ast.Attribute(value=owner, attr=name) if re.match("_[a-zA-Z]", name):
+                yield from [] if ast.unparse(owner) in ("self", "super()") else [name]
+
+
+def test_what_serving_takes_from_vllm_is_a_declared_target():
+    declared = {
+        word
+        for row in matrix.load("vllm").ranges
+        for target in importlib.import_module(row.patch_module).TARGETS
+        for word in re.split("[.:]", target.path)
+    }
+    of_torch = {"_cdata", "_modules", "_parameters", "_to_copy", "value", "weight", "__dict__"}
+    # Each is set by a few models alone, and on no class that all of them share.
+    of_models = {"get_expert_mapping", "hf_to_vllm_mapper", "logits_processor", "model_type"}
+    of_models |= {"lora_packed_modules", "padding_size", "runner"}
+    trees = [ast.parse(path.read_bytes()) for path in serving_modules()]
+    used = {name for tree in trees for name in names_taken_from_the_host(tree)}
+    assert len(used) > 80
+    ours = {name for name in used if name.lstrip("_").startswith("moelora")} | {"linear_names"}
+    assert sorted(used - declared - of_torch - of_models - ours) == []
 
 
 def test_no_modules_import_each_other():

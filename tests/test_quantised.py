@@ -53,7 +53,7 @@ class Quantised:
         from quantised_layers import FORMATS
 
         from moelora_patches.vllm.drivers.bare_layer import BareLayer
-        from moelora_patches.vllm.layers import backends, support
+        from moelora_patches.vllm.layers import support
         from moelora_patches.vllm.layers.stages import ExpertContext
 
         on_gpu, is_gpt_oss = device.type == "cuda", name == "marlin_mxfp4"
@@ -79,8 +79,10 @@ class Quantised:
 
         experts = self.layer.experts
         support.check_experts(experts, weight_on_input)
-        assert backends.weight_kind(experts) == shape.weights
-        sizes = backends.padded_sizes(experts, held.gate_up, held.down, shape.activation.gated)
+        assert support.weight_kind(experts) == shape.weights
+        sizes = support.served_backend(type(experts)).padded_sizes(
+            experts, held.gate_up, held.down, shape.activation.gated
+        )
         assert sizes == (shape.hidden, shape.width)
         plans = PlanTable(shape, case.layer.max_down_rank, MAX_TOKENS, device)
         kernels = TRITON if on_gpu else TORCH  # the twins save the interpreter's time
@@ -198,12 +200,12 @@ def backends_with_lora():
 
 
 def test_each_backend_with_lora_is_served_or_refused_by_name():
-    from moelora_patches.vllm.layers.support import check_backend
+    from moelora_patches.vllm.layers.support import served_backend
 
     served, refused = set(), set()
     for backend in backends_with_lora():
         try:
-            check_backend(backend)
+            served_backend(backend)
             served.add(backend.__name__)
         except SetupError as error:
             assert f"backend {backend.__name__}." in str(error)
@@ -230,15 +232,17 @@ def test_the_remedy_for_trtllm_experts_works(device, mocker):
 
 def test_other_number_formats_and_marlin_with_the_weight_on_the_input_are_refused(device):
     from vllm.model_executor.layers.fused_moe import config as configs
+    from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 
-    from moelora_patches.vllm.layers import backends, support
+    from moelora_patches.vllm.layers import support
 
     moe_config = Quantised("fp8_tensor", device).layer.experts.moe_config
     scale = torch.ones(1, device=device)
     int8 = configs.int8_w8a8_moe_quant_config(scale, scale, None, None)
     with pytest.raises(SetupError, match="int8 activations on TritonExperts"):
-        support.check_experts(backends.TritonExperts(moe_config, int8), False)
-    marlin = backends.MarlinExperts(moe_config, configs.int4_w4a16_moe_quant_config(scale, scale))
+        support.check_experts(TritonExperts(moe_config, int8), False)
+    marlin = MarlinExperts(moe_config, configs.int4_w4a16_moe_quant_config(scale, scale))
     with pytest.raises(SetupError, match="MarlinExperts with the router weight on the input"):
         support.check_experts(marlin, True)
     routed = SimpleNamespace(quant_method=OwnKernel())

@@ -23,7 +23,7 @@ class Adapter:
     """Under the base model's names. Its tensors still belong to the file, or to the caller."""
 
     experts: CanonicalAdapter = field(default_factory=dict)
-    dense: dict[str, LinearFactors] = field(default_factory=dict)
+    linears: dict[str, LinearFactors] = field(default_factory=dict)
     heads: dict[str, torch.Tensor] = field(default_factory=dict)  # such as score.weight
     embedding_copies: dict[str, torch.Tensor] = field(default_factory=dict)  # by saved name
     excluded: list[str] = field(default_factory=list)  # saved modules that the engine never runs
@@ -56,7 +56,7 @@ def read_adapter(
     """Checks names, shapes and scales. Values are checked as they are converted for serving."""
     config = PeftConfig(fields)
     saved = sort_tensors(tensors, config.whole_modules)
-    if not (saved.experts or saved.dense or saved.heads):
+    if not (saved.experts or saved.linears or saved.heads):
         raise AdapterError("The adapter holds no LoRA weights. Save it again from the trainer.")
     adapter = Adapter(heads=saved.heads)
 
@@ -73,14 +73,14 @@ def read_adapter(
         elif experts is Unserved.EXCLUDED:
             adapter.excluded.append(f"{block}.experts")
 
-    for factors in read_linears(saved.dense, model, config, adapter.findings):
+    for factors in read_linears(saved.linears, model, config, adapter.findings):
         is_draft = is_draft_layer(factors.source)
         layer = Unserved.EXCLUDED if is_draft else model.linear_layer(factors.source)
         if isinstance(layer, LinearLayer):
-            if layer.name in adapter.dense:
+            if layer.name in adapter.linears:
                 raise _served_twice(factors.source, layer.name)
             check_fit(factors, layer)
-            adapter.dense[layer.name] = factors
+            adapter.linears[layer.name] = factors
         elif layer is Unserved.EXCLUDED:
             adapter.excluded.append(factors.source)
 

@@ -57,7 +57,7 @@ class SavedModule(NamedTuple):
 class SortedTensors:
     # By MoE block, such as model.layers.0.mlp.
     experts: dict[str, list[SavedModule]] = field(default_factory=lambda: defaultdict(list))
-    dense: list[SavedModule] = field(default_factory=list)
+    linears: list[SavedModule] = field(default_factory=list)
     # PEFT saves the base model's embeddings beside LoRA on them.
     embedding_copies: dict[str, torch.Tensor] = field(default_factory=dict)
     heads: dict[str, torch.Tensor] = field(default_factory=dict)  # such as score.weight
@@ -141,5 +141,5 @@ def sort_tensors(
             cut = match.start()
             found.experts[name[:cut]].append(SavedModule(name, name[cut + 1 :], a, b, False))
         else:
-            found.dense.append(SavedModule(name, name, a, b, is_embedding))
+            found.linears.append(SavedModule(name, name, a, b, is_embedding))
     return found

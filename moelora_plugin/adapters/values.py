@@ -24,6 +24,12 @@ def not_finite(name: str, saved: torch.Tensor, dtype: torch.dtype) -> AdapterErr
     )
 
 
+def check_scale(name: str, scale: float, dtype: torch.dtype) -> None:
+    if abs(scale) > torch.finfo(dtype).max:
+        value = torch.tensor(scale, dtype=torch.float64)
+        raise not_finite(f"{name}, scaled by lora_alpha", value, dtype)
+
+
 def converted(name: str, saved: torch.Tensor, dtype: torch.dtype, scale: float = 1) -> torch.Tensor:
     """Always a copy, since a file may change, and a trainer's tensors will."""
     values = (saved if scale == 1 else saved.float() * scale).to("cpu", dtype, copy=True)

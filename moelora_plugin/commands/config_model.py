@@ -85,7 +85,7 @@ class ConfigModel:
         return weight.shape == module.weight.shape
 
     def is_bare_parameter(self, name: str) -> bool:
-        """Whether PEFT can reach this dense layer only by its weight, as with most routers."""
+        """Whether PEFT can reach this linear layer only by its weight, as with most routers."""
         module = self.skeleton.get_submodule(name)
         # Llama 4's router is a Linear whose forward also routes.
         is_linear = type(module).forward is torch.nn.Linear.forward

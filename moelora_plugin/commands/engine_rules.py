@@ -12,8 +12,9 @@ from moelora_plugin.adapters.config.peft_config import HEADS
 from moelora_plugin.adapters.loading import Adapter
 from moelora_plugin.adapters.module_names import standard_name
 from moelora_plugin.adapters.ranks import check_ranks
+from moelora_plugin.adapters.shards.expert_shard import ExpertShard
 from moelora_plugin.adapters.shards.linear_shard import LinearShard
-from moelora_plugin.adapters.shards.packing import LayerShard, pack
+from moelora_plugin.adapters.shards.packing import pack
 from moelora_plugin.adapters.values import converted, scaled_pair
 from moelora_plugin.commands.arguments import DEFAULT_LORA_RANK, LORA_RANKS
 from moelora_plugin.commands.config_model import ConfigModel
@@ -47,19 +48,19 @@ def _is_embedding_module(name: str) -> bool:
 
 
 def needs_embedding_flag(adapter: Adapter) -> bool:
-    return any(map(_is_embedding_module, adapter.dense))
+    return any(map(_is_embedding_module, adapter.linears))
 
 
 def needs_tower_flag(adapter: Adapter) -> bool:
-    return any(not standard_name(name) and name not in HEADS for name in adapter.dense)
+    return any(not standard_name(name) and name not in HEADS for name in adapter.linears)
 
 
 def needs_plain_attention(adapter: Adapter) -> bool:
-    return any(name.endswith(".kv_b_proj") for name in adapter.dense)
+    return any(name.endswith(".kv_b_proj") for name in adapter.linears)
 
 
 def is_classifier(adapter: Adapter) -> bool:
-    return bool(adapter.heads) or any(name in HEADS for name in adapter.dense)
+    return bool(adapter.heads) or any(name in HEADS for name in adapter.linears)
 
 
 def needed_flags(adapter: Adapter, given: RankFlags, model: ConfigModel | None) -> list[str]:
@@ -81,7 +82,7 @@ def needed_flags(adapter: Adapter, given: RankFlags, model: ConfigModel | None) 
 def check_layers(adapter: Adapter, model: ConfigModel) -> None:
     """Refuses layers that transformers has, and on which the engine puts no LoRA."""
     is_ungated = any(not geometry.activation.gated for geometry in model.geometries.values())
-    for name, factors in adapter.dense.items():
+    for name, factors in adapter.linears.items():
         if is_ungated and name.endswith("mixer.gate"):
             raise unknown_layer(factors.source)
     hidden = model.config.get_text_config().hidden_size
@@ -116,14 +117,14 @@ def gpu_bytes(
     """Converts the values as the engine does, and so refuses NaN and overflow as it does."""
     pooled = {
         name: LinearShard.whole(one.a.shape[1], len(one.b), dtype)
-        for name, one in adapter.dense.items()
+        for name, one in adapter.linears.items()
         if standard_name(name) and not _is_embedding_module(name)
     }
-    stock = [one for name, one in adapter.dense.items() if name not in pooled]
-    dense = pack({}, pooled, dtype, dense=adapter.dense).nbytes
-    dense += sum(side.nbytes for one in stock for side in scaled_pair(one, dtype))
-    dense += sum(
+    stock = [one for name, one in adapter.linears.items() if name not in pooled]
+    linears = pack({}, pooled, dtype, linears=adapter.linears).nbytes
+    linears += sum(side.nbytes for one in stock for side in scaled_pair(one, dtype))
+    linears += sum(
         converted(name, head, torch.float32).nbytes for name, head in adapter.heads.items()
     )
-    shards = {name: LayerShard.whole(geometries[name]) for name in adapter.experts}
-    return {"experts": pack(adapter.experts, shards, dtype).nbytes, "dense": dense}
+    shards = {name: ExpertShard.whole(geometries[name]) for name in adapter.experts}
+    return {"experts": pack(adapter.experts, shards, dtype).nbytes, "dense": linears}

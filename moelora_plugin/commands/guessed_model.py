@@ -38,7 +38,7 @@ class GuessedModel:
     def __init__(self, saved: SavedAdapter) -> None:
         self._config, found = PeftConfig(saved.fields), sort_tensors(saved.tensors)
         self._family, self._blocks = _family(saved.fields), found.experts
-        self._embeddings = {module.name for module in found.dense if module.is_embedding}
+        self._embeddings = {module.name for module in found.linears if module.is_embedding}
         modules = [module for block in self._blocks.values() for module in block]
         # Only fused keys leave open which projection a tensor is for, and which way round.
         self.may_misread = any(map(PeftFused().claims, modules))

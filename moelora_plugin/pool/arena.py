@@ -6,33 +6,11 @@ import torch
 
 from moelora_kernels.table import A_WORD, B_WORD, ENTRY_SHAPE
 from moelora_plugin.adapters import cpu_memory
-from moelora_plugin.adapters.ranks import RankLimits
-from moelora_plugin.adapters.shards.linear_shard import LinearShard
-from moelora_plugin.adapters.shards.matrix_store import aligned
-from moelora_plugin.adapters.shards.packing import PackedAdapter, Shards, common_alignment
+from moelora_plugin.adapters.shards.interface import Shards
+from moelora_plugin.adapters.shards.packing import PackedAdapter
 from moelora_plugin.errors import SetupError
 
 _MOVE_BYTES = 16 * 2**20  # the temporary for a move that overlaps itself
-
-
-def largest_adapter(shards: Shards, limits: RankLimits, linear_rank: int = 0) -> int:
-    """The elements of the largest adapter with experts within `limits`."""
-    alignment, total = common_alignment(shards), 0
-
-    def matrices(rank: int, *lengths: int) -> int:
-        return sum(aligned(rank * length, alignment) for length in lengths)
-
-    for shard in shards.values():
-        if isinstance(shard, LinearShard):
-            distinct = min(len(set(shard.parts)), len(shard.slices)) or 1  # each has its own A
-            total += matrices(linear_rank, *[shard.shape.inputs] * distinct, *shard.shape.outputs)
-            continue
-        gate_up = projection = matrices(limits.rank, shard.hidden, shard.width)
-        if shard.gated:
-            fused = matrices(limits.fused_gate_up_rank, shard.hidden, shard.width, shard.width)
-            gate_up = max(2 * projection, fused)
-        total += shard.experts * (gate_up + projection)
-    return total
 
 
 @dataclass(frozen=True)

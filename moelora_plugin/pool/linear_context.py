@@ -1,7 +1,6 @@
 """The LoRA of one linear layer, for any host."""
 
 import bisect
-from collections.abc import Callable
 
 import torch
 
@@ -11,6 +10,7 @@ from moelora_kernels.launch.tiles import LinearPlan
 from moelora_kernels.linear import linear_path
 from moelora_kernels.linear.layer import LinearLora, TokenGroups
 from moelora_plugin.adapters.shards.linear_shard import Slicing
+from moelora_plugin.pool.contexts import LayerContext
 from moelora_plugin.pool.token_slots import TokenSlots
 from moelora_plugin.tuning.linear_rule import BATCH_SIZES, linear_plan
 
@@ -25,34 +25,30 @@ def _window(rows: torch.Tensor, first: int, columns: int) -> torch.Tensor:
     return rows if rows.shape[1] == columns else rows.narrow(1, first, columns)
 
 
-class LinearContext:
+class LinearContext(LayerContext):
     """A linear layer's place in the pool, and its LoRA around the host's GEMM."""
 
     def __init__(
         self, layer: LinearLora, slicing: Slicing, token_slots: TokenSlots, kernels: Kernels
     ) -> None:
-        self._layer, self._slicing, self._kernels = layer, slicing, kernels
-        self._token_slots, self._outputs = token_slots, sum(layer.shape.outputs)
+        super().__init__(token_slots, kernels)
+        self._layer, self._slicing, self._outputs = layer, slicing, sum(layer.shape.outputs)
         self._shrunk_from = 0  # the address of the last input
         self._plans = [linear_plan(layer, size) for size in BATCH_SIZES]
         one = torch.empty(1, device="meta")
         self._shrunk_rows = {p.splits: linear_path.new_shrunk(layer, p, one) for p in self._plans}
         self.needs_compiling = layer.arena.is_cuda
-        self.is_served = True  # or no adapter may have this layer
-        self.on_call: Callable[[int], None] | None = None  # takes the number of rows
-        self.is_adapted = True  # by any adapter in the batch
-        self.has_graphs_without_adapters = True  # or one graph serves batches with and without
 
     def _plan(self, x: torch.Tensor) -> LinearPlan | None:
         """None for a batch with nothing to add. A CUDA graph must also serve later adapters."""
-        has_work = bool(self._token_slots.adapters)
+        has_work = bool(self.token_slots.adapters)
         if not (has_work and self.is_adapted):
             may_have = has_work or not self.has_graphs_without_adapters
             has_work = may_have and x.is_cuda and torch.cuda.is_current_stream_capturing()
         if not (has_work and self.is_served and (tokens := x.numel() // x.shape[-1])):
             return None
-        if self.is_adapted and self._token_slots.adapters:
-            self._token_slots.check(tokens)
+        if self.is_adapted and self.token_slots.adapters:
+            self.token_slots.check(tokens)
         return self._plans[bisect.bisect_left(BATCH_SIZES, tokens, hi=len(BATCH_SIZES) - 1)]
 
     def begin(self, x: torch.Tensor) -> torch.Tensor | None:
@@ -70,7 +66,7 @@ class LinearContext:
             self._compile(_rows(x), _rows(out))
         if not (plan := self._plan(x)):
             return
-        rows, groups = _rows(out), self._token_slots.groups
+        rows, groups = _rows(out), self.token_slots.groups
         if begun is None or not plan.overlap:
             shrunk = self._shrink(plan, x)
         else:
@@ -83,18 +79,16 @@ class LinearContext:
             if plan.overlap:
                 LINEAR_SIDE.join(x.device)
             shrunk = self._reduce(shrunk)
-        linear_path.expand(
-            self._kernels, plan, self._layer, groups, shrunk, self._own_outputs(rows)
-        )
+        linear_path.expand(self.kernels, plan, self._layer, groups, shrunk, self._own_outputs(rows))
         if rows is not out and rows.data_ptr() != out.data_ptr():
             out.copy_(rows.view_as(out))
 
     def _shrink(
         self, plan: LinearPlan, x: torch.Tensor, into: torch.Tensor | None = None
     ) -> torch.Tensor:
-        layer, rows, groups = self._layer, _rows(x), self._token_slots.groups
+        layer, rows, groups = self._layer, _rows(x), self.token_slots.groups
         shrunk = linear_path.new_shrunk(layer, plan, rows) if into is None else into
-        linear_path.shrink(self._kernels, plan, layer, groups, self._own_inputs(rows), shrunk)
+        linear_path.shrink(self.kernels, plan, layer, groups, self._own_inputs(rows), shrunk)
         if plan.overlap and rows.data_ptr() != x.data_ptr():
             LINEAR_SIDE.join(x.device)  # before the copy is freed
         return shrunk
@@ -114,11 +108,11 @@ class LinearContext:
 
         Only a real call shows the dtypes and row strides, which the kernels are compiled for.
         """
-        layer, groups = self._layer, self._token_slots.groups
+        layer, groups = self._layer, self.token_slots.groups
         nobody = TokenGroups(groups.tokens, torch.zeros_like(groups.bounds))
         x, out = self._own_inputs(x)[:1], self._own_outputs(out)[:1]
         for plan in self._plans:
             shrunk = linear_path.new_shrunk(layer, plan, x)
-            linear_path.shrink(self._kernels, plan, layer, nobody, x, shrunk)
-            linear_path.expand(self._kernels, plan, layer, nobody, shrunk, out)
+            linear_path.shrink(self.kernels, plan, layer, nobody, x, shrunk)
+            linear_path.expand(self.kernels, plan, layer, nobody, shrunk, out)
         self.needs_compiling = False

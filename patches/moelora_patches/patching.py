@@ -22,6 +22,8 @@ class PatchTarget:
     _: KW_ONLY
     since: str = "0"  # the first release in which we rely on it
     before: str | None = None
+    # For what only instances have, or only a worker may import. The start does not look for it.
+    is_source_only: bool = False
 
     def is_in(self, version: str) -> bool:
         is_over = self.before is not None and is_since(version, self.before)
@@ -48,7 +50,8 @@ class PatchTarget:
 
 
 def require(targets: Sequence[PatchTarget], remedy: str) -> None:
-    if faults := [fault for target in targets if (fault := target.fault())]:
+    importable = [target for target in targets if not target.is_source_only]
+    if faults := [fault for target in importable if (fault := target.fault())]:
         raise SetupError(f"moelora cannot attach to this host: {'; '.join(faults)}. {remedy}")
 
 

@@ -9,7 +9,8 @@ from moelora_plugin.adapters.base_model import ExpertLayer, LinearLayer, unknown
 from moelora_plugin.adapters.canonical import ExpertGeometry
 from moelora_plugin.adapters.loading import read_adapter
 from moelora_plugin.adapters.module_names import standard_name
-from moelora_plugin.adapters.shards.packing import LayerShard, pack
+from moelora_plugin.adapters.shards.expert_shard import ExpertShard
+from moelora_plugin.adapters.shards.packing import pack
 from moelora_plugin.adapters.storage.files import read_saved
 from moelora_plugin.adapters.values import scaled_pair
 
@@ -25,7 +26,7 @@ class Model:
             base.experts, base.hidden, base.width, activation, base.family
         )
         local = {expert: expert for expert in range(base.experts)}
-        shard = LayerShard(base.experts, base.hidden, base.width, base.gated, local, slice(None))
+        shard = ExpertShard(base.experts, base.hidden, base.width, base.gated, local, slice(None))
         self.shards = {standard_name(base.block.format(n)): shard for n in range(base.layers)}
         self.embedding = torch.arange(VOCABULARY * base.hidden).view(VOCABULARY, -1) / 100
         sizes = {
@@ -36,7 +37,7 @@ class Model:
             "layers.0.linear_attn.in_proj_qkv": (base.hidden, 20),
             "layers.0.mixer.in_proj": (base.hidden, 20),
         }
-        self.dense = {name: LinearLayer(name, *size) for name, size in sizes.items()}
+        self.linears = {name: LinearLayer(name, *size) for name, size in sizes.items()}
 
     def expert_layer(self, saved_block):
         if (name := standard_name(saved_block)) not in self.shards:
@@ -44,9 +45,9 @@ class Model:
         return ExpertLayer(name, self.geometry)
 
     def linear_layer(self, saved):
-        if (name := standard_name(saved)) not in self.dense:
+        if (name := standard_name(saved)) not in self.linears:
             raise unknown_layer(saved)
-        return self.dense[name]
+        return self.linears[name]
 
     def has_embedding(self, saved, weight):
         return torch.equal(weight, self.embedding)
@@ -64,8 +65,8 @@ class Loaded:
         self.adapter = read_adapter(fields, tensors, model)
         self.findings = self.adapter.findings
         self.packed = pack(self.adapter.experts, model.shards, dtype)
-        pairs = {name: scaled_pair(one, dtype) for name, one in self.adapter.dense.items()}
-        self.dense = {name: b.double() @ a.double() for name, (a, b) in pairs.items()}
+        pairs = {name: scaled_pair(one, dtype) for name, one in self.adapter.linears.items()}
+        self.linears = {name: b.double() @ a.double() for name, (a, b) in pairs.items()}
 
     def deltas(self):
         base, data, found = self.base, self.packed.data.double(), {}

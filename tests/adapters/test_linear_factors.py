@@ -25,7 +25,7 @@ def add(saved, module, outputs, a=None):
 
 
 def assert_only_delta(saved, name, expected):
-    torch.testing.assert_close(Loaded(BASE, saved).dense, {name: expected}, atol=1e-4, rtol=0)
+    torch.testing.assert_close(Loaded(BASE, saved).linears, {name: expected}, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_tinkers_split_linear_attention(saved, a):
         for part, rows in (("q", 4), ("k", 4), ("v", 12))
     ]
     assert_only_delta(saved, "layers.0.linear_attn.in_proj_qkv", torch.cat(parts))
-    (factors,) = Loaded(BASE, saved).adapter.dense.values()
+    (factors,) = Loaded(BASE, saved).adapter.linears.values()
     assert factors.rank == (3 * RANK if a is None else RANK)
 
 

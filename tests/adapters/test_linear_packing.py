@@ -6,10 +6,11 @@ import torch
 from moelora_kernels.table import A_WORD, B_WORD, RANK_WORD, Target, entry_factors
 from moelora_plugin.adapters.canonical import ExpertGeometry, Factors, LinearFactors
 from moelora_plugin.adapters.ranks import RankLimits
+from moelora_plugin.adapters.shards.expert_shard import ExpertShard
 from moelora_plugin.adapters.shards.linear_shard import LinearShard, Slice
-from moelora_plugin.adapters.shards.packing import LayerShard, pack
+from moelora_plugin.adapters.shards.packing import largest_adapter, pack
 from moelora_plugin.errors import AdapterError
-from moelora_plugin.pool.arena import Pool, largest_adapter
+from moelora_plugin.pool.arena import Pool
 
 INPUTS, DTYPE = 24, torch.float16
 
@@ -26,23 +27,23 @@ def factors(rank=3, scale=0.5, **outputs):
 
 
 def test_a_factor_trained_whole_stores_its_a_once():
-    packed = pack({}, {"qkv": merged([16, 8, 8], "q", "k", "v")}, DTYPE, dense=factors(qkv=32))
+    packed = pack({}, {"qkv": merged([16, 8, 8], "q", "k", "v")}, DTYPE, linears=factors(qkv=32))
     assert len(packed.data) == 3 * (INPUTS + 32)
     assert packed.table[0, :, RANK_WORD].tolist() == [3, 3, 3]
 
 
 def test_odd_sizes_misalign_no_other_layer_and_no_other_adapter():
     shards = {
-        "moe": LayerShard.whole(ExpertGeometry(2, 5, 3)),
+        "moe": ExpertShard.whole(ExpertGeometry(2, 5, 3)),
         "gate": LinearShard.whole(INPUTS, 1, DTYPE),
         "qkv": merged([16, 8, 8], "q", "k", "v"),
     }
-    dense, experts = factors(gate=1, q=16, k=8, v=8), []
+    linears, experts = factors(gate=1, q=16, k=8, v=8), []
     for target in Target:
         inputs, outputs = ExpertGeometry(2, 5, 3).sizes(target)
         a, b = torch.randn(2, 3, inputs), torch.randn(2, outputs, 3)
         experts.append(Factors(target, range(2), a, b, 1.0, target.name))
-    packed = pack({"moe": experts}, shards, DTYPE, dense=dense)
+    packed = pack({"moe": experts}, shards, DTYPE, linears=linears)
     assert len(packed.data) == largest_adapter(shards, RankLimits(3, 3), 3)
 
     pool = Pool(shards, 2, 2 * len(packed.data), DTYPE, torch.device("cpu"))
@@ -50,9 +51,9 @@ def test_odd_sizes_misalign_no_other_layer_and_no_other_adapter():
         pool.place(slot, packed)
         assert not (pool.tables["qkv"][slot, ..., [A_WORD, B_WORD]] % 8).any()
         for name, entry in zip("qkv", pool.tables["qkv"][slot, 0], strict=True):
-            a, b, scale = entry_factors(pool.arena, entry, INPUTS, len(dense[name].b))
-            assert torch.equal(a, dense[name].a.half().float())
-            assert torch.equal(b.T, dense[name].b.half().float())
+            a, b, scale = entry_factors(pool.arena, entry, INPUTS, len(linears[name].b))
+            assert torch.equal(a, linears[name].a.half().float())
+            assert torch.equal(b.T, linears[name].b.half().float())
             assert scale == 0.5
 
 
@@ -68,7 +69,7 @@ def test_odd_sizes_misalign_no_other_layer_and_no_other_adapter():
 )
 def test_parts_that_do_not_fit_are_refused(outputs, message):
     with pytest.raises(AdapterError, match=message):
-        pack({}, {"layer": merged([8] * 5, "a", "b", "c")}, DTYPE, dense=factors(**outputs))
+        pack({}, {"layer": merged([8] * 5, "a", "b", "c")}, DTYPE, linears=factors(**outputs))
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,7 @@ def test_parts_that_do_not_fit_are_refused(outputs, message):
     ],
 )
 def test_a_value_that_cannot_be_served_is_named(side, value, scale, message):
-    dense = factors(scale=scale, o=8)
-    getattr(dense["o"], side)[-1, -1] = value
+    linears = factors(scale=scale, o=8)
+    getattr(linears["o"], side)[-1, -1] = value
     with pytest.raises(AdapterError, match=message):
-        pack({}, {"o": LinearShard.whole(INPUTS, 8, DTYPE)}, DTYPE, dense=dense)
+        pack({}, {"o": LinearShard.whole(INPUTS, 8, DTYPE)}, DTYPE, linears=linears)

@@ -40,7 +40,7 @@ def by_ktransformers(folder, **fields):
 def test_both_of_ktransformers_files_are_applied(tmp_path, name):
     loaded = Loaded(BASE, by_ktransformers(tmp_path) / name)
     loaded.assert_deltas(TRAINED.deltas())
-    (delta,) = loaded.dense.values()
+    (delta,) = loaded.linears.values()
     torch.testing.assert_close(delta.float(), torch.full((16, BASE.hidden), float(TRAINED.alpha)))
 
 

@@ -9,13 +9,14 @@ import torch
 from moelora_kernels.moe.layer import LayerShape, LoraLayer
 from moelora_kernels.table import Target, read_factors
 from moelora_plugin.adapters.canonical import ExpertGeometry, Factors
-from moelora_plugin.adapters.shards.packing import LayerShard, pack
+from moelora_plugin.adapters.shards.expert_shard import ExpertShard
+from moelora_plugin.adapters.shards.packing import pack
 from moelora_plugin.errors import AdapterError
 
 EXPERTS, HIDDEN, WIDTH = 4, 10, 6
 EVERY_EXPERT = range(EXPERTS)
 GEOMETRY = ExpertGeometry(EXPERTS, HIDDEN, WIDTH)
-WHOLE = LayerShard.whole(LayerShape(EXPERTS, 1, HIDDEN, WIDTH, torch.float32))
+WHOLE = ExpertShard.whole(LayerShape(EXPERTS, 1, HIDDEN, WIDTH, torch.float32))
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +82,7 @@ def test_shards_together_give_the_whole_delta(layout, column_parts, expert_parts
     for experts in expert_parts:
         local = {expert: place for place, expert in enumerate(experts)}
         shards = [
-            LayerShard(len(experts), HIDDEN, width, True, local, slice(start, start + width))
+            ExpertShard(len(experts), HIDDEN, width, True, local, slice(start, start + width))
             for start in range(0, WIDTH, width)
         ]
         packed = [(pack_layer(all_factors, shard), shard) for shard in shards]

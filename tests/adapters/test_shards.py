@@ -8,7 +8,8 @@ from layer_cases import Case
 
 from moelora_kernels.kernel_set import TRITON
 from moelora_kernels.moe.layer import GPT_OSS_SWIGLU, Activation, BaseWeights, LayerShape
-from moelora_plugin.adapters.shards.packing import LayerShard, pack
+from moelora_plugin.adapters.shards.expert_shard import ExpertShard
+from moelora_plugin.adapters.shards.packing import pack
 from moelora_plugin.pool.arena import Pool
 from moelora_plugin.tuning.plans import PlanTable
 
@@ -31,7 +32,7 @@ def rank_of(whole, experts, columns, width):
         part[:, : own_down.shape[2]] = source[:, columns]
 
     local = {expert: place for place, expert in enumerate(experts)}
-    shards = {"moe": LayerShard(len(experts), shape.hidden, width, True, local, columns)}
+    shards = {"moe": ExpertShard(len(experts), shape.hidden, width, True, local, columns)}
     pool = Pool(shards, len(ADAPTERS), len(whole.pool.arena), shape.dtype, whole.device)
     for slot, adapter in whole.adapters.items():
         pool.place(slot, pack({"moe": adapter}, shards, shape.dtype))

@@ -26,7 +26,8 @@ class Base:
     shared = 1
     def __init__(self):
         self.own = 1
-    def load(self, path, *, strict): ...
+    def load(self, path, *, strict):
+        self.late = path
     def save(self, path): ...
 """,
     "layers/__init__.py": """
@@ -118,6 +119,8 @@ def test_targets_are_read_through_exports_and_inheritance(tmp_path):
         PatchTarget("vllm.layers:TYPE_CHECKING"),
         PatchTarget("vllm.layers.linear:Error", ("code",)),
         PatchTarget("vllm.envs:LAZY"),
+        PatchTarget("vllm.layers:Renamed.own", is_source_only=True),
+        PatchTarget("vllm.layers:Renamed.late", is_source_only=True),
     ]
     faulty = {
         PatchTarget("vllm.layers:Renamed.save", ("path",)): "has no parameter path",
@@ -125,6 +128,7 @@ def test_targets_are_read_through_exports_and_inheritance(tmp_path):
         PatchTarget("vllm.layers:made", ("x",)): "is assigned",
         PatchTarget("vllm.layers:Renamed.own"): "is missing",
         PatchTarget("vllm.layers:Renamed.other"): "is missing",
+        PatchTarget("vllm.layers:Renamed.lat", is_source_only=True): "is missing",
         PatchTarget("vllm.layers:Gone"): "is missing",
         PatchTarget("vllm.layers:Base"): "is missing",
         PatchTarget("vllm.envs:OTHER"): "is missing",
@@ -141,7 +145,9 @@ def test_the_installed_host_has_every_target_in_its_source():
     module = compat.patch_module_for("vllm", compat.installed_version("vllm"))
     targets = present(import_module(module).TARGETS)
     absent = PatchTarget("vllm.lora.layers:FusedMoEWithLoRA.set_mapping", ("absent",))
-    faults = wheel_targets.faults(distribution("vllm").locate_file(""), "vllm", [*targets, absent])
+    site = distribution("vllm").locate_file("")
+    assert not wheel_targets.faults(site, "triton", targets)
+    faults = wheel_targets.faults(site, "vllm", [*targets, absent])
     assert faults == [f"{absent.path} has no parameter absent"]
 
 

@@ -72,7 +72,7 @@ def install(tmp_path, monkeypatch):
 
 def host_symbols():
     """What each target's owner itself holds, so that an inherited method left behind shows."""
-    places = [target.locate() for target in release.present(v0_24.TARGETS)]
+    places = [one.locate() for one in release.present(v0_24.TARGETS) if not one.is_source_only]
     return {(owner, name): vars(owner).get(name) for owner, name in places}
 
 

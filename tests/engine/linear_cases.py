@@ -11,8 +11,8 @@ from peft import LoraConfig, inject_adapter_in_model
 from moelora_patches.vllm.versions.release import since
 from moelora_plugin.adapters.canonical import LinearFactors
 from moelora_plugin.adapters.ranks import RankLimits
-from moelora_plugin.adapters.shards.packing import pack
-from moelora_plugin.pool.arena import Pool, largest_adapter
+from moelora_plugin.adapters.shards.packing import largest_adapter, pack
+from moelora_plugin.pool.arena import Pool
 from moelora_plugin.pool.token_slots import TokenSlots
 
 INPUTS, MAX_RANK, TOLERANCE = 64, 8, 3e-3
@@ -146,14 +146,14 @@ class LinearCase:
         elements = len(RANKS) * largest_adapter(shards, RankLimits(0, 0), MAX_RANK)
         self.pool = Pool(shards, len(RANKS), elements, torch.float16, self.device)
         for slot in map(str, range(len(RANKS))):
-            dense = {
+            linears = {
                 part: LinearFactors(
                     one.lora_A[slot].weight, one.lora_B[slot].weight, one.scaling[slot], part
                 )
                 for part, one in model.items()
                 if slot in one.lora_A
             }
-            self.pool.place(int(slot), pack({}, shards, torch.float16, dense=dense))
+            self.pool.place(int(slot), pack({}, shards, torch.float16, linears=linears))
         self.token_slots = TokenSlots(max_tokens, self.device, len(RANKS))
         lora = LinearLora(
             shards["whole"].shape, self.pool.arena, self.pool.tables["whole"], MAX_RANK

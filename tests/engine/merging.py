@@ -24,7 +24,7 @@ def base_of(toy, block):
 
 
 class Merged:
-    """`trainer`'s adapter for `toy`, to which dense factors can be added."""
+    """`trainer`'s adapter for `toy`, to which linear factors can be added."""
 
     def __init__(self, toy, trainer, block="model.layers.{}.mlp", **options):
         self.toy, self.trainer = toy, trainer

@@ -13,7 +13,7 @@ from moelora_patches.vllm.versions.release import present
 from moelora_plugin import compat
 
 module = compat.patch_module_for("vllm", compat.installed_version("vllm"))
-targets = present(importlib.import_module(module).TARGETS)
+targets = [t for t in present(importlib.import_module(module).TARGETS) if not t.is_source_only]
 
 def symbols():
     return {one.path: vars(owner).get(name) for one in targets for owner, name in [one.locate()]}

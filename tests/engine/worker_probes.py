@@ -138,8 +138,9 @@ def lora_steps(worker):
 
 def adapted_linear_layers(worker):
     """The last names of those that ran their kernels for the latest batch with an adapter."""
-    contexts = worker.model_runner.lora_manager._adapter_manager._linear_contexts
-    return {name.rpartition(".")[2] for name, context in contexts.items() if context.is_adapted}
+    manager = worker.model_runner.lora_manager._adapter_manager
+    adapted = [name for name in manager.linear_layers if manager._contexts[name].is_adapted]
+    return {name.rpartition(".")[2] for name in adapted}
 
 
 def stock_linear_bytes(worker):

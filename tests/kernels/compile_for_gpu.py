@@ -170,9 +170,9 @@ def main(architecture):
     for job in jobs:
         compile_plan(*job, slots)
     assert recorder.take()[0]
-    dense = LinearLora(LinearShape(2880, (4096, 512, 512), shape.dtype), arena, table, 32)
+    linears = LinearLora(LinearShape(2880, (4096, 512, 512), shape.dtype), arena, table, 32)
     for bucket in (1, 8192):
-        launch_linear(dense, bucket, 1)
+        launch_linear(linears, bucket, 1)
 
     def serve():
         recorder.take()
@@ -180,7 +180,7 @@ def main(architecture):
             for job in jobs:
                 launch(*job, slots, tokens)
             for bucket in (1, 8192):
-                launch_linear(dense, bucket, tokens)
+                launch_linear(linears, bucket, tokens)
         return recorder.take()
 
     warm = set(compiled)
@@ -200,7 +200,7 @@ def main(architecture):
         assert not kernel.name.startswith("_gemm") or overlaps_its_dots(code)
         assert waits_for_its_registers(code), f"{kernel.name} overwrites registers in use"
 
-    launch_linear(dense, 1, 16, offset=1)
+    launch_linear(linears, 1, 16, offset=1)
     assert recorder.launches[0][0] not in warm, "an unaligned input met the aligned kernel"
 
 

@@ -1,4 +1,4 @@
-"""The dense kernels, in Triton and in torch, against a float32 reference."""
+"""The linear kernels, in Triton and in torch, against a float32 reference."""
 
 import random
 

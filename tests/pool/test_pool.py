@@ -14,12 +14,13 @@ from moelora_kernels.table import A_WORD, Target, read_factors
 from moelora_plugin.adapters import cpu_memory
 from moelora_plugin.adapters.canonical import Factors
 from moelora_plugin.adapters.ranks import RankLimits
-from moelora_plugin.adapters.shards.packing import LayerShard, pack
+from moelora_plugin.adapters.shards.expert_shard import ExpertShard
+from moelora_plugin.adapters.shards.packing import largest_adapter, pack
 from moelora_plugin.errors import SetupError
-from moelora_plugin.pool.arena import Pool, largest_adapter
+from moelora_plugin.pool.arena import Pool
 
 SHAPE = LayerShape(experts=2, top_k=1, hidden=3, width=2, dtype=torch.float32)
-SHARDS = {"first": LayerShard.whole(SHAPE), "second": LayerShard.whole(SHAPE)}
+SHARDS = {"first": ExpertShard.whole(SHAPE), "second": ExpertShard.whole(SHAPE)}
 SLOTS = 4
 RANK_ELEMENTS = SHAPE.experts * (SHAPE.hidden + SHAPE.width)
 CAPACITY = 14 * RANK_ELEMENTS

@@ -8,14 +8,15 @@ import torch
 
 from moelora_kernels.moe.layer import LayerShape
 from moelora_kernels.table import A_WORD, ENTRY_SHAPE
-from moelora_plugin.adapters.shards.packing import LayerShard, PackedAdapter
+from moelora_plugin.adapters.shards.expert_shard import ExpertShard
+from moelora_plugin.adapters.shards.packing import PackedAdapter
 from moelora_plugin.pool.arena import Pool
 from moelora_plugin.scheduling.adapter_scheduler import AdapterScheduler
 from moelora_plugin.scheduling.messages import Drop, Evict, Failure, Place, Read, Shard, Source
 from moelora_plugin.scheduling.versions import Lease
 
 SLOTS, POOL = 3, 12
-_SHARDS = {"layer": LayerShard.whole(LayerShape(1, 1, 2, 2, torch.float32))}
+_SHARDS = {"layer": ExpertShard.whole(LayerShape(1, 1, 2, 2, torch.float32))}
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ from moelora_kernels.moe.layer import (
 from moelora_kernels.moe.paths import begin_stages, run_fused
 from moelora_kernels.table import Target
 from moelora_plugin.adapters.canonical import Factors
-from moelora_plugin.adapters.shards.packing import LayerShard, pack
+from moelora_plugin.adapters.shards.expert_shard import ExpertShard
+from moelora_plugin.adapters.shards.packing import pack
 from moelora_plugin.pool.arena import Pool
 
 FP8_TOLERANCE = 0.07  # both GEMMs round their inputs to three bits, which the reference does not
@@ -151,7 +152,7 @@ class Case:
 
     @staticmethod
     def shards(shape):
-        return {"moe": LayerShard.whole(shape)}
+        return {"moe": ExpertShard.whole(shape)}
 
     def load(self, slot, rank, style):
         dtype = self.pool.arena.dtype

@@ -5,10 +5,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 
 from moelora_kernels.linear.layer import LinearShape
-from moelora_plugin.adapters.canonical import LinearFactors
+from moelora_kernels.table import (
+    A_WORD,
+    B_WORD,
+    RANK_WORD,
+    SCALE_WORD,
+    Target,
+    scale_bits,
+)
+from moelora_plugin.adapters.canonical import (
+    LinearFactors,
+)
+from moelora_plugin.adapters.pacing import give_way
+from moelora_plugin.adapters.ranks import RankLimits
+from moelora_plugin.adapters.shards.interface import Job, Weights
+from moelora_plugin.adapters.shards.matrix_store import Buffer, MatrixStore, NotFiniteError, aligned
+from moelora_plugin.adapters.values import check_scale, not_finite
 from moelora_plugin.errors import AdapterError
 
 
@@ -70,12 +86,25 @@ class LinearShard:
     def alignment(self) -> int:
         return self.shape.alignment
 
+    def largest(self, limits: RankLimits, linear_rank: int, alignment: int) -> int:
+        distinct = min(len(set(self.parts)), len(self.slices)) or 1  # each has its own A
+        lengths = *[self.shape.inputs] * distinct, *self.shape.outputs
+        return sum(aligned(linear_rank * length, alignment) for length in lengths)
+
+    def jobs(
+        self, name: str, weights: Weights, table: np.ndarray, dtype: torch.dtype
+    ) -> Sequence[Job]:
+        entries = self.entries(name, weights.linears)
+        for factors, _ in entries.values():
+            check_scale(factors.source, factors.scale, dtype)
+        return [_LinearJob(entries, self, table)] if entries else []
+
     def entries(
-        self, name: str, dense: Mapping[str, LinearFactors]
+        self, name: str, linears: Mapping[str, LinearFactors]
     ) -> dict[int, tuple[LinearFactors, torch.Tensor]]:
         """For each adapted slice of `shape`: its factors, and this rank's rows of their B."""
         found: dict[int, tuple[LinearFactors, torch.Tensor]] = {}
-        for factors, covered in self._runs(name, dense):
+        for factors, covered in self._runs(name, linears):
             slices = [self.slices[index] for index in covered]
             wholes = factors.b.split([one.size for one in slices])
             own = [one.take(b) for b, one in zip(wholes, slices, strict=True)]
@@ -85,15 +114,15 @@ class LinearShard:
         return found
 
     def _runs(
-        self, name: str, dense: Mapping[str, LinearFactors]
+        self, name: str, linears: Mapping[str, LinearFactors]
     ) -> list[tuple[LinearFactors, range]]:
         """The slices that each factor covers. A part may cover several: its rows tell which."""
         count = len(self.slices)
-        given = {index: dense[part] for index, part in enumerate(self.parts) if part in dense}
-        if name in dense:
+        given = {index: linears[part] for index, part in enumerate(self.parts) if part in linears}
+        if name in linears:
             if given:
                 raise adapted_twice(name, self.parts[min(given)])
-            return [(dense[name], range(count))]
+            return [(linears[name], range(count))]
         if not given:
             return []
         sizes, fitting = [one.size for one in self.slices], set()
@@ -108,6 +137,39 @@ class LinearShard:
                 f"of this model's {name!r}. Serve the base model that the adapter was trained on."
             )
         return list(zip(given.values(), fitting.pop(), strict=True))
+
+
+@dataclass(frozen=True)
+class _LinearJob:
+    """One linear layer."""
+
+    entries: dict[int, tuple[LinearFactors, torch.Tensor]]  # as `LinearShard.entries` gives them
+    shard: LinearShard
+    table: np.ndarray  # the layer's part
+
+    def most_elements(self, alignment: int) -> int:
+        return sum(
+            aligned(factors.rank * length, alignment)
+            for factors, b in self.entries.values()
+            for length in (len(self.shard.columns), len(b))
+        )
+
+    def run(self, buffer: Buffer) -> None:
+        def store(into: MatrixStore, matrix: torch.Tensor, name: str) -> int:
+            try:
+                return into.add(matrix.cpu()[None])[0]
+            except NotFiniteError:
+                raise not_finite(name, matrix, buffer.data.dtype) from None
+
+        columns = self.shard.columns
+        shared = MatrixStore(buffer, len(columns))  # so that slices with one A store it once
+        for index, (factors, b) in self.entries.items():
+            give_way()
+            a, entry = factors.a[:, columns.start : columns.stop], divmod(index, len(Target))
+            words = self.table[entry]
+            words[A_WORD] = store(shared, a, f"{factors.source}.lora_A")
+            words[B_WORD] = store(MatrixStore(buffer, len(b)), b.T, f"{factors.source}.lora_B")
+            words[RANK_WORD], words[SCALE_WORD] = factors.rank, scale_bits(factors.scale)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """Judge each release in turn."""
 
+import functools
 import importlib
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from importlib import metadata
 from pathlib import Path
 
 from tqdm import tqdm
@@ -34,6 +36,11 @@ def _judge(release: Release, check: Callable[[Release, str], Verdict]) -> Result
 def check_targets(releases: Sequence[Release]) -> list[Result]:
     from moelora_plugin.commands.compat import wheel_targets
 
+    triton_folder = Path(str(metadata.distribution("triton").locate_file("")))
+    installed_triton_faults = functools.cache(
+        functools.partial(wheel_targets.faults, triton_folder, "triton")
+    )
+
     def check(release: Release, patch_module: str) -> Verdict:
         declared = importlib.import_module(patch_module).TARGETS
         targets = [target for target in declared if target.is_in(release.version)]
@@ -41,6 +48,7 @@ def check_targets(releases: Sequence[Release]) -> list[Result]:
             release.unpack(Path(folder))
             wheel_targets.mark_packages(Path(folder, release.host))
             faults = wheel_targets.faults(Path(folder), release.host, targets)
+        faults += installed_triton_faults(tuple(t for t in targets if t.path.startswith("triton")))
         return Verdict(f"{len(targets) - len(faults)} of {len(targets)} patch targets", faults)
 
     disk.require_free(Path(tempfile.gettempdir()), _WHEEL_GIBIBYTES, "set TMPDIR to another disk")

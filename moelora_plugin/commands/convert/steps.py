@@ -28,7 +28,7 @@ def convert(name: str, output: Path, layout: str, given_model: str | None) -> li
             for layer, factors in adapter.experts.items():
                 writer.write_experts(file, layer, factors, model)
                 bar.update()
-            for layer, pair in adapter.dense.items():
+            for layer, pair in adapter.linears.items():
                 writer.write_linears(file, layer, pair, model)
             _carry_whole_weights(file, adapter, model)
             bar.set_description("Writing")
@@ -44,7 +44,7 @@ def _carry_whole_weights(file: PeftFile, adapter: Adapter, model: ConfigModel) -
         file.add_tensor(name, weight)
     for saved_name, weight in adapter.embedding_copies.items():
         name = model.linear_layer(saved_name).name
-        file.add_tensor(f"{name}{'.base_layer' if name in adapter.dense else ''}.weight", weight)
+        file.add_tensor(f"{name}{'.base_layer' if name in adapter.linears else ''}.weight", weight)
 
 
 def _carried_fields(saved: SavedAdapter, adapter: Adapter, model: ConfigModel) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def coverage(adapter: Adapter, geometries: Mapping[str, ExpertGeometry]) -> list
                     tuple(sorted({one.scale for one in found})),
                     (sum(len(one.experts) for one in found), geometry.experts),
                 )
-    for name, factors in sorted(adapter.dense.items()):
+    for name, factors in sorted(adapter.linears.items()):
         layer, projection = _place(name)
         layers[layer][projection] = Cell((factors.rank,), (factors.scale,))
 

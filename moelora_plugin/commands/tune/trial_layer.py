@@ -9,7 +9,8 @@ from moelora_kernels.moe.layer import LayerShape, LoraLayer, Routing
 from moelora_kernels.table import Target
 from moelora_plugin.adapters.canonical import Factors
 from moelora_plugin.adapters.ranks import expert_rank_limits
-from moelora_plugin.adapters.shards.packing import LayerShard, pack
+from moelora_plugin.adapters.shards.expert_shard import ExpertShard
+from moelora_plugin.adapters.shards.packing import pack
 from moelora_plugin.commands.bench.presets import SLOTS
 from moelora_plugin.commands.bench.weights import workload
 from moelora_plugin.pool.arena import Pool
@@ -38,7 +39,7 @@ def _random_adapter(shape: LayerShape, rank: int, device: torch.device) -> list[
 def _pooled(
     query: PlanQuery, factors: list[list[Factors]], device: torch.device, copies: int = 1
 ) -> Adapters:
-    shape, shards = query.shape, {"moe": LayerShard.whole(query.shape)}
+    shape, shards = query.shape, {"moe": ExpertShard.whole(query.shape)}
     packed = [pack({"moe": adapter}, shards, shape.dtype) for adapter in factors] * copies
     pool = Pool(shards, SLOTS, sum(len(one.data) for one in packed), shape.dtype, device)
     for slot, adapter in enumerate(packed):

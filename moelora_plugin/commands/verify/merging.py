@@ -26,7 +26,7 @@ def merge(loaded: Any, adapter: Adapter, model: ConfigModel) -> Any:
             for index, expert in enumerate(factors.experts):
                 a, b = factors.pair(index)
                 weights[factors.target][expert] += factors.scale * b.float() @ a.float()
-    for name, pair in adapter.dense.items():
+    for name, pair in adapter.linears.items():
         module, change = loaded.get_submodule(name), pair.scale * pair.b.float() @ pair.a.float()
         changed = module.weight + (change.T if pair.is_embedding else change)
         # A new parameter, since the embeddings and lm_head may share the old one.

@@ -7,8 +7,10 @@ from collections.abc import Callable
 import torch
 
 from moelora_plugin.adapters.canonical import LinearFactors
+from moelora_plugin.adapters.shards.expert_shard import ExpertShard
+from moelora_plugin.adapters.shards.interface import Shards
 from moelora_plugin.adapters.shards.linear_shard import LinearShard
-from moelora_plugin.adapters.shards.packing import LayerShard, PackedAdapter, Shards, pack
+from moelora_plugin.adapters.shards.packing import PackedAdapter, pack
 from moelora_plugin.commands.bench.presets import Model, Preset
 from moelora_plugin.commands.bench.swap.plan import RANK
 from moelora_plugin.commands.bench.swap.results import PoolCopy
@@ -22,17 +24,17 @@ def _standard_adapter(model: Model, pin_memory: bool) -> tuple[Shards, PackedAda
     preset = model.preset
     shape = layer_shape(Preset(preset.experts, preset.top_k, preset.hidden, preset.width), DTYPE)
     factors = random_adapter(shape, RANK, torch.device("cpu"))
-    shards: dict[str, LayerShard | LinearShard] = {}
-    experts, dense = {}, {}
+    shards: dict[str, ExpertShard | LinearShard] = {}
+    experts, linears = {}, {}
     for layer in range(model.layers):
-        shards[f"{layer}.experts"], experts[f"{layer}.experts"] = LayerShard.whole(shape), factors
+        shards[f"{layer}.experts"], experts[f"{layer}.experts"] = ExpertShard.whole(shape), factors
         for projection, (inputs, outputs) in model.attention_sizes.items():
             name = f"{layer}.{projection}"
             shards[name] = LinearShard.whole(inputs, outputs, DTYPE)
-            dense[name] = LinearFactors(
+            linears[name] = LinearFactors(
                 torch.rand(RANK, inputs), torch.rand(outputs, RANK), 1, name
             )
-    return shards, pack(experts, shards, DTYPE, dense=dense, pin_memory=pin_memory)
+    return shards, pack(experts, shards, DTYPE, linears=linears, pin_memory=pin_memory)
 
 
 def measure(model: Model, device: torch.device) -> PoolCopy:

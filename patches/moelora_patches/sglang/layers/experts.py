@@ -1,20 +1,17 @@
 """LoRA on a FusedMoE. Routing comes from outside the layer, and the experts run on our GEMMs."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 
-from moelora_kernels.kernel_set import Kernels
 from moelora_kernels.launch.tiles import FusedPlan
-from moelora_kernels.moe.layer import Activation, BaseWeights, LayerShape, LoraLayer, Routing
+from moelora_kernels.moe.layer import Activation, BaseWeights, LayerShape, Routing
 from moelora_kernels.moe.paths import run_fused
 from moelora_patches.sglang.layers.support import check_experts
 from moelora_plugin.adapters.canonical import ExpertGeometry
-from moelora_plugin.adapters.shards.packing import LayerShard
-from moelora_plugin.pool.token_slots import TokenSlots
-from moelora_plugin.tuning.plans import PlanTable
+from moelora_plugin.adapters.shards.expert_shard import ExpertShard
+from moelora_plugin.pool.contexts import ExpertContext
 
 # Off CUDA, these families multiply the layer's output by the routed scale themselves.
 _SCALED_OUTSIDE = ("glm4_moe", "deepseek_v2", "deepseek_v3")
@@ -36,7 +33,7 @@ class Experts:
         self.geometry = ExpertGeometry(routed, hidden, whole_width, activation, family=family)
         first, stride = host.moe_ep_rank * own, whole_width // host.moe_tp_size
         held = [*range(first, first + own), *range(routed, routed + shared)]
-        self.shard = LayerShard(
+        self.shard = ExpertShard(
             *(experts, hidden, width, activation.gated),
             local_expert={expert: local for local, expert in enumerate(held)},
             columns=slice(host.moe_tp_rank * stride, (host.moe_tp_rank + 1) * stride),
@@ -51,19 +48,13 @@ class Experts:
     def base_weights(self) -> BaseWeights:
         return BaseWeights(self._host.w13_weight, self._host.w2_weight)
 
-    def attach(
-        self,
-        layer: LoraLayer,
-        tokens: TokenSlots,
-        plans: PlanTable,
-        kernels: Kernels,
-        on_call: Callable[[], None],
-    ) -> None:
-        host_core = self._host.run_moe_core
+    def bind(self, context: ExpertContext) -> None:
+        host_core, tokens = self._host.run_moe_core, context.token_slots
 
         def run_moe_core(dispatch_output: Any) -> Any:
-            on_call()
             x, choice = dispatch_output.hidden_states, dispatch_output.topk_output
+            if context.on_call:
+                context.on_call(x.shape[0])
             # One CUDA graph serves batches with and without adapters.
             has_work = tokens.adapters or (x.is_cuda and torch.cuda.is_current_stream_capturing())
             if not (has_work and x.shape[0]):
@@ -74,10 +65,10 @@ class Experts:
                 weights if self._scale == 1 else weights * self._scale,
                 tokens.slots,
             )
-            plan, x = plans[x.shape[0]], x.contiguous()
+            plan, x = context.plans[x.shape[0]], x.contiguous()
             assert isinstance(plan, FusedPlan)
             run_fused(
-                *(kernels, plan, layer, self.base_weights, routing, x),
+                *(context.kernels, plan, context.layer, self.base_weights, routing, x),
                 hidden=x.new_empty((routing.pairs, self.shape.width)),
                 rows=x.new_empty((routing.pairs, self.shape.hidden)),
                 out=(out := torch.empty_like(x)),

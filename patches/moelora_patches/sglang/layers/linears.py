@@ -1,6 +1,6 @@
 """LoRA on a linear layer, around its GEMM. The host's forward keeps its bias, gather and reduce."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -29,15 +29,18 @@ def shard_of(name: str, layer: Any) -> LinearShard:
     return LinearShard(columns, tuple(slices), parts, layer.params_dtype)
 
 
-def attach(layer: Any, context: LinearContext, on_call: Callable[[], None]) -> None:
-    """The method is the layer's own object. It keeps its class, which the host's models test."""
-    host_apply = layer.quant_method.apply
+@dataclass(frozen=True)
+class Linear:
+    host: Any
 
-    def apply(layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        on_call()
-        begun = context.begin(x)
-        out = host_apply(layer, x, bias)
-        context.finish(begun, x, out)
-        return out
+    def bind(self, context: LinearContext) -> None:
+        """Decorates the layer's own method object, since the host's models test its class."""
+        host_apply = self.host.quant_method.apply
 
-    layer.quant_method.apply = apply
+        def apply(layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+            begun = context.begin(x)
+            out = host_apply(layer, x, bias)
+            context.finish(begun, x, out)
+            return out
+
+        self.host.quant_method.apply = apply

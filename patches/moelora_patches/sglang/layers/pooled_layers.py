@@ -8,18 +8,14 @@ from typing import Any
 import torch
 
 from moelora_kernels.kernel_set import TORCH, TRITON
-from moelora_kernels.linear.layer import LinearLora
-from moelora_kernels.moe.layer import LayerShape, LoraLayer
-from moelora_kernels.moe.paths import compile_plan
-from moelora_patches.sglang.layers import linears
+from moelora_patches.sglang.layers.linears import Linear
 from moelora_patches.sglang.worker.running_model import RunningModel
 from moelora_plugin import settings
 from moelora_plugin.adapters.ranks import RankLimits
 from moelora_plugin.adapters.shards.linear_shard import Slicing
 from moelora_plugin.pool.arena import Pool
-from moelora_plugin.pool.linear_context import LinearContext
+from moelora_plugin.pool.binding import Bindings
 from moelora_plugin.pool.token_slots import TokenSlots
-from moelora_plugin.tuning.plans import PlanTable
 
 
 class PooledLayers:
@@ -32,28 +28,21 @@ class PooledLayers:
         )
         self.kernels = TORCH if device.type == "cpu" and not is_interpreted else TRITON
         self._tokens, self._max_tokens = TokenSlots(max_tokens, device, slots), max_tokens
-        self._linears: dict[str, LinearContext] = {}
+        self._bindings = bindings = Bindings(pool, self._tokens, self.kernels)
+        self._linears = frozenset(model.linear_shards)
         self._adapted: frozenset[str] = frozenset()
         self._called: set[str] = set()
         self._count = 0
         for name, shard in model.linear_shards.items():
-            dense = LinearLora(shard.shape, pool.arena, pool.tables[name], limits.rank)
-            context = LinearContext(dense, Slicing(shard), self._tokens, self.kernels)
-            context.has_graphs_without_adapters, self._linears[name] = False, context
-            linears.attach(model.linears[name], context, partial(self._called.add, name))
-        plans: dict[LayerShape, PlanTable] = {}
+            bindings.bind_linear(name, Linear(model.linears[name]), Slicing(shard), limits.rank)
         for name, experts in model.experts.items():
-            shape, table = experts.shape, pool.tables[name]
-            layer = LoraLayer(shape, pool.arena, table, limits.fused_gate_up_rank, limits.rank)
-            if shape not in plans:
-                plans[shape] = PlanTable(shape, limits.rank, max_tokens, device, only_fused=True)
-                if pool.arena.is_cuda:
-                    base, slot_of = experts.base_weights, self._tokens.slots
-                    plans[shape].compile(
-                        partial(compile_plan, layer=layer, base=base, slots=slot_of)
-                    )
-            on_call = partial(self._called.add, name)
-            experts.attach(layer, self._tokens, plans[shape], self.kernels, on_call)
+            bindings.bind_experts(name, experts, limits, only_fused=True)
+        for name, context in bindings.contexts.items():
+            context.has_graphs_without_adapters = False
+            context.on_call = partial(self._note_call, name)
+
+    def _note_call(self, name: str, rows: int) -> None:
+        self._called.add(name)
 
     def assign(
         self, token_adapters: Sequence[int], by_slot: Sequence[int | None], adapted: frozenset[str]
@@ -68,8 +57,7 @@ class PooledLayers:
         self._count = len(token_adapters)
         if adapted != self._adapted:
             self._adapted = adapted
-            for name, context in self._linears.items():
-                context.is_adapted = name in adapted
+            self._bindings.mark_adapted(adapted)
 
     def guard(self, model: torch.nn.Module) -> None:
         """The host has fused paths that read a layer's weights directly, and so skip its LoRA."""
@@ -82,7 +70,7 @@ class PooledLayers:
             self._called.clear()
             output = host_forward(input_ids, *arguments, **options)
             is_captured = input_ids.is_cuda and torch.cuda.is_current_stream_capturing()
-            if skipped := (self._linears.keys() if is_captured else self._adapted) - self._called:
+            if skipped := (self._linears if is_captured else self._adapted) - self._called:
                 raise RuntimeError(
                     f"SGLang computed {min(skipped)} in a way that moelora cannot add LoRA to. "
                     "Turn off the fusion that covers this layer, or set MOELORA=0."

@@ -25,7 +25,7 @@ class FusedSharedExpert:
         block = self.experts_name.rpartition(".")[0]
         return {f"{block}.shared_experts.{leaf}": own for leaf, own in _PROJECTIONS.items()}
 
-    def dense_layers(self) -> dict[str, LinearLayer]:
+    def linear_layers(self) -> dict[str, LinearLayer]:
         """Those that the model would have without the fusion."""
         layers = {}
         for name, targets in self._projections().items():
@@ -37,7 +37,7 @@ class FusedSharedExpert:
         """From its linear layers to its place among the experts. The host's routing weighs it."""
         moved: dict[Target, Factors] = {}
         for name, targets in self._projections().items():
-            if (pair := adapter.dense.pop(name, None)) is None:
+            if (pair := adapter.linears.pop(name, None)) is None:
                 continue
             a, expert = pair.a[None], [self.routed.experts]
             for target, b in zip(targets, pair.b.chunk(len(targets)), strict=True):

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from moelora_patches import triton_targets
 from moelora_patches.patching import HostMethod, Patches, PatchTarget, require
 from moelora_plugin import compat
 
@@ -51,6 +52,7 @@ TARGETS = (
     PatchTarget(f"{_MANAGER}.reset_routing_cache"),
     PatchTarget(f"{_MANAGER}.init_decode_cuda_graph_batch_info"),
     PatchTarget(f"{_MANAGER}.supports_prefill_cuda_graph"),
+    *triton_targets.TARGETS,
 )
 
 _patches = Patches()

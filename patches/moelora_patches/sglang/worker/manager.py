@@ -19,10 +19,10 @@ from moelora_patches.sglang.worker.running_model import RunningModel
 from moelora_plugin import settings
 from moelora_plugin.adapters.loading import Adapter
 from moelora_plugin.adapters.ranks import check_ranks, expert_rank_limits, least_rank_limit
-from moelora_plugin.adapters.shards.packing import PackedAdapter, pack
+from moelora_plugin.adapters.shards.packing import PackedAdapter, largest_adapter, pack
 from moelora_plugin.adapters.storage.files import SavedAdapter, copy_for_serving
 from moelora_plugin.errors import AdapterError
-from moelora_plugin.pool.arena import Pool, largest_adapter
+from moelora_plugin.pool.arena import Pool
 from moelora_plugin.scheduling import refusals
 from moelora_plugin.scheduling.capacity import Capacity, fits, left
 from moelora_plugin.scheduling.gpu_cache import GpuCache
@@ -133,7 +133,7 @@ class Manager:
                 adapter.experts,
                 self._shards,
                 self._dtype,
-                dense=adapter.dense,
+                linears=adapter.linears,
                 pin_memory=is_on_gpu,
             )
             outcome = packed.nbytes
@@ -151,7 +151,7 @@ class Manager:
         layers = {
             name
             for name, shard in self._model.linear_shards.items()
-            if not adapter.dense.keys().isdisjoint((name, *shard.parts))
+            if not adapter.linears.keys().isdisjoint((name, *shard.parts))
         }
         size, names = (1, max(outcomes)), frozenset(layers.union(adapter.experts))
         self._loaded[ref.lora_id] = loaded = _Loaded(next(self._numbers), packed, size, names)

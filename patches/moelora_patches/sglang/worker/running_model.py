@@ -38,7 +38,7 @@ class RunningModel:
             if one.has_shared_expert
         ]
         for shared in self._shared:
-            self._linears |= shared.dense_layers()
+            self._linears |= shared.linear_layers()
         self._by_standard_name = by_standard_name([*self._blocks, *self._linears])
 
     def read(self, saved: SavedAdapter) -> Adapter:

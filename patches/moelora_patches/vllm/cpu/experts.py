@@ -11,17 +11,17 @@ from vllm.model_executor.layers.fused_moe import (
 from vllm.model_executor.layers.fused_moe.oracle import unquantized
 from vllm.platforms import current_platform
 
-from moelora_patches.vllm.versions.release import since
+from moelora_patches.vllm.versions import features
 
 _TRITON = unquantized.UnquantizedMoeBackend.TRITON
 
 
 def choose_triton() -> None:
     TritonExperts._supports_current_device = staticmethod(lambda: True)
-    if since("0.35"):  # the config allows experts with no gate only on the GPUs that it knows
+    if features.LIMITS_UNGATED_EXPERTS_TO_GPUS:
         as_on_a_gpu = mock.patch.object(type(current_platform), "is_xpu", lambda _: True)
         FusedMoEConfig.__post_init__ = as_on_a_gpu(FusedMoEConfig.__post_init__)
-    if since("0.20"):
+    if features.HAS_BACKEND_PRIORITIES:
         unquantized._get_priority_backends = lambda _: [_TRITON]
         return
     unquantized_fused_moe_method.TritonExperts = TritonExperts

@@ -8,13 +8,13 @@ from vllm.v1.worker.block_table import BlockTable
 from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
 from moelora_patches.vllm.cpu.ops.batch_ops import compute_slot_mapping_cpu
-from moelora_patches.vllm.versions.release import since
+from moelora_patches.vllm.versions import features
 
 
 class FirstRunner(CPUModelRunner):
     def __init__(self, config: VllmConfig, device: torch.device) -> None:
         super().__init__(config, device)
-        if since("0.19"):  # Earlier releases use NumPy.
+        if features.MAPS_CACHE_SLOTS_IN_TRITON:
             BlockTable.compute_slot_mapping = _map_slots
 
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from moelora_patches.vllm.versions.release import since
+from moelora_patches.vllm.versions import features
 
-if since("0.23"):
+if features.HAS_CPU_BUFFERS:
     import vllm.v1.worker.cpu.shm  # noqa: F401
     from vllm.v1.worker.cpu import buffer_utils
 

@@ -6,7 +6,7 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import PlatformEnum
 
-from moelora_patches.vllm.versions.release import since
+from moelora_patches.vllm.versions import features
 from moelora_plugin.errors import SetupError
 from moelora_plugin.settings import CpuMode, cpu_mode, is_selected
 
@@ -28,10 +28,9 @@ class NoGpuPlatform(CpuPlatform):
         from moelora_patches.vllm.cpu.ops import stand_ins
 
         stand_ins.install()
-        if since("0.21") and not since("0.24"):
+        if features.PINS_WITHOUT_ASKING:
             from vllm.utils.torch_utils import async_tensor_h2d
 
-            # It pins memory by default, without asking the platform.
             async_tensor_h2d.__defaults__ = (False,)
 
     @classmethod
@@ -63,7 +62,7 @@ class NoGpuPlatform(CpuPlatform):
     def get_punica_wrapper(cls) -> str:
         if cpu_mode() is CpuMode.INTERPRET:
             return "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
-        if since("0.34"):
+        if features.HAS_RIGHT_TORCH_LORA:
             return super().get_punica_wrapper()
         return "moelora_patches.vllm.cpu.ops.stock_lora.TorchPunicaWrapper"
 
@@ -81,7 +80,7 @@ class NoGpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        if not since("0.17"):  # vLLM does not call it yet
+        if not features.APPLIES_PLATFORM_DEFAULTS:
             cls.apply_config_platform_defaults(vllm_config)
         if vllm_config.cache_config.block_size is None:
             vllm_config.cache_config.block_size = _BLOCK_SIZE

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 
-from moelora_patches.vllm.versions.release import since
+from moelora_patches.vllm.versions import features
 from moelora_plugin.settings import CpuMode, cpu_mode
 
 
@@ -28,7 +28,7 @@ def warm_up(runner: Any, config: VllmConfig) -> None:
     tokens = min(config.scheduler_config.max_num_seqs, 2)
     if not _is_first_generation(config):
         runner._dummy_run(tokens, skip_attn=True, is_profile=True)
-    elif since("0.16"):
+    elif features.FIRST_RUNNER_COUNTS_ADAPTERS:
         adapters = config.lora_config.max_loras if config.lora_config else 0
         runner._dummy_run(tokens, is_profile=True, num_active_loras=adapters)
     else:
@@ -36,5 +36,5 @@ def warm_up(runner: Any, config: VllmConfig) -> None:
 
 
 def _is_first_generation(config: VllmConfig) -> bool:
-    """Model Runner V1, which vLLM dropped for CPUs in 0.34."""
-    return not since("0.34") and not getattr(config, "use_v2_model_runner", False)
+    """Whether it is Model Runner V1."""
+    return features.HAS_FIRST_CPU_RUNNER and not getattr(config, "use_v2_model_runner", False)

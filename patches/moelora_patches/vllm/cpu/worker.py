@@ -16,7 +16,7 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from moelora_patches.vllm.cpu import experts, interpret_mode, runners, torch_mode
-from moelora_patches.vllm.versions.release import since
+from moelora_patches.vllm.versions import features
 from moelora_plugin.settings import CpuMode, cpu_mode
 
 _MAX_DEFAULT_CACHE_BYTES = 4 * 2**30
@@ -67,7 +67,7 @@ class NoGpuWorker(Worker):
         """Returns the time spent compiling."""
         runners.warm_up(self.model_runner, self.vllm_config)
         set_random_seed(self.model_config.seed)
-        return worker_base.CompilationTimes(0.0, 0.0) if since("0.20") else 0.0
+        return worker_base.CompilationTimes(0.0, 0.0) if features.RETURNS_COMPILATION_TIMES else 0.0
 
 
 def _free_memory() -> int:

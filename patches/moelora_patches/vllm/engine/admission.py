@@ -15,7 +15,7 @@ from vllm.v1.request import RequestStatus
 
 from moelora_patches.vllm.engine.requests import VersionRequest, group_of, source_of
 from moelora_patches.vllm.engine.workers import Workers
-from moelora_patches.vllm.versions.release import since
+from moelora_patches.vllm.versions import features
 from moelora_patches.vllm.worker.manager import logger
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.scheduling.messages import Deliver, Delivered, Failure, Source
@@ -148,7 +148,7 @@ class Admission:
         if failure is not self._logged:  # once for all the requests that waited for one read
             self._logged = failure
             logger.error("%s", printable(message))
-        if not since("0.33"):
+        if not features.HAS_REQUEST_ERRORS:
             self.failed[request] = message
             return
         # The host's way to fail a waiting request alone, made for grammars.
@@ -170,7 +170,7 @@ class Admission:
                     is_changed = True
         if is_changed:
             request.block_hashes.clear()
-            if since("0.16"):
+            if features.REHASHES_BLOCKS:
                 request.update_block_hashes()
             elif request.get_hash_new_full_blocks:
                 request.block_hashes.extend(request.get_hash_new_full_blocks())

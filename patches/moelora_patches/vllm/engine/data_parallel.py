@@ -12,7 +12,7 @@ from typing import Any
 from moelora_patches.vllm.engine.admission import Admission
 from moelora_patches.vllm.engine.requests import VersionRequest
 from moelora_patches.vllm.engine.workers import Workers
-from moelora_patches.vllm.versions.release import since
+from moelora_patches.vllm.versions import features
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.scheduling.messages import Failure, Source
 from moelora_plugin.scheduling.refusals import DIFFERENT_SAVES, FIXED_AT_START, refusal_message
@@ -35,8 +35,7 @@ class DataParallelAdmission(Admission):
         if is_loaded and not replace:  # each API server loads the same list
             return
         self.workers.catch_up()
-        # From 0.36, the front end loads each adapter on all engines, one after another.
-        if is_loaded or (self._has_served and not since("0.36")):
+        if is_loaded or (self._has_served and not features.LOADS_ON_ALL_ENGINES_IN_TURN):
             reason = FIXED_AT_START
         elif self._store is None:
             reason = "Data parallelism needs engine processes. Use vllm serve, or the default LLM."

@@ -11,7 +11,7 @@ from moelora_patches.patching import HostMethod
 from moelora_patches.vllm.engine.admission import Admission
 from moelora_patches.vllm.engine.data_parallel import DataParallelAdmission
 from moelora_patches.vllm.engine.workers import Workers
-from moelora_patches.vllm.versions.release import since
+from moelora_patches.vllm.versions import features
 from moelora_plugin.errors import SetupError
 
 _CALLS = ("statistics", "deliver", "load_delivered", "stage", "conclude", "close_groups")
@@ -29,8 +29,7 @@ def _admission_of(core: Any) -> Admission | None:
         return None
     if existing_admission(core.scheduler) is None:
         # In the caller's process nothing runs between calls, and batches must be repeatable.
-        # Before 0.17, the engine's loop cannot await an answer beside its steps.
-        waits = not (isinstance(core, EngineCoreProc) and since("0.17"))
+        waits = not (isinstance(core, EngineCoreProc) and features.AWAITS_CALLS_BESIDE_STEPS)
         workers = Workers(core.model_executor, core.scheduler, waits)
         is_shared = workers.serve_other_engines()
         admission = (
@@ -129,7 +128,7 @@ def decorate_has_work(host_has_work: HostMethod) -> HostMethod:
             return True
         admission = existing_admission(core.scheduler)
         is_loading = admission is not None and admission.workers.are_busy
-        return is_loading and (not since("0.18") or core.is_running())
+        return is_loading and (not features.HAS_RUNNING_STATE or core.is_running())
 
     return has_work
 

@@ -6,7 +6,7 @@ import uuid
 from vllm.lora import request as host_requests
 from vllm.lora.request import LoRARequest
 
-from moelora_patches.vllm.versions.release import since
+from moelora_patches.vllm.versions import features
 from moelora_plugin.adapters.storage.files import SavedAdapter
 from moelora_plugin.scheduling.messages import Source
 
@@ -28,7 +28,9 @@ class VersionRequest(LoRARequest):
 
 
 def source_of(request: LoRARequest) -> Source:
-    has_tensors = since("0.35") and isinstance(request, host_requests._TensorLoRARequest)
+    has_tensors = features.HAS_TENSOR_REQUESTS and isinstance(
+        request, host_requests._TensorLoRARequest
+    )
     tensors = SavedAdapter(request._peft_config, request._lora_tensors) if has_tensors else None
     return Source(request.lora_name, request.lora_path, tensors)
 

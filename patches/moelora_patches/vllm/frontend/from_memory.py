@@ -11,7 +11,7 @@ from vllm.lora.request import LoRARequest
 
 from moelora_patches.vllm.frontend import joint_loading
 from moelora_patches.vllm.frontend.routes import ask_every_engine
-from moelora_patches.vllm.versions.release import since
+from moelora_patches.vllm.versions import features
 from moelora_plugin.errors import AdapterError, SetupError
 from moelora_plugin.scheduling.refusals import refusal_in
 from moelora_plugin.scheduling.tensor_payload import NO_FILE, TensorPayload
@@ -81,7 +81,7 @@ def load(engine: Any, name: str, lora_int_id: int, payload: TensorPayload) -> Lo
                 call(*transfer.cancellation())
             raise
         call("load_delivered", transfer.loading())
-    if since("0.35"):
+    if features.LISTS_OFFLINE_ADAPTERS:
         engine._lora_adapters[lora_int_id] = name, transfer.request.lora_path
     return transfer.request
 

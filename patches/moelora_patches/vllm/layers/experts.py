@@ -8,12 +8,18 @@ from typing import Any
 from vllm.lora import layers as stock
 
 from moelora_kernels.moe.layer import BaseWeights, LayerShape
-from moelora_patches.vllm.layers.backends import padded_sizes, readable_weights, weight_kind
+from moelora_patches.vllm.layers.backends.triton import readable_weights
 from moelora_patches.vllm.layers.stages import ExpertContext, GatheredSlots
-from moelora_patches.vllm.layers.support import check_experts, check_supported, describe_activation
+from moelora_patches.vllm.layers.support import (
+    check_experts,
+    check_supported,
+    describe_activation,
+    served_backend,
+    weight_kind,
+)
 from moelora_patches.vllm.versions import moe_parts
 from moelora_plugin.adapters.canonical import ExpertGeometry
-from moelora_plugin.adapters.shards.packing import LayerShard
+from moelora_plugin.adapters.shards.expert_shard import ExpertShard
 
 _MXFP4_BLOCK = 32
 _NO_SLOT_WEIGHTS = "moelora's pool holds expert adapters. Load them through the LoRA manager."
@@ -44,11 +50,10 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
         host_experts, experts = self._host_experts, len(routed.w2_weight)
         settings = moe_parts.activation_settings(host_experts)
         activation = describe_activation(routed.activation, settings)
-        hidden, width = padded_sizes(
+        hidden, width = served_backend(type(host_experts)).padded_sizes(
             host_experts, routed.w13_weight, routed.w2_weight, activation.gated
         )
         weights = weight_kind(host_experts)
-        assert weights is not None  # or __init__ would have refused
         self.shape = LayerShape(
             experts,
             config.experts_per_token,
@@ -71,7 +76,7 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
             # Its loader gives each rank whole blocks, and the last rank what is left.
             stride = -(-stride // _MXFP4_BLOCK) * _MXFP4_BLOCK
         places = range(experts) if routed.expert_map is None else routed.expert_map.tolist()
-        self.shard = LayerShard(
+        self.shard = ExpertShard(
             experts,
             hidden,
             width,

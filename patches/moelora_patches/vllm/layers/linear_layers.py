@@ -11,11 +11,9 @@ from torch import nn
 from vllm.lora import layers as stock
 from vllm.lora import utils as host_registry
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
-from vllm.model_executor.layers.linear import ColumnParallelLinear
 
 from moelora_patches.vllm.layers.linear_ops import LinearContext
-from moelora_patches.vllm.layers.support import is_batch_invariant
-from moelora_patches.vllm.versions.release import since
+from moelora_patches.vllm.versions.lora_parts import apply_skips_lora, is_batch_invariant
 
 _NO_SLOT_WEIGHTS = "moelora's pool holds this layer's adapters. Load them through the LoRA manager."
 
@@ -65,14 +63,7 @@ class PooledLinear(BaseLinearLayerWithLoRA):
 
     def bind(self, context: LinearContext) -> None:
         self._context, self._handle = context, context.handle
-        self._host_applies = self._host_apply_skips_lora()
-
-    def _host_apply_skips_lora(self) -> bool:
-        """Whether the host's `apply` leaves all its LoRA to `_apply_lora_to_output`."""
-        if since("0.25") or not isinstance(self, stock.MergedColumnParallelLinearWithLoRA):
-            return since("0.20")
-        has_own_forward = type(self.base_layer).forward is not ColumnParallelLinear.forward
-        return since("0.20") and has_own_forward and self.tp_size == 1
+        self._host_applies = apply_skips_lora(self)
 
     def _base_output(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if self._host_applies:

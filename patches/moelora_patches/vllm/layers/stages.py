@@ -4,21 +4,17 @@ They act only on experts whose LoRA context is ours, and pass all others through
 """
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from moelora_kernels.kernel_set import Kernels
-from moelora_kernels.launch.tiles import FusedPlan, Plan
-from moelora_kernels.moe.layer import Fp8Rows, LoraLayer, Routing
+from moelora_kernels.launch.tiles import FusedPlan
+from moelora_kernels.moe.layer import Fp8Rows, Routing
 from moelora_kernels.moe.paths import begin_stages, run_fused
 from moelora_patches.patching import HostMethod
-from moelora_patches.vllm.layers.backends import readable_weights
-from moelora_plugin.pool.token_slots import TokenSlots
-from moelora_plugin.tuning.plans import PlanTable
+from moelora_patches.vllm.layers.backends.triton import readable_weights
+from moelora_plugin.pool import contexts
 
 
 class GatheredSlots:
@@ -36,29 +32,17 @@ class GatheredSlots:
         return slots
 
 
-@dataclass
-class ExpertContext:
+class ExpertContext(contexts.ExpertContext):
     """Stands where the host keeps its MoELoRAContext, so it survives a rebuild of the kernel."""
 
-    layer: LoraLayer
-    token_slots: TokenSlots
-    plans: PlanTable | dict[int, Plan]  # by token count
-    kernels: Kernels
     gathered: GatheredSlots | None = None
-    is_served: bool = True  # or no adapter may have this layer
-    has_graphs_without_adapters: bool = True  # or one graph serves batches with and without
-    on_call: Callable[[int], None] | None = None  # takes the number of this rank's rows
     original_hidden_states: torch.Tensor | None = None  # the host writes this
     aux_stream: None = None  # the host reads this
 
 
-def _routing(context: ExpertContext, call: dict[str, Any]) -> Routing:
-    experts, expert_map = call["topk_ids"].to(torch.int32), call["expert_map"]
-    if expert_map is not None:
-        experts = torch.where(experts >= 0, expert_map[experts], -1).to(torch.int32)
-    weights = call["topk_weights"].float()
+def _routing(experts: Any, context: ExpertContext, call: dict[str, Any]) -> Routing:
     slots = context.gathered.take() if context.gathered else context.token_slots.slots
-    return Routing(experts.contiguous(), weights.contiguous(), slots)
+    return experts._moelora_backend.routing(call, slots)
 
 
 def _unquantised_input(context: ExpertContext, call: dict[str, Any]) -> torch.Tensor:
@@ -78,7 +62,7 @@ def _scratch(workspace: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
 def _apply_fused(
     experts: Any, context: ExpertContext, plan: FusedPlan, call: dict[str, Any]
 ) -> None:
-    routing, shape = _routing(context, call), context.layer.shape
+    routing, shape = _routing(experts, context, call), context.layer.shape
     quantised_x = None
     if shape.is_fp8:
         quantised_x = Fp8Rows(call["hidden_states"], torch.atleast_2d(call["a1q_scale"]))
@@ -139,7 +123,7 @@ def decorate_apply(host_apply: HostMethod) -> HostMethod:
         plan = context.plans[tokens]
         if isinstance(plan, FusedPlan):
             return _apply_fused(experts, context, plan, call)
-        x, routing = _unquantised_input(context, call), _routing(context, call)
+        x, routing = _unquantised_input(context, call), _routing(experts, context, call)
         if shape.is_fp8 and call["expert_map"] is not None:
             # We skip the rows of other ranks' experts, yet a tensor-wide scale spans them.
             _scratch(call["workspace13"], routing.pairs, shape.width).zero_()

@@ -1,15 +1,14 @@
 """What moelora serves of vLLM's MoE layers. Everything else is refused at start, by name."""
 
-import os
 from typing import Any
 
-from vllm import envs
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 
-from moelora_kernels.moe.layer import GPT_OSS_SWIGLU, Activation
-from moelora_patches.vllm.layers.backends import SERVED, is_marlin, weight_kind
-from moelora_patches.vllm.versions import moe_parts
-from moelora_patches.vllm.versions.release import installed, since
+from moelora_kernels.moe.layer import GPT_OSS_SWIGLU, Activation, WeightKind
+from moelora_patches.vllm.layers.backends.interface import ExpertsBackend, backend_of
+from moelora_patches.vllm.versions import features, moe_parts
+from moelora_patches.vllm.versions.lora_parts import is_batch_invariant
+from moelora_patches.vllm.versions.release import installed
 from moelora_plugin.errors import SetupError
 
 
@@ -19,44 +18,35 @@ def refusal(what: str, remedy: str) -> SetupError:
     )
 
 
-def check_backend(backend: type) -> None:
-    if backend not in SERVED:
+def served_backend(host_class: type) -> ExpertsBackend:
+    if (backend := backend_of(host_class)) is None:
         raise refusal(
-            f"the experts backend {backend.__name__}",
+            f"the experts backend {host_class.__name__}",
             "On an NVIDIA GPU, pass --moe-backend triton for unquantised or FP8 experts, "
             "and --moe-backend marlin for others",
         )
+    return backend
 
 
-def check_experts(experts: Any, weight_on_input: bool) -> None:
-    check_backend(type(experts))
-    if weight_kind(experts) is None:
+def weight_kind(experts: Any) -> WeightKind:
+    if (kind := served_backend(type(experts)).weight_kind(experts)) is None:
         config = experts.quant_config
         raise refusal(
             f"{config.weight_quant_dtype} weights with {config.quant_dtype} activations "
             f"on {type(experts).__name__}",
             "Serve an unquantised, FP8 (e4m3fn) or weight-only quantised model",
         )
-    # Each adds a step to the backend's stages that ours lack.
-    if getattr(experts, "defer_finalize", False):
-        raise refusal("experts whose sum the model does itself", "Serve without expert LoRA")
-    if getattr(experts, "emulate_mxfp8_activations", False):
-        raise refusal("experts that round their activations to MXFP8", "Serve without expert LoRA")
-    if weight_on_input and is_marlin(experts):
-        raise refusal(
-            "MarlinExperts with the router weight on the input, where vLLM applies it twice",
-            "Serve an unquantised or FP8 model with --moe-backend triton",
-        )
+    return kind
 
 
-def is_batch_invariant() -> bool:
-    if since("0.19"):
-        return envs.VLLM_BATCH_INVARIANT
-    return os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0"
+def check_experts(experts: Any, weight_on_input: bool) -> None:
+    weight_kind(experts)
+    if fault := served_backend(type(experts)).fault(experts, weight_on_input):
+        raise refusal(*fault)
 
 
 def _check_data_parallel(kernel: Any, parallel: Any) -> None:
-    if not since("0.35"):
+    if not features.GATHERS_SLOTS_WITH_TOKENS:
         raise refusal(f"data parallelism on vLLM {installed()}", "Install 0.35 or later")
     if not hasattr(kernel.prepare_finalize, "set_lora_context"):
         raise refusal(
@@ -86,22 +76,25 @@ def check_supported(layer: Any) -> None:
     """Before the host's LoRA layer meets it, which would only assert."""
     routed, parallel = moe_parts.routed(layer), layer.moe_config.moe_parallel_config
     method = type(routed.quant_method)
-    if not (since("0.24") or method is UnquantizedFusedMoEMethod):
+    if not (features.BUILDS_KERNEL_BEFORE_LORA or method is UnquantizedFusedMoEMethod):
         raise refusal(
             f"quantised experts ({method.__name__}) on vLLM {installed()}", "Install 0.24 or later"
         )
-    if parallel.use_ep and not since("0.21"):
+    if parallel.use_ep and not features.HAS_EXPERT_PARALLEL_LORA:
         raise refusal(f"expert parallelism on vLLM {installed()}", "Install 0.21 or later")
     if kernel := moe_parts.kernel(layer):
         check_experts(kernel.fused_experts, routed.apply_router_weight_on_input)
-    elif since("0.24"):
+    elif features.BUILDS_KERNEL_BEFORE_LORA:
         raise refusal(
             f"experts that {method.__name__} runs without a modular kernel",
             "Serve another quantisation of the model",
         )
     # Under these, the experts see tokens without their slots, or change places while serving.
     for is_used, name in (
-        (since("0.16") and parallel.is_sequence_parallel, "sequence-parallel MoE"),
+        (
+            features.HAS_SEQUENCE_PARALLEL_FLAG and parallel.is_sequence_parallel,
+            "sequence-parallel MoE",
+        ),
         (parallel.enable_eplb, "expert load balancing (EPLB)"),
     ):
         if is_used:

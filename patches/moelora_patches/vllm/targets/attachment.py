@@ -1,11 +1,13 @@
-"""What every era's patch module does: check all patch targets, then patch all or none."""
+"""What every patch module does: check all patch targets, then patch all or none."""
 
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
+from moelora_patches import triton_targets
 from moelora_patches.patching import Patches, PatchTarget, require
 from moelora_patches.vllm.targets import (
+    attributes,
     engine_targets,
     frontend_targets,
     lora_targets,
@@ -22,6 +24,8 @@ SHARED_TARGETS = (
     *prompt_head_targets.TARGETS,
     *engine_targets.TARGETS,
     *frontend_targets.TARGETS,
+    *attributes.TARGETS,
+    *triton_targets.TARGETS,
 )
 
 _patches = Patches()

@@ -2,7 +2,7 @@
 
 from moelora_patches.patching import Patches, PatchTarget
 from moelora_patches.vllm.targets import check_targets
-from moelora_patches.vllm.versions.release import replace_present, since
+from moelora_patches.vllm.versions.release import replace_present
 
 _MANAGER = "vllm.lora.model_manager:LRUCacheLoRAModelManager"
 _LINEAR = "vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA"
@@ -94,7 +94,7 @@ TARGETS = (
 
 def patch(patches: Patches, classes: list[type], salt: str) -> None:
     from moelora_patches.vllm.frontend import graph_sizes
-    from moelora_patches.vllm.versions import sleep
+    from moelora_patches.vllm.versions import features, sleep
     from moelora_patches.vllm.worker import runner
     from moelora_patches.vllm.worker.worker_manager import WorkerManager
 
@@ -105,5 +105,5 @@ def patch(patches: Patches, classes: list[type], salt: str) -> None:
     decorators = {_LOAD_MODEL: runner.decorate_load, _RUNNER_INPUTS: runner.decorate_inputs}
     replace_present(patches, decorators | {_GRAPH_SIZES: graph_sizes.decorate_set_sizes})
     check_targets.patch(patches)
-    if not since("0.33"):
+    if not features.KEEPS_LORA_IN_SLEEP:
         sleep.patch(patches)

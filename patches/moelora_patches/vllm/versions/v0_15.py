@@ -4,18 +4,19 @@ import functools
 from typing import Any
 
 from moelora_patches.patching import HostMethod, Patches, PatchTarget
+from moelora_patches.vllm.layers.backends.triton import Triton
 from moelora_patches.vllm.targets import attachment, expert_targets
 from moelora_patches.vllm.targets.expert_targets import MOE
 from moelora_patches.vllm.versions.release import replace_present
 
 _TRITON = PatchTarget(f"{MOE}.fused_moe:TritonExperts")
-_DECORATED = expert_targets.stages(_TRITON.path)
+_BACKENDS = {_TRITON: Triton()}
 _CHUNKING = PatchTarget(f"{_TRITON.path}.enable_chunking", before="0.18")
 _INJECT = PatchTarget("vllm.lora.layers:FusedMoEWithLoRA._inject_lora_into_fused_moe")
 
 TARGETS = (
     _TRITON,
-    *_DECORATED,
+    *expert_targets.stages(_BACKENDS),
     _CHUNKING,
     _INJECT,
     PatchTarget(f"{MOE}:FusedMoE"),
@@ -50,7 +51,7 @@ def _patch_experts(patches: Patches) -> None:
     patches.add(_TRITON, "_lora_context", None)
     patches.replace(_INJECT, _decorate_inject)
     replace_present(patches, {_CHUNKING: _decorate_chunking})
-    expert_targets.decorate(patches, _DECORATED)
+    expert_targets.patch(patches, _BACKENDS)
 
 
 def apply() -> None:

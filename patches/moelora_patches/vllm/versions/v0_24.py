@@ -1,24 +1,26 @@
 """vLLM 0.24 and later, where a MoE layer is a MoERunner. Importing this changes nothing."""
 
-from moelora_patches.patching import Patches, PatchTarget
+from moelora_patches.patching import HostMethod, Patches, PatchTarget
+from moelora_patches.vllm.layers.backends.marlin import Marlin
+from moelora_patches.vllm.layers.backends.triton import Triton, TritonPacked
 from moelora_patches.vllm.targets import attachment, expert_targets
 from moelora_patches.vllm.targets.expert_targets import MOE
 from moelora_patches.vllm.versions.release import replace_present
 
 _MIXIN = f"{MOE}.experts.lora_experts_mixin:LoRAExpertsMixin"
-_DECORATED = (
-    *expert_targets.stages(f"{MOE}.experts.triton_moe:TritonExperts"),
-    # It inherits the other two stages.
-    expert_targets.entry(f"{MOE}.experts.triton_moe:TritonWNA16Experts"),
-    *expert_targets.stages(f"{MOE}.experts.marlin_moe:MarlinExperts"),
-    *expert_targets.stock_lora(_MIXIN),
-)
+_BACKENDS = {
+    PatchTarget(f"{MOE}.experts.triton_moe:TritonExperts"): Triton(),
+    PatchTarget(f"{MOE}.experts.triton_moe:TritonWNA16Experts"): TritonPacked(),
+    PatchTarget(f"{MOE}.experts.marlin_moe:MarlinExperts"): Marlin(),
+}
+_STOCK_CALLS = expert_targets.stock_lora(_MIXIN)
 _PREFERS_TRTLLM = PatchTarget(
     f"{MOE}.oracle.unquantized:_trtllm_bf16_lora_supported", ("moe_config",), since="0.26"
 )
 
 TARGETS = (
-    *_DECORATED,
+    *expert_targets.stages(_BACKENDS),
+    *_STOCK_CALLS,
     _PREFERS_TRTLLM,
     PatchTarget(f"{_MIXIN}._lora_context"),
     PatchTarget(f"{MOE}:MoERunner"),
@@ -32,11 +34,14 @@ TARGETS = (
 )
 
 
-def _patch_experts(patches: Patches) -> None:
-    from moelora_patches.vllm.layers import backends
+def _decorate_prefers_trtllm(host_prefers: HostMethod) -> HostMethod:
+    """On Blackwell the host takes those experts for LoRA even under --moe-backend triton."""
+    return lambda moe_config: moe_config.moe_backend != "triton" and host_prefers(moe_config)
 
-    replace_present(patches, {_PREFERS_TRTLLM: backends.decorate_prefers_trtllm})
-    expert_targets.decorate(patches, _DECORATED)
+
+def _patch_experts(patches: Patches) -> None:
+    replace_present(patches, {_PREFERS_TRTLLM: _decorate_prefers_trtllm})
+    expert_targets.patch(patches, _BACKENDS, _STOCK_CALLS)
 
 
 def apply() -> None:

@@ -2,37 +2,33 @@
 
 import contextlib
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
-from vllm.lora import utils as host_utils
 from vllm.lora.layers import LoRAMapping, LoRAMappingType
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.model_manager import LRUCacheLoRAModelManager
 
-from moelora_kernels.kernel_set import TORCH, TRITON, Kernels
-from moelora_kernels.linear.layer import LinearLora
-from moelora_kernels.moe.layer import LayerShape, LoraLayer
-from moelora_kernels.moe.paths import compile_plan
+from moelora_kernels.kernel_set import TORCH, TRITON
 from moelora_patches.vllm.layers.experts import PooledMoELayer
 from moelora_patches.vllm.layers.linear_layers import PooledLinear, keep_stock
 from moelora_patches.vllm.layers.linear_ops import LinearContext
 from moelora_patches.vllm.layers.stages import ExpertContext
 from moelora_patches.vllm.layers.support import check_engine, refusal
-from moelora_patches.vllm.versions import moe_parts
-from moelora_patches.vllm.versions.release import since
+from moelora_patches.vllm.versions import features, moe_parts
 from moelora_patches.vllm.worker.checks import calls, graphs, layouts
 from moelora_patches.vllm.worker.checks.linear_shards import LinearShards
 from moelora_patches.vllm.worker.stock_metadata import StockMetadata
 from moelora_plugin import settings
 from moelora_plugin.adapters.ranks import expert_rank_limits
-from moelora_plugin.adapters.shards.packing import PackedAdapter, Shards
-from moelora_plugin.pool.arena import Pool, largest_adapter
+from moelora_plugin.adapters.shards.interface import Shards
+from moelora_plugin.adapters.shards.packing import PackedAdapter, largest_adapter
+from moelora_plugin.pool.arena import Pool
+from moelora_plugin.pool.binding import Bindings
+from moelora_plugin.pool.contexts import LayerContext
 from moelora_plugin.pool.token_slots import TokenSlots
 from moelora_plugin.scheduling.messages import Shard
-from moelora_plugin.tuning.plans import PlanTable
 
 logger = init_logger("vllm.moelora")  # under "vllm", to get its handlers and level
 
@@ -61,7 +57,9 @@ class Manager(LRUCacheLoRAModelManager):
         super().__init__(*args, **kwargs)
 
         config = self.lora_config
-        self.max_expert_rank = config.max_expert_lora_rank if since("0.35") else None
+        self.max_expert_rank = (
+            config.max_expert_lora_rank if features.HAS_EXPERT_RANK_LIMIT else None
+        )
         self.rank_limits, _ = expert_rank_limits(config.max_lora_rank, self.max_expert_rank)
         self._slicings = self.linear_shards.slicings
         self.shards: Shards = {
@@ -71,14 +69,13 @@ class Manager(LRUCacheLoRAModelManager):
         stock_layers = [one for name, one in self.modules.items() if self._is_language(name)]
         self._stock_metadata = StockMetadata(stock_layers, self.max_num_batched_tokens)
         self.is_idle = False  # whether the layers are ready for any batch without an adapter
-        self._linear_contexts: dict[str, LinearContext] = {}
-        self._expert_contexts: dict[str, ExpertContext] = {}
+        self._bindings: Bindings | None = None
         grouped_slots = self.lora_slots if self.linear_layers else 0
         self.token_slots = TokenSlots(self.max_num_batched_tokens, self.device, grouped_slots)
         self.pool: Pool | None = None
         if self.shards:
             self.pool = self._create_pool()
-            self._bind_layers(self.pool)
+            self._bindings = self._bind_layers(self.pool)
         else:
             logger.info("moelora replaced no layer: every LoRA layer of this model stays stock.")
         self._stop_serving({})
@@ -91,8 +88,8 @@ class Manager(LRUCacheLoRAModelManager):
         self.pooled_names = served.union(*(self.linear_parts[name] for name in served))
 
     @property
-    def _contexts(self) -> dict[str, LinearContext | ExpertContext]:
-        return {**self._linear_contexts, **self._expert_contexts}
+    def _contexts(self) -> dict[str, LayerContext]:
+        return self._bindings.contexts if self._bindings else {}
 
     @contextlib.contextmanager
     def checking_warm_up(self, runner: Any) -> Iterator[None]:
@@ -110,10 +107,9 @@ class Manager(LRUCacheLoRAModelManager):
             logger.info("moelora refuses adapters for %d layers: %s.", len(self.unserved), kinds)
         served = [context for context in self._contexts.values() if context.is_served]
         is_on_gpu = self.device.type == "cuda"
-        for context in served:
-            # Until then, Model Runner V2 captures one graph for all batches, with no adapter.
-            is_shared = is_on_gpu and hasattr(runner, "lora_state") and not since("0.24")
-            context.has_graphs_without_adapters = not is_shared
+        if is_on_gpu and hasattr(runner, "lora_state"):  # Model Runner V2
+            for context in served:
+                context.has_graphs_without_adapters = features.SECOND_RUNNER_CAPTURES_ADAPTERS
         with contextlib.ExitStack() as stack:
             if served and is_on_gpu:
                 stack.enter_context(graphs.checking_captures(served[0], self.token_slots))
@@ -129,7 +125,7 @@ class Manager(LRUCacheLoRAModelManager):
         for name, module in self.model.named_modules(remove_duplicate=False):
             if self._get_punica_wrapper(name) is not None and not self._is_language(name):
                 keep_stock(module)
-        if not since("0.22"):  # it would wrap a module again under each of its names
+        if not features.WRAPS_EACH_MODULE_ONCE:
             self._second_names = moe_parts.second_names(self.model)
         moe_layers = [
             (block, one)
@@ -162,13 +158,6 @@ class Manager(LRUCacheLoRAModelManager):
             if (module := wrapper.base_layer) in found:
                 shards.add_stock(name, found[module])
 
-    def is_targeted(self, name: str) -> bool:
-        """Whether --lora-target-modules lets the module in, be there a LoRA layer for it or not."""
-        if not since("0.19"):
-            return True
-        packing = [self.packed_modules_mapping] if since("0.20") else []
-        return host_utils.is_in_target_modules(name, self.lora_config.target_modules, *packing)
-
     def _create_pool(self) -> Pool:
         config, budget = self.lora_config, settings.pool_bytes()
         if budget is None:
@@ -178,15 +167,20 @@ class Manager(LRUCacheLoRAModelManager):
             elements = budget // config.lora_dtype.itemsize
         return Pool(self.shards, self.lora_slots, elements, config.lora_dtype, self.device)
 
-    def _bind_layers(self, pool: Pool) -> None:
+    def _bind_layers(self, pool: Pool) -> Bindings:
         kernels = TORCH if settings.cpu_mode() is settings.CpuMode.TORCH else TRITON
+        bindings, rank = Bindings(pool, self.token_slots, kernels), self.lora_config.max_lora_rank
         for name, slicing in self._slicings.items():
-            rank = self.lora_config.max_lora_rank
-            layer = LinearLora(slicing.shard.shape, pool.arena, pool.tables[name], rank)
-            self._linear_contexts[name] = LinearContext(layer, slicing, self.token_slots, kernels)
-            self.linear_layers[name].bind(self._linear_contexts[name])
-        plans = self._bind_experts(pool, kernels)
+            bindings.bind_linear(name, self.linear_layers[name], slicing, rank, LinearContext)
+        for name, layer in self.expert_layers.items():
+            if self.supports_mm and not name.startswith(self.mm_mapping.language_model[0]):
+                raise refusal(
+                    f"LoRA on experts outside the language model ({name})",
+                    "Drop --enable-tower-connector-lora",
+                )
+            bindings.bind_experts(name, layer, self.rank_limits, ExpertContext)
         classes = sorted({type(layer).__name__ for layer in self.expert_layers.values()})
+        plans = dict.fromkeys(table.describe() for table in bindings.plans.values())
         logger.info(
             "moelora replaced %d MoE LoRA layers%s, %d linear LoRA layers and the LoRA manager; "
             "%s kernels%s; adapter pool %.2f GiB; %d LoRA layers stay stock.",
@@ -194,35 +188,11 @@ class Manager(LRUCacheLoRAModelManager):
             f" ({', '.join(classes)})" if classes else "",
             len(self.linear_layers),
             kernels.name,
-            f": {' / '.join(dict.fromkeys(table.describe() for table in plans))}" if plans else "",
+            f": {' / '.join(plans)}" if plans else "",
             pool.arena.nbytes / 2**30,
             len(self.modules),
         )
-
-    def _bind_experts(self, pool: Pool, kernels: Kernels) -> list[PlanTable]:
-        limits, tokens = self.rank_limits, self.token_slots
-        plans: dict[LayerShape, PlanTable] = {}
-        for name, module in self.expert_layers.items():
-            if self.supports_mm and not name.startswith(self.mm_mapping.language_model[0]):
-                raise refusal(
-                    f"LoRA on experts outside the language model ({name})",
-                    "Drop --enable-tower-connector-lora",
-                )
-            shape = module.shape
-            layer = LoraLayer(
-                shape, pool.arena, pool.tables[name], limits.fused_gate_up_rank, limits.rank
-            )
-            if shape not in plans:
-                plans[shape] = PlanTable(shape, limits.rank, len(tokens.slots), self.device)
-                # The host's warm-up meets only some batch sizes, and so only some plans.
-                if pool.arena.is_cuda:
-                    base = module.base_weights
-                    plans[shape].compile(
-                        partial(compile_plan, layer=layer, base=base, slots=tokens.slots)
-                    )
-            self._expert_contexts[name] = ExpertContext(layer, tokens, plans[shape], kernels)
-            module.bind(self._expert_contexts[name])
-        return list(plans.values())
+        return bindings
 
     def register_module(self, module_name: str, module: Any) -> None:
         # Older hosts meet shared experts again, inside the kernel that they have just built.
@@ -303,5 +273,5 @@ class Manager(LRUCacheLoRAModelManager):
     def _mark_adapted_layers(self, adapters: list[LoRAModel]) -> None:
         # A warm-up adapter has no list, and stands for any other.
         names = set().union(*(getattr(one, "linear_names", self.pooled_names) for one in adapters))
-        for name, context in self._linear_contexts.items():
-            context.is_adapted = name in names or not names.isdisjoint(self.linear_parts[name])
+        if self._bindings:
+            self._bindings.mark_adapted(names)

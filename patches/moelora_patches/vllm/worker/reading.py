@@ -11,7 +11,7 @@ import torch
 from vllm import envs, exceptions
 from vllm.lora.utils import get_adapter_absolute_path
 
-from moelora_patches.vllm.versions.release import since
+from moelora_patches.vllm.versions import features
 from moelora_patches.vllm.worker.manager import Manager, PooledAdapter, logger
 from moelora_patches.vllm.worker.running_model import RunningModel
 from moelora_patches.vllm.worker.stock_weights import host_heads, host_weights
@@ -44,7 +44,7 @@ def _find(path: str, location: str) -> Path:
 
 def _not_found(source: Source, cause: Exception) -> Exception:
     """The host's server answers 404 when it finds its own sentence in the message."""
-    if not since("0.18"):
+    if not features.HAS_NOT_FOUND_ERROR:
         return AdapterNotFoundError(f"No adapter found for {source.path}. {cause}")
     missing = exceptions.LoRAAdapterNotFoundError(source.name, source.path)
     missing.message += f". {cause}"
@@ -110,21 +110,21 @@ class Reader:
         adapter, dtype = read_adapter(saved.fields, saved.tensors, self._model), config.lora_dtype
         check_ranks(adapter, config.max_lora_rank, manager.max_expert_rank)
 
-        rank = max((factors.rank for factors in adapter.dense.values()), default=1)
-        pooled = {key: one for key, one in adapter.dense.items() if key in manager.pooled_names}
-        others = {key: one for key, one in adapter.dense.items() if key not in pooled}
+        rank = max((factors.rank for factors in adapter.linears.values()), default=1)
+        pooled = {key: one for key, one in adapter.linears.items() if key in manager.pooled_names}
+        others = {key: one for key, one in adapter.linears.items() if key not in pooled}
         loaded = PooledAdapter(1, rank, host_weights(others, manager, dtype))
         loaded.linear_names = frozenset(pooled)
         heads = loaded.modules_to_save = host_heads(adapter.heads) if adapter.heads else {}
         try:
-            if since("0.33"):
+            if features.SWAPS_CLASSIFIER_HEADS:
                 manager._validate_classification_head_lora(loaded)
         except ValueError as error:
             raise AdapterError(f"{error} Serve the model that it was trained on.") from error
         if adapter.experts or pooled:
             is_on_gpu = manager.device.type == "cuda"
             loaded.packed = pack(
-                adapter.experts, manager.shards, dtype, dense=pooled, pin_memory=is_on_gpu
+                adapter.experts, manager.shards, dtype, linears=pooled, pin_memory=is_on_gpu
             )
         loaded.shard = _describe(loaded, heads, digest)
         manager._create_merged_loras_inplace(loaded)

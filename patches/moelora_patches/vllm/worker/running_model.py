@@ -1,14 +1,12 @@
 """Match the module names in an adapter to the modules of the running model."""
 
-from typing import Any
-
 import torch
 from vllm.lora.lora_model import LoRAModel
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 
-from moelora_patches.vllm.versions import moe_parts
-from moelora_patches.vllm.versions.release import installed, since
+from moelora_patches.vllm.versions import lora_parts, moe_parts
+from moelora_patches.vllm.versions.release import installed
 from moelora_patches.vllm.worker.checks.calls import UNCALLED
 from moelora_patches.vllm.worker.checks.linear_shards import REORDERED
 from moelora_patches.vllm.worker.embedding_copies import is_copy_of
@@ -31,12 +29,6 @@ def _outward(name: str) -> list[str]:
     return [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
 
 
-def _renames_only(mapper: Any) -> Any:
-    if since("0.29"):
-        return mapper.get_rename_mapper()
-    return mapper.get_unstacked_mapper() if since("0.25") else mapper
-
-
 def _cannot_apply(saved: str, cause: str) -> AdapterError:
     return AdapterError(
         f"The adapter has weights for {saved!r}, which cannot be applied as they were trained: "
@@ -48,7 +40,7 @@ class RunningModel:
     def __init__(self, manager: Manager) -> None:
         self._manager, model = manager, manager.model
         mapper = getattr(model, "hf_to_vllm_mapper", None)
-        self._mapper = mapper and _renames_only(mapper)
+        self._mapper = mapper and lora_parts.renames_only(mapper)
         self._skipped_prefixes = getattr(model, "lora_skip_prefixes", None) or []
         modules = dict(model.named_modules(remove_duplicate=False))
 
@@ -147,7 +139,11 @@ class RunningModel:
             )
         if leaf in getattr(manager, "disabled_embedding_modules", ()):
             return "Pass --enable-lora-embedding-modules"
-        return None if manager.is_targeted(name) else f"Add {leaf} to --lora-target-modules"
+        return (
+            None
+            if lora_parts.is_targeted(manager, name)
+            else f"Add {leaf} to --lora-target-modules"
+        )
 
     def expert_layer(self, saved_block: str) -> ExpertLayer | Unserved:
         if (block := self._renamed(saved_block)) is None:

@@ -1,4 +1,4 @@
-"""The sizes of dense LoRA layers, and weights in the form that the host's own layers take."""
+"""The sizes of linear layers, and weights in the form that the host's own layers take."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +10,8 @@ from vllm.lora.lora_weights import LoRALayerWeights
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from moelora_patches.vllm.layers.linear_slicing import output_slices
-from moelora_patches.vllm.versions.release import installed, since
+from moelora_patches.vllm.versions import features
+from moelora_patches.vllm.versions.release import installed
 from moelora_plugin.adapters.base_model import LinearLayer
 from moelora_plugin.adapters.canonical import LinearFactors
 from moelora_plugin.adapters.shards.linear_shard import Slice, adapted_twice
@@ -54,14 +55,14 @@ def describe(
 
 
 def host_weights(
-    dense: Mapping[str, LinearFactors], manager: Any, dtype: torch.dtype
+    linears: Mapping[str, LinearFactors], manager: Any, dtype: torch.dtype
 ) -> dict[str, LoRALayerWeights]:
     weights = {}
-    for name, factors in dense.items():
+    for name, factors in linears.items():
         a, b = scaled_pair(factors, dtype)
         pieces = [(name, b)]
         if parts := manager.packed_modules.get(name):  # trained whole, where the host has slices
-            if twice := next((part for part in parts if part in dense), None):
+            if twice := next((part for part in parts if part in linears), None):
                 raise adapted_twice(name, twice)
             sizes = _slice_sizes(manager.modules[name].base_layer)
             pieces = list(zip(parts, b.split(sizes), strict=True))
@@ -72,7 +73,7 @@ def host_weights(
 
 def host_heads(heads: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     names = sorted({key.partition(".")[0] for key in heads})
-    if not since("0.33"):
+    if not features.SWAPS_CLASSIFIER_HEADS:
         raise AdapterError(
             f"The adapter has the classifier head {names!r}, which vLLM {installed()} cannot swap. "
             "Install 0.33 or later."

@@ -16,7 +16,8 @@ from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 
 from moelora_patches.vllm.engine import cpu_limits
 from moelora_patches.vllm.engine.requests import VersionRequest, source_of
-from moelora_patches.vllm.versions.release import since
+from moelora_patches.vllm.versions import features
+from moelora_patches.vllm.versions.lora_parts import gpu_sync_allowed
 from moelora_patches.vllm.worker import embedding_copies
 from moelora_patches.vllm.worker.manager import Manager, PooledAdapter, logger
 from moelora_patches.vllm.worker.reading import Reader
@@ -39,12 +40,6 @@ from moelora_plugin.scheduling.messages import (
 )
 from moelora_plugin.scheduling.tensor_payload import Inbox
 
-if since("0.25"):
-    from vllm.utils.gpu_sync_debug import gpu_sync_allowed
-else:
-    from contextlib import nullcontext as gpu_sync_allowed
-
-
 _TORCHRUN = "external_launcher"  # each rank is an engine of its own, and all get the same calls
 
 
@@ -58,7 +53,9 @@ class _Changes:
 
 
 def _as_failure(error: Exception) -> Failure:
-    is_missing = since("0.18") and isinstance(error, exceptions.LoRAAdapterNotFoundError)
+    is_missing = features.HAS_NOT_FOUND_ERROR and isinstance(
+        error, exceptions.LoRAAdapterNotFoundError
+    )
     if is_missing or isinstance(error, AdapterError):
         return Failure(str(error))
     logger.exception("Loading an adapter failed.")
@@ -96,7 +93,7 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
         if embeddings := undeclared_embeddings(model):
             model.embedding_modules = self.embedding_modules = embeddings
         is_listed = any(hasattr(one, "get_expert_mapping") for one in (model, *model.children()))
-        if not (since("0.26") or is_listed):
+        if features.NEEDS_EXPERT_NAMES and not is_listed:
             # The host insists on a list of the experts' names, which our readers have no use for.
             model.get_expert_mapping = lambda: [("experts.w13_", "experts.0.w1.", 0, "w1")]
         return super().create_lora_manager(model, vllm_config)

@@ -1,4 +1,4 @@
-"""vLLM's torch LoRA for dense layers, made to agree with its Triton kernels before 0.34."""
+"""vLLM's torch LoRA for linear layers, made to agree with its Triton kernels before 0.34."""
 
 from collections.abc import Sequence
 from typing import Any

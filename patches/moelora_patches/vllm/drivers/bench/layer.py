@@ -16,7 +16,8 @@ from moelora_patches.vllm.drivers.bare_layer import BareLayer
 from moelora_patches.vllm.drivers.host_weights import as_fp8, as_mxfp4
 from moelora_patches.vllm.layers.stages import ExpertContext
 from moelora_plugin.adapters.canonical import Factors, stacked
-from moelora_plugin.adapters.shards.packing import LayerShard, pack
+from moelora_plugin.adapters.shards.expert_shard import ExpertShard
+from moelora_plugin.adapters.shards.packing import pack
 from moelora_plugin.entry import apply_patches
 from moelora_plugin.pool.arena import Pool
 from moelora_plugin.pool.token_slots import TokenSlots
@@ -95,7 +96,7 @@ class Contenders:
         stock = _stock_context(shape, adapter, slots, rank, self._punica)
         self.layers["stock"].experts.set_lora_context(stock)
 
-        shards = {"moe": LayerShard.whole(shape)}
+        shards = {"moe": ExpertShard.whole(shape)}
         packed = pack({"moe": adapter}, shards, shape.dtype)
         pool = Pool(shards, slots, slots * len(packed.data), shape.dtype, device)
         for slot in range(slots):

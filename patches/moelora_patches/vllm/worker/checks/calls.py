@@ -10,7 +10,7 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.lora.layers import LogitsProcessorWithLoRA, VocabParallelEmbeddingWithLoRA
 
-from moelora_patches.vllm.versions.release import since
+from moelora_patches.vllm.versions import features
 
 UNCALLED = "this model does not call that layer in every step"
 OTHER_ROWS = "this model gives that layer other rows than the batch's tokens"
@@ -45,7 +45,7 @@ def _run_model(runner: Any, tokens: int, is_decode: bool) -> torch.Tensor | None
     """With attention, since some layers run only there. Returns the rows that would be sampled."""
     if hasattr(runner, "lora_state"):  # Model Runner V2, which has captured no graph yet
         options: dict[str, Any] = {"skip_attn": False}
-        options |= {"num_active_loras": 0} if since("0.35") else {}
+        options |= {"num_active_loras": 0} if features.SECOND_RUNNER_COUNTS_ADAPTERS else {}
     else:
         options = {"force_attention": True, "cudagraph_runtime_mode": CUDAGraphMode.NONE}
     return runner._dummy_run(tokens, uniform_decode=is_decode, **options)[1]

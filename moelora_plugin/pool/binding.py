@@ -1,0 +1,82 @@
+"""Give each layer of a model its window on the pool. Every host's layers bind through this."""
+
+from collections.abc import Set
+from functools import partial
+from typing import Any, Protocol
+
+from moelora_kernels.kernel_set import Kernels
+from moelora_kernels.linear.layer import LinearLora
+from moelora_kernels.moe.layer import BaseWeights, LayerShape, LoraLayer
+from moelora_kernels.moe.paths import compile_plan
+from moelora_plugin.adapters.ranks import RankLimits
+from moelora_plugin.adapters.shards.linear_shard import Slicing
+from moelora_plugin.pool.arena import Pool
+from moelora_plugin.pool.contexts import ExpertContext, LayerContext
+from moelora_plugin.pool.linear_context import LinearContext
+from moelora_plugin.pool.token_slots import TokenSlots
+from moelora_plugin.tuning.plans import PlanTable
+
+
+class PooledLayer(Protocol):
+    def bind(self, context: Any) -> None:
+        """From now on, the host's layer adds the batch's adapters through `context`."""
+
+
+class PooledExperts(PooledLayer, Protocol):
+    shape: LayerShape
+
+    @property
+    def base_weights(self) -> BaseWeights | None:
+        """None if only the host's GEMMs can read them."""
+
+
+class Bindings:
+    """One in each worker. A host passes its own subclass of a context as `kind`."""
+
+    def __init__(self, pool: Pool, token_slots: TokenSlots, kernels: Kernels) -> None:
+        self._pool, self._tokens, self.kernels = pool, token_slots, kernels
+        self.contexts: dict[str, LayerContext] = {}
+        self.plans: dict[LayerShape, PlanTable] = {}
+        self._parts: dict[str, tuple[str, ...]] = {}  # of each linear layer
+
+    def bind_linear(
+        self,
+        name: str,
+        layer: PooledLayer,
+        slicing: Slicing,
+        max_rank: int,
+        kind: type[LinearContext] = LinearContext,
+    ) -> None:
+        lora = LinearLora(slicing.shard.shape, self._pool.arena, self._pool.tables[name], max_rank)
+        self._parts[name] = slicing.shard.parts
+        self._bind(name, layer, kind(lora, slicing, self._tokens, self.kernels))
+
+    def bind_experts(
+        self,
+        name: str,
+        layer: PooledExperts,
+        limits: RankLimits,
+        kind: type[ExpertContext] = ExpertContext,
+        only_fused: bool = False,
+    ) -> None:
+        shape, arena, slots = layer.shape, self._pool.arena, self._tokens.slots
+        table = self._pool.tables[name]
+        lora = LoraLayer(shape, arena, table, limits.fused_gate_up_rank, limits.rank)
+        if (plans := self.plans.get(shape)) is None:
+            plans = PlanTable(shape, limits.rank, len(slots), arena.device, only_fused=only_fused)
+            self.plans[shape] = plans
+            # The host's warm-up meets only some batch sizes, and so only some plans.
+            if arena.is_cuda:
+                plans.compile(
+                    partial(compile_plan, layer=lora, base=layer.base_weights, slots=slots)
+                )
+        self._bind(name, layer, kind(lora, self._tokens, plans, self.kernels))
+
+    def _bind(self, name: str, layer: PooledLayer, context: LayerContext) -> None:
+        self.contexts[name] = context
+        layer.bind(context)
+
+    def mark_adapted(self, names: Set[str]) -> None:
+        """`names` are the linear layers, or parts of them, that the batch's adapters have."""
+        for name, parts in self._parts.items():
+            self.contexts[name].is_adapted = name in names or not names.isdisjoint(parts)

@@ -1,0 +1,30 @@
+"""What a layer of any host holds of the pool and of the current batch, in the worker."""
+
+from collections.abc import Callable
+
+from moelora_kernels.kernel_set import Kernels
+from moelora_kernels.launch.tiles import Plan
+from moelora_kernels.moe.layer import LoraLayer
+from moelora_plugin.pool.token_slots import TokenSlots
+from moelora_plugin.tuning.plans import PlanTable
+
+
+class LayerContext:
+    def __init__(self, token_slots: TokenSlots, kernels: Kernels) -> None:
+        self.token_slots, self.kernels = token_slots, kernels
+        self.is_served = True  # or no adapter may have this layer
+        self.is_adapted = True  # by any adapter in the batch
+        self.has_graphs_without_adapters = True  # or one graph serves batches with and without
+        self.on_call: Callable[[int], None] | None = None  # takes the number of this rank's rows
+
+
+class ExpertContext(LayerContext):
+    def __init__(
+        self,
+        layer: LoraLayer,
+        token_slots: TokenSlots,
+        plans: PlanTable | dict[int, Plan],  # by token count
+        kernels: Kernels,
+    ) -> None:
+        super().__init__(token_slots, kernels)
+        self.layer, self.plans = layer, plans

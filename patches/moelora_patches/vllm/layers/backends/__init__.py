@@ -1,0 +1,1 @@
+"""The experts backends that moelora serves. Importing any of them imports nothing of vLLM."""

@@ -1,0 +1,37 @@
+"""vLLM's Triton experts. The fused path can read their weights, unless they are packed."""
+
+from typing import Any
+
+import torch
+
+from moelora_kernels.moe.layer import BaseWeights, Fp8Scales, WeightKind
+from moelora_patches.vllm.layers.backends.interface import ExpertsBackend
+
+
+class Triton(ExpertsBackend):
+    def weight_kind(self, experts: Any) -> WeightKind | None:
+        config = experts.quant_config
+        if config.quant_dtype == torch.float8_e4m3fn:
+            return "fp8_block" if config.block_shape else "fp8"
+        return "plain" if config.quant_dtype is None and config.w1_scale is None else None
+
+
+class TritonPacked(ExpertsBackend):
+    """INT4 and INT8 weights with 16-bit activations."""
+
+    stages = ("apply",)  # it inherits the other two from the plain class
+
+    def weight_kind(self, experts: Any) -> WeightKind | None:
+        return "packed" if experts.quant_config.quant_dtype is None else None
+
+
+def readable_weights(experts: Any, gate_up: torch.Tensor, down: torch.Tensor) -> BaseWeights:
+    """Views for the fused path, of any but "packed" weights."""
+    scales = None
+    if experts.w1_scale is not None:
+        both = experts.w1_scale, experts.w2_scale
+        if block := experts.block_shape:
+            scales = Fp8Scales(*both, block=(block[0], block[1]))
+        else:
+            scales = Fp8Scales(both[0].view(len(down), -1, 1), both[1].view(len(down), -1, 1))
+    return BaseWeights(gate_up, down, experts.w1_bias, experts.w2_bias, scales)
