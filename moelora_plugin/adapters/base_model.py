@@ -1,5 +1,6 @@
 """What reading an adapter needs to know of the base model. An engine answers, or a config."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
@@ -8,6 +9,8 @@ import torch
 
 from moelora_plugin.adapters.canonical import ExpertGeometry
 from moelora_plugin.errors import AdapterError
+
+_LEAST_SHARE_OF_ROWS = 0.95  # models pad their vocabulary by far less
 
 
 class Unserved(Enum):
@@ -29,6 +32,13 @@ class LinearLayer:
     inputs: int | None
     outputs: int | None
     is_embedding: bool = False
+    slices: tuple[int, ...] = ()  # of the host's layer, if each may have factors of its own
+
+
+def spans_vocabulary(shape: Sequence[int], whole: Sequence[int]) -> bool:
+    """Trainers cut a matrix with a row for each token down to the tokenizer's length."""
+    is_alike = len(shape) == 2 and shape[1] == whole[1]
+    return is_alike and _LEAST_SHARE_OF_ROWS * whole[0] <= shape[0] <= whole[0]
 
 
 class BaseModel(Protocol):

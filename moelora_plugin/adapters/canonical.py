@@ -70,7 +70,13 @@ class LinearFactors:
     scale: float
     source: str
     is_embedding: bool = False
+    # The same change as factors of their own for runs of its rows, where the host can take those.
+    pieces: tuple["LinearFactors", ...] = ()
 
     @property
     def rank(self) -> int:
         return self.a.shape[0]
+
+    @property
+    def served_rank(self) -> int:
+        return max((piece.rank for piece in self.pieces), default=self.rank)

@@ -1,13 +1,15 @@
 """Read the factors of layers other than routed experts."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import torch
 
-from moelora_plugin.adapters.base_model import BaseModel, LinearLayer
+from moelora_plugin.adapters.base_model import BaseModel, LinearLayer, spans_vocabulary
 from moelora_plugin.adapters.canonical import LinearFactors
 from moelora_plugin.adapters.config.peft_config import PeftConfig
 from moelora_plugin.adapters.formats.interface import Findings
+from moelora_plugin.adapters.module_names import standard_name
 from moelora_plugin.adapters.tensor_keys import ABSENT, SavedModule, half_a_module
 from moelora_plugin.errors import AdapterError
 
@@ -41,7 +43,9 @@ def _joined(name: str, parts: list[LinearFactors], model: BaseModel) -> LinearFa
     layer = model.linear_layer(name)
     if isinstance(layer, LinearLayer) and layer.outputs and name.endswith(".mixer.in_proj"):
         b = torch.nn.functional.pad(b, (0, 0, 0, max(0, layer.outputs - len(b))))
-    return LinearFactors(a, b, 1.0, name)
+    sizes = tuple(len(part.b) for part in parts)
+    is_sliced = isinstance(layer, LinearLayer) and layer.slices[: len(sizes)] == sizes
+    return LinearFactors(a, b, 1.0, name, pieces=tuple(parts) if is_sliced else ())
 
 
 def read_linears(
@@ -65,7 +69,20 @@ def read_linears(
     return [*(one for children in siblings.values() for one in children.values()), *joined]
 
 
-def check_fit(factors: LinearFactors, layer: LinearLayer) -> None:
+def _with_whole_vocabulary(factors: LinearFactors, layer: LinearLayer) -> LinearFactors:
+    """Zeros for the tokens that the trainer had cut off."""
+    rank, pad = factors.rank, torch.nn.functional.pad
+    inputs, outputs = layer.inputs or 0, layer.outputs or 0
+    if layer.is_embedding and spans_vocabulary(factors.a.T.shape, (inputs, rank)):
+        return replace(factors, a=pad(factors.a, (0, inputs - factors.a.shape[1])))
+    is_head = standard_name(layer.name) == "lm_head"
+    if is_head and spans_vocabulary(factors.b.shape, (outputs, rank)):
+        return replace(factors, b=pad(factors.b, (0, 0, 0, outputs - len(factors.b))))
+    return factors
+
+
+def fitted(factors: LinearFactors, layer: LinearLayer) -> LinearFactors:
+    factors = _with_whole_vocabulary(factors, layer)
     inputs, outputs = factors.a.shape[1], factors.b.shape[0]
     if layer.inputs not in (None, inputs) or layer.outputs not in (None, outputs):
         raise AdapterError(
@@ -75,3 +92,4 @@ def check_fit(factors: LinearFactors, layer: LinearLayer) -> None:
     if factors.is_embedding != layer.is_embedding:
         wanted = "lora_embedding_A and _B" if layer.is_embedding else "lora_A and lora_B"
         raise AdapterError(f"{factors.source!r} needs {wanted}. Save the adapter with PEFT.")
+    return factors

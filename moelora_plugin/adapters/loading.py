@@ -11,7 +11,7 @@ from moelora_plugin.adapters.canonical import CanonicalAdapter, LinearFactors
 from moelora_plugin.adapters.config.peft_config import PeftConfig
 from moelora_plugin.adapters.expert_factors import read_layer
 from moelora_plugin.adapters.formats.interface import Context, Findings
-from moelora_plugin.adapters.linear_factors import check_fit, read_linears
+from moelora_plugin.adapters.linear_factors import fitted, read_linears
 from moelora_plugin.adapters.module_names import is_draft_layer
 from moelora_plugin.adapters.pacing import give_way
 from moelora_plugin.adapters.tensor_keys import empty_factors, sort_tensors
@@ -79,8 +79,7 @@ def read_adapter(
         if isinstance(layer, LinearLayer):
             if layer.name in adapter.linears:
                 raise _served_twice(factors.source, layer.name)
-            check_fit(factors, layer)
-            adapter.linears[layer.name] = factors
+            adapter.linears[layer.name] = fitted(factors, layer)
         elif layer is Unserved.EXCLUDED:
             adapter.excluded.append(factors.source)
 

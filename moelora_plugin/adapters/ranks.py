@@ -55,15 +55,15 @@ def check_expert_ranks(layer: list[Factors], limits: RankLimits, flag: str) -> N
 
 def check_ranks(adapter: Adapter, max_rank: int, max_expert_rank: int | None) -> None:
     for factors in adapter.linears.values():
-        if factors.rank > max_rank:
-            raise _too_high(factors.source, factors.rank, max_rank, "max_lora_rank", max_rank)
+        if (rank := factors.served_rank) > max_rank:
+            raise _too_high(factors.source, rank, max_rank, "max_lora_rank", max_rank)
     for layer in adapter.experts.values():
         check_expert_ranks(layer, *expert_rank_limits(max_rank, max_expert_rank))
 
 
 def least_rank_limit(adapter: Adapter) -> int:
     """The lowest `max_lora_rank` that admits it."""
-    ranks = [factors.rank for factors in adapter.linears.values()]
+    ranks = [factors.served_rank for factors in adapter.linears.values()]
     for layer in adapter.experts.values():
         ranks += [-(-one.rank // 2) if _is_fused(one, layer) else one.rank for one in layer]
     return max(ranks, default=1)

@@ -18,6 +18,11 @@ PEFT_PREFIX = "base_model.model."
 ABSENT = torch.empty(0)  # stands for a factor that the file does not have
 
 _MAX_KEY_LENGTH = 1000
+# What PEFT, DDP, FSDP, activation checkpointing and torch.compile put into a name.
+_WRAPPERS = re.compile(
+    r"^(?:base_model\.model\.|module\.|_orig_mod\.|_fsdp_wrapped_module\.)+"
+    r"|\._(?:orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)(?=\.)"
+)
 # What follows ".lora_" -> (which factor, whether of an embedding). State dicts name the adapter.
 _FACTOR_SUFFIXES = {
     spelling.format(side): (index, spelling.startswith("embedding"))
@@ -76,14 +81,19 @@ def empty_factors(name: str) -> AdapterError:
     )
 
 
-def _twice(key: str) -> AdapterError:
-    return AdapterError(f"{key!r} is in the adapter under two spellings. Remove one.")
+def _bare(key: str) -> str:
+    return _WRAPPERS.sub("", key)
+
+
+def _check_copy(key: str, tensor: torch.Tensor, earlier: torch.Tensor) -> None:
+    if earlier is not ABSENT and not torch.equal(tensor, earlier.to(tensor)):
+        raise AdapterError(f"{key!r} is in the adapter twice, with other values. Remove one.")
 
 
 def _sort_whole_weight(
     key: str, tensor: torch.Tensor, whole_modules: Sequence[str], found: SortedTensors
 ) -> None:
-    name = key.removeprefix(PEFT_PREFIX)
+    name = _bare(key)
     if any(f"{module}." in name for module in whole_modules):
         raise AdapterError(
             f"{key!r} was trained whole (modules_to_save), and moelora serves plain LoRA. {MERGE}"
@@ -95,16 +105,15 @@ def _sort_whole_weight(
     elif _OTHER_FACTOR.search(name):
         raise AdapterError(
             f"{key!r} is a LoRA factor under a name that moelora does not read, such as "
-            "torchtune's or MLX's. Save the adapter in PEFT's format, or merge it into its base "
-            "model and serve that."
+            "torchtune's for Llama 3. Give the file in PEFT's format, or merge the adapter into "
+            "its base model and serve that."
         )
     else:
         raise AdapterError(
             f"{key!r} is neither a LoRA factor nor a classifier head. moelora serves plain LoRA: "
             "merge other changes into the base model."
         )
-    if name in place:
-        raise _twice(key)
+    _check_copy(key, tensor, place.get(name, ABSENT))
     place[name] = tensor
 
 
@@ -121,12 +130,11 @@ def sort_tensors(
             raise wrong_dtype(key, "an empty shell" if tensor.is_meta else tensor.dtype)
         if tensor.requires_grad:  # a trainer's live parameter
             tensor = tensor.detach()
-        module, _, suffix = key.removeprefix(PEFT_PREFIX).rpartition(".lora_")
+        module, _, suffix = _bare(key).rpartition(".lora_")
         if module and suffix in _FACTOR_SUFFIXES:
             side, is_embedding = _FACTOR_SUFFIXES[suffix]
             pair = pairs.setdefault((module, is_embedding), [ABSENT, ABSENT])
-            if pair[side] is not ABSENT:
-                raise _twice(key)
+            _check_copy(key, tensor, pair[side])
             pair[side] = tensor
         elif not (module and suffix.startswith(_TRAINING_STATE)):
             _sort_whole_weight(key, tensor, whole_modules, found)

@@ -5,7 +5,12 @@ from typing import Any
 import torch
 
 from moelora_kernels.moe.layer import Activation
-from moelora_plugin.adapters.base_model import ExpertLayer, LinearLayer, unknown_layer
+from moelora_plugin.adapters.base_model import (
+    ExpertLayer,
+    LinearLayer,
+    spans_vocabulary,
+    unknown_layer,
+)
 from moelora_plugin.adapters.canonical import ExpertGeometry
 from moelora_plugin.adapters.module_names import by_standard_name, standard_name
 from moelora_plugin.commands.skeleton import build_skeleton, model_source
@@ -82,7 +87,7 @@ class ConfigModel:
     def has_embedding(self, saved: str, weight: torch.Tensor) -> bool:
         """By its shape. The engine compares the values."""
         module = self.skeleton.get_submodule(self.linear_layer(saved).name)
-        return weight.shape == module.weight.shape
+        return spans_vocabulary(weight.shape, module.weight.shape)
 
     def is_bare_parameter(self, name: str) -> bool:
         """Whether PEFT can reach this linear layer only by its weight, as with most routers."""

@@ -44,7 +44,7 @@ class RankFlags:
 
 
 def _is_embedding_module(name: str) -> bool:
-    return standard_name(name) in ("embed_tokens", "lm_head")
+    return standard_name(name) == "embed_tokens"
 
 
 def needs_embedding_flag(adapter: Adapter) -> bool:

@@ -32,8 +32,9 @@ def score(model: Any, tokens: Sequence[int]) -> Reference:
     margins = [torch.full((len(tokens),), torch.inf)]  # all that a model with no router has
 
     def record_margin(router: torch.nn.Module, inputs: Any, outputs: Any) -> None:
-        # Routers also return their choices and weights, in an order that varies.
-        logits = max(outputs, key=lambda output: output.shape[-1])
+        # Routers also return their choices and weights, in an order that varies. Llama 4's
+        # weights are as wide as its logits, and come before them.
+        logits = max(reversed(outputs), key=lambda output: output.shape[-1])
         best = logits.topk(top_k + 1).values
         margins.append(best[:, -2] - best[:, -1])
 

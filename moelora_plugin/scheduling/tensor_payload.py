@@ -46,16 +46,22 @@ def _check(key: object, tensor: object) -> None:
         raise wrong_dtype(key, "an empty shell" if tensor.is_meta else tensor.dtype)
 
 
+def config_fields(state_dict: object, config: Any) -> Mapping[str, Any]:
+    """Refuses anything but whole tensors by name, and a PEFT config or its fields."""
+    fields = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(fields, Mapping) or not isinstance(state_dict, Mapping):
+        raise AdapterError(
+            f"A state dict and a PEFT config are expected, not a {type(state_dict).__name__} "
+            f"and a {type(config).__name__}. The config may be a LoraConfig or its dict."
+        )
+    for key, tensor in state_dict.items():
+        _check(key, tensor)
+    return fields
+
+
 class TensorPayload:
     def __init__(self, state_dict: Mapping[str, torch.Tensor], config: Any) -> None:
-        fields = config.to_dict() if hasattr(config, "to_dict") else config
-        if not isinstance(fields, Mapping) or not isinstance(state_dict, Mapping):
-            raise AdapterError(
-                f"A state dict and a PEFT config are expected, not a {type(state_dict).__name__} "
-                f"and a {type(config).__name__}. The config may be a LoraConfig or its dict."
-            )
-        for key, tensor in state_dict.items():
-            _check(key, tensor)
+        fields = config_fields(state_dict, config)
         self._tensors = list(state_dict.values())
         index = [(key, _DTYPE_NAMES[one.dtype], one.shape) for key, one in state_dict.items()]
         try:

@@ -5,7 +5,13 @@ import torch
 from reading_back import VOCABULARY, Loaded, Model
 from trainers import PREFIX, Base, Saved, Trained
 
+from moelora_kernels.table import entry_factors
+from moelora_plugin.adapters.base_model import LinearLayer
+from moelora_plugin.adapters.loading import read_adapter
 from moelora_plugin.adapters.module_names import by_standard_name, standard_name
+from moelora_plugin.adapters.ranks import check_ranks
+from moelora_plugin.adapters.shards.linear_shard import LinearShard, Slice
+from moelora_plugin.adapters.shards.packing import pack
 from moelora_plugin.errors import AdapterError
 
 BASE, RANK, ALPHA = Base(), 3, 6
@@ -57,6 +63,32 @@ def test_tinkers_split_linear_attention(saved, a):
     assert_only_delta(saved, "layers.0.linear_attn.in_proj_qkv", torch.cat(parts))
     (factors,) = Loaded(BASE, saved).adapter.linears.values()
     assert factors.rank == (3 * RANK if a is None else RANK)
+
+
+def test_split_parts_keep_their_rank_where_the_host_has_a_slice_for_each(saved):
+    block, sizes = "model.layers.0.linear_attn", (4, 4, 12, 6)
+    parts = [add(saved, f"{block}.in_proj_{p}", n) for p, n in zip("qkv", sizes, strict=False)]
+    model, name = Model(BASE), "layers.0.linear_attn.in_proj_qkv"
+    model.linears[name] = LinearLayer(name, BASE.hidden, None, slices=sizes)
+    adapter = read_adapter(saved.config, saved.tensors, model)
+    check_ranks(adapter, RANK, None)
+    slices = tuple(Slice(size, range(size)) for size in sizes)
+    shard = LinearShard(range(BASE.hidden), slices, (name, "z"), torch.float32)
+    packed = pack({}, {"qkvz": shard}, torch.float32, linears=adapter.linears)
+    for entry, expected in zip(packed.table[0], parts, strict=True):
+        a, b, scale = entry_factors(packed.data, entry, BASE.hidden, len(expected))
+        assert len(a) == RANK
+        torch.testing.assert_close(scale * b.T @ a, expected.float())
+
+
+@pytest.mark.parametrize("rows", [VOCABULARY - 1, VOCABULARY - 2, VOCABULARY + 1])
+def test_a_head_may_lack_only_the_last_few_tokens(saved, rows):
+    delta = add(saved, "lm_head", rows)
+    if rows == VOCABULARY - 1:
+        assert_only_delta(saved, "lm_head", torch.cat([delta, 0 * delta[:1]]))
+    else:
+        with pytest.raises(AdapterError, match=f"to {rows}, but"):
+            Loaded(BASE, saved)
 
 
 def test_tinkers_split_mamba_leaves_the_last_rows_alone(saved):

@@ -64,11 +64,13 @@ def test_ktransformers_experts_that_were_not_copied(tmp_path):
 
 
 def test_a_rank_that_only_automodels_config_gives(tmp_path):
-    config = per_expert(TRAINED).write(tmp_path) / "automodel_peft_config.json"
-    config.write_text(json.dumps({"moe_rank_scaling": False}))
-    Loaded(BASE, tmp_path).assert_deltas(TRAINED.deltas())
+    saved = per_expert(TRAINED)
+    saved.config["r"] *= 4
+    config = saved.write(tmp_path) / "automodel_peft_config.json"
     config.write_text(json.dumps({"moe_rank_scaling": True}))
-    with pytest.raises(AdapterError, match=r"moe_rank_scaling.*rank_pattern"):
+    Loaded(BASE, tmp_path).assert_deltas(TRAINED.deltas())
+    config.write_text(json.dumps({"moe_rank_scaling": False}))
+    with pytest.raises(AdapterError, match="scale is unknown"):
         Loaded(BASE, tmp_path)
 
 

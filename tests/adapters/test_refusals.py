@@ -1,6 +1,5 @@
 """What is not plain LoRA for this model is refused, by name."""
 
-import json
 import random
 import re
 import time
@@ -44,6 +43,7 @@ each_trainer = pytest.mark.parametrize("trainer", TRAINERS)
         ("layer_replication", [[0, 1]]),
         ("use_qalora", True),
         ("use_bdlora", {"nblocks": 2}),
+        ("moelora_expert_scale", "own"),
         ("r", "8"),
         ("r", None),
         ("lora_alpha", float("nan")),
@@ -118,7 +118,7 @@ def test_a_wrong_prefix(trainer):
 @each_trainer
 def test_a_config_of_another_rank(trainer):
     _, saved = trained_by(trainer, BASE)
-    saved.config["r"] += 7
+    saved.config["r"] += 7  # no multiple of the rank, which would be SkyRL's way
     with pytest.raises(AdapterError, match="scale is unknown"):
         Loaded(BASE, saved)
 
@@ -129,12 +129,11 @@ def test_the_remedies_for_a_lowered_expert_rank(trainer, rslora):
     trained, saved = trained_by(trainer, BASE)
     trained.rslora = saved.config["use_rslora"] = rslora
     saved.config["r"] *= 4
-    with pytest.raises(AdapterError, match="scale is unknown") as refusal:
+    with pytest.raises(AdapterError, match=r"scale is unknown.*moelora_expert_scale"):
         Loaded(BASE, saved)
-    ranks, alphas = re.findall(r'"\w+_pattern": {.*?}', str(refusal.value))
-    saved.config |= json.loads(f"{{{ranks}}}")
+    saved.config["moelora_expert_scale"] = "own_rank"
     Loaded(BASE, saved).assert_deltas(trained.deltas())
-    saved.config |= json.loads(f"{{{alphas}}}")
+    saved.config["moelora_expert_scale"] = "config_rank"
     trained.alpha /= 2 if rslora else 4
     Loaded(BASE, saved).assert_deltas(trained.deltas())
 

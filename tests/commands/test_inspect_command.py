@@ -85,7 +85,6 @@ def test_rank_flags(inspect, tmp_path, rank, given, loads, needed):
 @pytest.mark.parametrize(
     ("family", "settings", "flag"),
     [
-        ("qwen3_moe", {"target_modules": ["lm_head"]}, "--enable-lora-embedding-modules"),
         ("qwen3_vl_moe", {"target_modules": ["qkv"]}, "--enable-tower-connector-lora"),
         ("gpt_oss", {"target_modules": ["embed_tokens"]}, "--enable-lora-embedding-modules"),
         ("nemotron_h", {"target_parameters": ["mixer.gate.weight"]}, None),

@@ -70,7 +70,7 @@ def test_options_that_leave_plain_lora(tmp_path, options):
 
 
 @pytest.mark.filterwarnings("ignore:Full backward hook")
-def test_lora_ga_is_refused_until_peft_has_converted_it(tmp_path):
+def test_lora_ga_is_refused_until_it_has_been_converted(tmp_path):
     from peft import LoraGAConfig, get_peft_model, preprocess_loraga
 
     model, tokens = tiny_model("qwen3_moe"), torch.arange(20)[None]
@@ -87,11 +87,32 @@ def test_lora_ga_is_refused_until_peft_has_converted_it(tmp_path):
             weight.data += 0.1 * torch.randn_like(weight)
 
     adapted.save_pretrained(tmp_path / "in")
-    with pytest.raises(AdapterError, match=r"lora_ga.*changed the base weights"):
+    with pytest.raises(AdapterError, match=r"lora_ga.*changed the base weights.*--initial"):
         as_read(tiny_model("qwen3_moe"), tmp_path)
     adapted.save_pretrained(tmp_path / "in", path_initial_model_for_weight_conversion=str(first))
     base = tiny_model("qwen3_moe")
     assert_same_logits(as_read(tiny_model("qwen3_moe"), tmp_path), adapted, base)
+
+
+@pytest.mark.parametrize("init", ["pissa", "olora"])
+@pytest.mark.parametrize("rslora", [False, True])
+def test_convert_undoes_an_initialisation_that_changed_the_base(moelora, tmp_path, init, rslora):
+    from peft import get_peft_model
+
+    options = {"init_lora_weights": init, "use_rslora": rslora, "rank_pattern": {"v_proj": 2}}
+    adapted = get_peft_model(tiny_model("qwen3_moe"), LoraConfig(**PLAIN | ATTENTION | options))
+    adapted.eval().save_pretrained(first := tmp_path / "first")
+    for name, weight in adapted.named_parameters():
+        if ".lora_" in name:
+            weight.data += 0.1 * torch.randn_like(weight)
+    adapted.save_pretrained(trained := tmp_path / "trained")
+    (base := tiny_model("qwen3_moe")).save_pretrained(tmp_path / "base")
+    flags = "--to", "fused", "--model", tmp_path / "base", "--initial"
+    status, _, errors = moelora("convert", trained, tmp_path / "in", *flags, first)
+    assert status == 0, errors
+    assert_same_logits(as_read(tiny_model("qwen3_moe"), tmp_path), adapted, base)
+    status, _, errors = moelora("convert", trained, tmp_path / "again", *flags, tmp_path / "in")
+    assert status == 1 and "other modules or ranks" in errors
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
@@ -111,11 +132,3 @@ def test_trainers_own_notes_load():
     notes = {"unsloth_training_method": "qlora", "unsloth_load_in_4bit": True, "lorap_emb_lr": 1e-6}
     notes |= {"_comment": "second run", "tags": ["sql"]}
     assert PeftConfig(PLAIN | notes).scale("q_proj", 4) == 2
-
-
-def test_an_mlx_adapter_is_named(tmp_path):
-    fields = {"num_layers": 2, "lora_parameters": {"rank": 4, "scale": 20.0}}
-    adapters.save(tmp_path, fields, {"model.layers.0.self_attn.q_proj.lora_a": torch.ones(8, 4)})
-    (tmp_path / adapters.WEIGHTS).rename(tmp_path / "adapters.safetensors")
-    with pytest.raises(AdapterError, match="MLX's format"):
-        PeftConfig(read_saved(tmp_path).fields)

@@ -1,17 +1,22 @@
-"""`load_adapter`: a state dict and its config reach the engine with no file."""
+"""Adapters and base weights that reach the engine with no file, from us and from RL frameworks."""
 
 import dataclasses
 import re
 from functools import partial
 from pathlib import Path
 
+import framework_side
 import pytest
 import trainer_side
+from hosts import needs
 from launching import PREFIX_CACHING, TIMEOUT_SECONDS, end, launch, tail
+from merging import Merged
 from offline import EngineError
 from parity import NEW_TOKENS, assert_matches_peft, matches
 
-OWN_PROCESS = {"variables": {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}}
+# The second lets the tests send their own functions to the workers.
+_VARIABLES = "VLLM_ENABLE_V1_MULTIPROCESSING", "VLLM_ALLOW_INSECURE_SERIALIZATION"
+OWN_PROCESS = {"variables": dict.fromkeys(_VARIABLES, "1")}
 LAYOUTS = {
     "in_process": {},
     "worker_processes": OWN_PROCESS | {"tensor_parallel_size": 2},
@@ -115,6 +120,69 @@ def test_a_copy_of_the_embedding_is_checked_during_sleep(toy, engine):
     assert_matches_peft(engine, [case])
     with pytest.raises(EngineError, match="differs from this model's"):
         load(engine, toy.case("fused"), others={key: trained})
+
+
+@pytest.mark.parametrize(
+    ("where", "add"),
+    [("on_workers", framework_side.add_in_worker), ("with_llm", framework_side.add_in_front_end)],
+)
+def test_a_request_is_served_from_its_tensors_though_its_path_exists(
+    toy, engine, cases, where, add
+):
+    decoy = toy.adapter_path("down_only")
+    for case in (*cases, toy.case("fused")):
+        engine.call(where, add, "policy", engine.number("policy"), decoy, case.path)
+        assert engine.loaded() == {"policy"}
+        current = dataclasses.replace(case, adapter="policy", path=decoy)
+        assert matches(case, engine.generate([current], prompt_logprobs=None)[0])
+
+
+def test_prompts_that_carry_tensors_leave_only_the_newest_loaded(toy, engine):
+    cases = [toy.case(name) for name in ("fused", "fused", "per_expert", "down_only", "all_linear")]
+    numbers = [engine.number(name) for name in ("a", "a", "b", "c", "c")]  # "c" changes
+    asked = [case.prompt for case in cases], numbers, [case.path for case in cases]
+    tokens = engine.call("with_llm", framework_side.generate_with_tensors, *asked)
+    assert tokens == [case.continuation for case in cases]
+    assert engine.loaded() == {"b", "c"}
+
+
+def test_an_adapter_that_vllm_has_read_replaces_the_old_one(toy, engine):
+    old = toy.case("down_only")
+    engine.add("policy", old.path)
+    for name in ("per_expert_plain", "fused"):
+        new = toy.case(name)
+        engine.call("on_workers", framework_side.add_to_manager, engine.number("policy"), new.path)
+        assert_matches_peft(engine, [dataclasses.replace(new, adapter="policy", path=old.path)])
+
+
+def test_an_unknown_patch_of_the_hosts_loader_is_named(toy, engine):
+    engine.call("on_workers", framework_side.patch_the_hosts_loader, True)
+    try:
+        with pytest.raises(EngineError, match=r"framework_side has replaced .*_load_adapter"):
+            engine.add("policy", toy.adapter_path("fused"))
+    finally:
+        engine.call("on_workers", framework_side.patch_the_hosts_loader, False)
+    assert_matches_peft(engine, [toy.case("fused")])
+
+
+@pytest.mark.parametrize(
+    "how", ["checkpoint names", "wrapped names", pytest.param("reload", marks=needs("0.19"))]
+)
+def test_a_sync_of_the_base_weights_reaches_every_layer(toy, engine, how):
+    head = Merged(toy, "tinker").add("lm_head").case("head_and_experts")
+    engine.call("on_workers", framework_side.spoil_base_weights)
+    engine.call("on_workers", framework_side.sync_base_weights, toy.path, how)
+    assert_matches_peft(engine, [toy.case(None), toy.case("all_linear"), head])
+
+
+@pytest.mark.full_matrix
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4_text", "glm4_moe", "qwen2_moe"])
+@pytest.mark.parametrize("how", ["checkpoint names", "wrapped names"])
+def test_a_start_on_dummy_weights_and_then_a_sync(toys, start, family, how):
+    toy = toys(family)
+    with start(toy, "torch", load_format="dummy") as engine:
+        engine.call("on_workers", framework_side.sync_base_weights, toy.path, how)
+        assert_matches_peft(engine, [toy.case(None), toy.case("fused_with_attention")])
 
 
 def test_mistaken_arguments_are_named(toy, engine):

@@ -5,7 +5,7 @@ import worker_probes
 from hosts import GPU, needs
 from merging import Merged
 from offline import EngineError
-from parity import TOLERANCE, assert_matches_peft
+from parity import assert_matches_peft
 from trainers import PREFIX, TRAINERS
 
 from moelora_patches.vllm.versions.release import since
@@ -17,7 +17,13 @@ class TestQwen3:
     @pytest.fixture(scope="class", params=["torch", GPU])
     @classmethod
     def engine(cls, request, toys, start):
-        with start(toys("qwen3_moe"), request.param, max_loras=18, max_num_seqs=18) as engine:
+        with start(
+            toys("qwen3_moe"),
+            request.param,
+            max_loras=18,
+            max_num_seqs=18,
+            max_num_batched_tokens=32,
+        ) as engine:
             engine.assert_moelora_serves()
             yield engine
 
@@ -50,9 +56,19 @@ class TestQwen3:
 
     @needs("0.35")
     def test_weights_that_a_flag_leaves_out_are_refused(self, toy, engine, tmp_path):
-        saved = Merged(toy, "tinker").add("model.unembed_tokens", "lm_head").saved
-        with pytest.raises(EngineError, match=r"unembed_tokens.*--enable-lora-embedding-modules"):
-            engine.add("with_head", saved.write(tmp_path))
+        saved = Merged(toy, "tinker").add("model.embed_tokens").saved
+        with pytest.raises(EngineError, match=r"embed_tokens.*--enable-lora-embedding-modules"):
+            engine.add("with_embedding", saved.write(tmp_path))
+
+    def test_the_head_needs_no_flag(self, toy, engine):
+        assert_matches_peft(engine, head_cases(toy))
+
+    def test_copies_of_the_embeddings_cut_to_the_tokenizer(self, toy, engine):
+        adapter = Merged(toy, "tinker")
+        for name in ("model.embed_tokens.weight", "lm_head.weight"):
+            cut = adapter.model.get_parameter(name).detach()[:-3]
+            adapter.saved.tensors[PREFIX + name] = cut.clone()
+        assert_matches_peft(engine, [adapter.case("cut")])
 
     def test_a_projection_trained_whole_where_the_host_has_slices(self, toy, engine):
         adapter = Merged(toy, "tinker").silence_experts()
@@ -68,7 +84,7 @@ class TestQwen3:
             ("model.layers.0.self_attn.k_proj.lora_A.weight", lambda a: a.repeat(1, 2), "256 to"),
         ],
     )
-    def test_dense_weights_of_another_model(self, toy, engine, tmp_path, key, change, words):
+    def test_linear_weights_of_another_model(self, toy, engine, tmp_path, key, change, words):
         adapter = Merged(toy, "tinker").add("model.embed_tokens")
         saved = adapter.add("model.layers.0.self_attn.k_proj").saved
         for side in "AB":  # which would need a flag; the copy of the embedding stays
@@ -78,45 +94,35 @@ class TestQwen3:
             engine.add(tmp_path.name, saved.write(tmp_path))
 
 
+def head_cases(toy):
+    """Prompts long enough to take several steps, beside adapters with no head and the base."""
+    head = Merged(toy, "tinker").silence_experts().add("model.unembed_tokens", "lm_head")
+    both = Merged(toy, "tinker").add("lm_head").case("head_and_experts")
+    return [toy.case(None), head.case("head", length=40), toy.case("fused"), both]
+
+
 @pytest.mark.parametrize(
     ("family", "mode"),
     [
         ("qwen3_moe", "interpret"),
-        ("gpt_oss", "torch"),
-        ("glm4_moe", "torch"),
+        pytest.param("gpt_oss", "torch", marks=pytest.mark.full_matrix),
+        pytest.param("glm4_moe", "torch", marks=pytest.mark.full_matrix),
         pytest.param("qwen3_moe", "gpu", marks=pytest.mark.gpu),
     ],
 )
-def test_the_head_and_the_embedding(toys, start, family, mode):
+def test_the_embedding_beside_the_head(toys, start, family, mode):
     toy = toys(family)
     head = Merged(toy, "tinker").silence_experts().add("model.unembed_tokens", "lm_head")
     embedding = Merged(toy, "tinker").silence_experts().add("model.embed_tokens")
-    cases, others = [head.case("head"), embedding.case("embedding")], [toy.case("fused")]
-
-    def check(cases):
-        if not since("0.35"):
-            assert_matches_peft(engine, cases)
-            return
-        # With LoRA on the head, these releases refuse to give logprobs for the prompt.
-        answers = engine.generate(cases, prompt_logprobs=None)
-        for case, (tokens, logprobs) in zip(cases, answers, strict=True):
-            assert tokens == case.continuation
-            assert case.reference.distance(logprobs) < TOLERANCE
-            assert case.base_reference.distance(logprobs) > 10 * TOLERANCE
-
+    cases = [head.case("head"), embedding.case("embedding")]
     options = {"enable_lora_embedding_modules": True} if since("0.35") else {}
     with start(toy, mode, **options) as engine:
-        check(cases)
+        assert_matches_peft(engine, cases)
         engine.call("on_workers", worker_probes.host_metadata_updates)
-        check(others * 2)
-        if mode != "torch":  # the host's layers are told once that they have nothing to do
+        assert_matches_peft(engine, [toy.case("fused"), cases[0]])
+        if mode != "torch":  # the host's layer is told once that it has nothing to do
             assert engine.call("on_workers", worker_probes.host_metadata_updates) == [1]
-        check(others + cases)
-        if since("0.35"):
-            with pytest.raises(EngineError, match=r"prompt_logprobs.*lm_head"):
-                engine.generate(cases)
-        else:  # in several steps, beside the base model
-            check([toy.case(None), head.case("head", length=40), *others, toy.case(None, 30)])
+        assert_matches_peft(engine, [toy.case("fused"), *cases])
 
 
 def test_gpt_oss(toys, start):
@@ -130,6 +136,7 @@ def test_gpt_oss(toys, start):
     cases = [swift.case(), *(Merged(toy, name).case() for name in ("unsloth_4bit", "bridge_0.6"))]
     with start(toy, "torch") as engine:
         assert_matches_peft(engine, [*cases, tinker.case()])
+        assert_matches_peft(engine, head_cases(toy))
         if since("0.19"):
             assert_matches_peft(engine, [router.case("router"), toy.case(None)])
         else:  # the host's router is a plain torch layer

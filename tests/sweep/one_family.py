@@ -18,10 +18,6 @@ from moelora_plugin.scheduling.refusals import MARK
 _LORA = {"enable_lora": True, "max_lora_rank": 8}
 
 
-def _is_an_end(name):
-    return is_embedding(name) or name.endswith(("head.weight", "unembed.weight"))
-
-
 class _Sweep:
     def __init__(self, recipe, device, folder):
         self._recipe, self._device, self._folder = recipe, device, folder
@@ -41,7 +37,7 @@ class _Sweep:
         self.model_class = self._engine.model_class()
         self._engine.logprobs()  # if this fails, no adapter is at fault
         targets = self._source.targets()
-        ends = {one: targets.pop(one) for one in list(targets) if _is_an_end(targets[one][0])}
+        ends = {one: targets.pop(one) for one in list(targets) if is_embedding(targets[one][0])}
         taken = [names for target, names in targets.items() if self._serve(target, names)]
         if taken:
             self._serve(TOGETHER, [name for names in taken for name in names])

@@ -43,8 +43,6 @@ class Engine:
         options |= _OPTIONS | _DEVICE_OPTIONS[device]
         self._llm = LLM(str(checkpoint), **options | recipe.engine)
         self._count, self._batch = 0, batch(device)
-        # vLLM refuses a prompt's logprobs once the head may have LoRA.
-        self._scores_prompts = not options.get("enable_lora_embedding_modules")
 
     def model_class(self):
         (kind,) = self._llm.apply_model(type)
@@ -72,7 +70,7 @@ class Engine:
                     detokenize=False,
                     logit_bias={one.forced[0]: 100},
                     logprobs=VOCABULARY,
-                    prompt_logprobs=VOCABULARY if self._scores_prompts else None,
+                    prompt_logprobs=VOCABULARY,
                 )
                 for one in self._batch
             ],

@@ -10,11 +10,14 @@ from moelora_plugin.errors import AdapterError
 ORIENTATION_FIELD = "moelora_orientation"
 PACKING_FIELD = "moelora_b_packing"
 ROWS_FIELD = "moelora_gate_up_rows"
+SCALE_FIELD = "moelora_expert_scale"
+FOR_VLLM_FIELD = "moelora_sent_to_vllm"  # set on the config of tensors that came in a request
 
 _READ = (
     *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias"),
     *("init_lora_weights", "modules_to_save", "target_parameters", "peft_version", "auto_mapping"),
     *("lora_B_layout", "unsloth_fused_expert_lora", ORIENTATION_FIELD, PACKING_FIELD, ROWS_FIELD),
+    *(SCALE_FIELD, FOR_VLLM_FIELD),
 )
 _WITHOUT_EFFECT = (
     # They choose modules, and the tensors show the choice. PEFT saves both of two tied modules.
@@ -55,6 +58,27 @@ BASE_CHANGING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga", "
 MERGE = "Merge the adapter into its base model, and serve that."
 
 
+# Exporters that build the config by hand each write their own few fields.
+_BRIDGE_FIELDS = {"auto_mapping", "fan_in_fan_out", "inference_mode", "init_lora_weights"}
+_AUTOMODEL_FIELDS = {"task_type", "bias", "target_modules", "target_parameters"}
+# With any other field, a config is neither exporter's. It may be PEFT's with some removed.
+_EXPORTED_FIELDS = {
+    *_BRIDGE_FIELDS,
+    *_AUTOMODEL_FIELDS,
+    *("peft_type", "base_model_name_or_path", "r", "lora_alpha", "lora_dropout", "use_dora"),
+    *("use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save"),
+    *(ORIENTATION_FIELD, PACKING_FIELD, ROWS_FIELD, SCALE_FIELD, FOR_VLLM_FIELD),
+}
+
+
+def is_by_bridge(fields: Mapping[str, Any]) -> bool:
+    return _BRIDGE_FIELDS <= fields.keys() <= _EXPORTED_FIELDS
+
+
+def is_by_automodel(fields: Mapping[str, Any]) -> bool:
+    return _AUTOMODEL_FIELDS <= fields.keys() <= _EXPORTED_FIELDS - _BRIDGE_FIELDS
+
+
 def bad_field(field: str, value: object, wanted: str) -> AdapterError:
     return AdapterError(
         f"adapter_config.json has {field} = {reprlib.repr(value)}; it must be {wanted}."
@@ -64,11 +88,6 @@ def bad_field(field: str, value: object, wanted: str) -> AdapterError:
 def _check_method(fields: Mapping[str, Any]) -> None:
     if (kind := fields.get("peft_type", "LORA")) != "LORA":
         raise bad_field("peft_type", kind, "'LORA', the only kind that moelora serves")
-    if "lora_parameters" in fields and "r" not in fields:
-        raise AdapterError(
-            "The adapter is in MLX's format (lora_parameters), which moelora does not read. "
-            "Merge it into its base model with mlx_lm.fuse, and serve that."
-        )
     used = [f"{what} ({field})" for field, what in _NOT_PLAIN_LORA.items() if fields.get(field)]
     if (fields.get("bias") or "none") != "none":
         used.append(f"trained biases (bias = {reprlib.repr(fields['bias'])})")
@@ -86,8 +105,9 @@ def _check_initialisation(init: object) -> None:
     if name.startswith(BASE_CHANGING_INITS):
         raise AdapterError(
             f"{found}, which changed the base weights before training, and the file does not hold "
-            "that change. Save it with PEFT's path_initial_model_for_weight_conversion, or set the "
-            "field to true if you serve the changed model."
+            "that change. Run `moelora convert ADAPTER OUTPUT --to fused --initial FIRST`, where "
+            "FIRST is the adapter as it was saved before training. Or set the field to true if you "
+            "serve the changed model."
         )
     raise AdapterError(
         f"{found}, which moelora does not know. If it left the base weights as they were, set the "

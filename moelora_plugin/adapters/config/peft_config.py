@@ -4,7 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from moelora_plugin.adapters.config.fields import bad_field, check_plain_lora
+from moelora_plugin.adapters.config.fields import (
+    SCALE_FIELD,
+    bad_field,
+    check_plain_lora,
+    is_by_bridge,
+)
 from moelora_plugin.adapters.config.patterns import Patterns
 from moelora_plugin.adapters.module_names import dotted_suffixes
 from moelora_plugin.errors import AdapterError
@@ -57,6 +62,9 @@ class PeftConfig:
         self._stabilised = fields.get("use_rslora") or False
         if not isinstance(self._stabilised, bool):
             raise bad_field("use_rslora", self._stabilised, "true or false")
+        self._expert_scale = fields.get(SCALE_FIELD)
+        if self._expert_scale not in (None, "own_rank", "config_rank"):
+            raise bad_field(SCALE_FIELD, self._expert_scale, "'own_rank' or 'config_rank'")
         self._targeted = set(self.target_parameters)
 
     def rank_of(self, module: str) -> int:
@@ -65,26 +73,28 @@ class PeftConfig:
     def targets_parameter(self, path: str) -> bool:
         return not self._targeted.isdisjoint(dotted_suffixes(path))
 
-    def _other_rank(self, module: str, rank: int, expected: int) -> AdapterError:
-        message = (
+    def _divisor(self, module: str, rank: int) -> int:
+        """The rank that scales `module`. Trainers that lower the experts' rank differ in it."""
+        if rank == (expected := self.rank_of(module)):
+            return rank
+        is_lowered = ".experts." in module and rank < expected
+        if is_lowered and self._expert_scale:
+            return rank if self._expert_scale == "own_rank" else expected
+        # Megatron-Bridge records a lowered rank. SkyRL drops that, and scales B to make up for it.
+        is_by_skyrl = is_by_bridge(self.fields) and not self.fields.get("rank_pattern")
+        if is_lowered and is_by_skyrl and expected % rank == 0:
+            return expected
+        remedy = (
+            f' If the trainer lowered it for experts, set "{SCALE_FIELD}" there: "own_rank" to '
+            f'divide lora_alpha by {rank}, or "config_rank" to divide it by {expected}.'
+        )
+        raise AdapterError(
             f"{module!r} has rank {rank}, but adapter_config.json gives it {expected}, so its "
             "scale is unknown. Use the config that was saved with these weights, and the base "
-            "model that they were trained on."
+            f"model that they were trained on.{remedy if is_lowered else ''}"
         )
-        if ".experts." in module and rank < expected:
-            # Trainers that lower the experts' rank differ in which of the two they divide by.
-            ratio = math.sqrt(rank / expected) if self._stabilised else rank / expected
-            alpha, key = self._alphas.get(module, self._alpha) * ratio, '"experts[.].*"'
-            message += (
-                f' If the trainer lowered it for experts, add "rank_pattern": {{{key}: {rank}}} '
-                "there, which scales by that rank, as NeMo Automodel does. To keep the scale of "
-                f'rank {expected}, also add "alpha_pattern": {{{key}: {alpha}}}.'
-            )
-        return AdapterError(message)
 
     def scale(self, module: str, rank: int) -> float:
         """The scale of `module`, or of a parameter by its path, whose saved factors have `rank`."""
-        if rank != (expected := self.rank_of(module)):
-            raise self._other_rank(module, rank, expected)
-        alpha = self._alphas.get(module, self._alpha)
-        return alpha / (math.sqrt(rank) if self._stabilised else rank)
+        alpha, divisor = self._alphas.get(module, self._alpha), self._divisor(module, rank)
+        return alpha / (math.sqrt(divisor) if self._stabilised else divisor)

@@ -13,10 +13,13 @@ from packaging.version import InvalidVersion, Version
 
 from moelora_plugin.adapters.canonical import ExpertGeometry
 from moelora_plugin.adapters.config.fields import (
+    FOR_VLLM_FIELD,
     ORIENTATION_FIELD,
     PACKING_FIELD,
     ROWS_FIELD,
     bad_field,
+    is_by_automodel,
+    is_by_bridge,
 )
 from moelora_plugin.adapters.config.peft_config import PeftConfig
 from moelora_plugin.adapters.module_names import dotted_suffixes
@@ -40,17 +43,6 @@ _UNSLOTH_GROUPED = (
     *("deepseek_v3", "ernie4_5_moe", "ernie4_5_vl_moe", "gemma4", "glm4_moe", "glm4_moe_lite"),
     *("gpt_oss", "lfm2_moe", "mixtral", "qwen3_5_moe", "qwen3_moe", "qwen3_next", "qwen3_vl_moe"),
 )
-# Exporters that build the config by hand each write their own few fields.
-_BRIDGE_FIELDS = {"auto_mapping", "fan_in_fan_out", "inference_mode", "init_lora_weights"}
-_AUTOMODEL_FIELDS = {"task_type", "bias", "target_modules", "target_parameters"}
-# With any other field, a config is neither exporter's. It may be PEFT's with some removed.
-_EXPORTED_FIELDS = {
-    *_BRIDGE_FIELDS,
-    *_AUTOMODEL_FIELDS,
-    *("peft_type", "base_model_name_or_path", "r", "lora_alpha", "lora_dropout", "use_dora"),
-    *("use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save"),
-    *(ORIENTATION_FIELD, PACKING_FIELD, ROWS_FIELD),
-}
 _FIELDS_SINCE_PEFT_0_18 = {"peft_version", "alora_invocation_tokens", "arrow_config"}
 
 
@@ -86,14 +78,6 @@ def _by_peft(fields: Mapping[str, Any]) -> str | None:
     if version := _peft_version(fields):
         return f"PEFT {version} wrote the config"
     return "PEFT wrote the config" if "megatron_core" in fields else None
-
-
-def _is_by_bridge(fields: Mapping[str, Any]) -> bool:
-    return _BRIDGE_FIELDS <= fields.keys() <= _EXPORTED_FIELDS
-
-
-def _is_by_automodel(fields: Mapping[str, Any]) -> bool:
-    return _AUTOMODEL_FIELDS <= fields.keys() <= _EXPORTED_FIELDS - _BRIDGE_FIELDS
 
 
 def peft_swaps(family: str, version: Version) -> bool | None:
@@ -166,15 +150,18 @@ def packing(config: PeftConfig, family: str, path: str, is_swapped: bool) -> Ver
         return declared
     if marker := _unsloth_marker(fields, path) or _unsloth_marker(origin, path):
         return marker
-    if origin.get("unsloth_fixed"):
+    is_for_vllm = fields.get(FOR_VLLM_FIELD)
+    if origin.get("unsloth_fixed") and not is_for_vllm:
         return _unmarked_unsloth(config, family, path)
     if evidence := _by_peft(fields):
         return Verdict(False, evidence)
-    if _is_by_bridge(fields):
+    if is_by_bridge(fields):
         habit = "groups B when it swaps" if is_swapped else "packs as PEFT when it does not swap"
         return Verdict(is_swapped, f"Megatron-Bridge wrote the config, and {habit}")
-    if _is_by_automodel(fields):
+    if is_by_automodel(fields):
         return Verdict(False, "NeMo Automodel wrote the config")
+    if is_for_vllm:
+        return Verdict(False, "a framework sent it to vLLM, which reads B as PEFT does")
     raise AdapterError(
         f"The experts in lora_B of {path!r} can be packed in two ways of the same shape, and "
         f"adapter_config.json does not show which trainer wrote it. To load it, {_SET_PACKING}."
@@ -187,7 +174,7 @@ def fused_rows(config: PeftConfig, geometry: ExpertGeometry, is_swapped: bool) -
     if _by_peft(fields):
         return Verdict(as_the_model, "PEFT keeps the model's order of gate and up")
     # Without target_parameters, another tool flattened what some release of Bridge streamed.
-    if _is_by_bridge(fields) and config.target_parameters:
+    if is_by_bridge(fields) and config.target_parameters:
         if is_swapped:
             return Verdict(False, "Megatron-Bridge 0.5 and 0.6 put the gate's rows first")
         return Verdict(as_the_model, "Megatron-Bridge 0.8 keeps the model's order of gate and up")

@@ -87,8 +87,7 @@ class LinearShard:
         return self.shape.alignment
 
     def largest(self, limits: RankLimits, linear_rank: int, alignment: int) -> int:
-        distinct = min(len(set(self.parts)), len(self.slices)) or 1  # each has its own A
-        lengths = *[self.shape.inputs] * distinct, *self.shape.outputs
+        lengths = *[self.shape.inputs] * len(self.shape.outputs), *self.shape.outputs
         return sum(aligned(linear_rank * length, alignment) for length in lengths)
 
     def jobs(
@@ -136,7 +135,12 @@ class LinearShard:
                 f"The outputs {outputs} do not line up in exactly one way with the slices {sizes} "
                 f"of this model's {name!r}. Serve the base model that the adapter was trained on."
             )
-        return list(zip(given.values(), fitting.pop(), strict=True))
+        runs = []
+        for factors, covered in zip(given.values(), fitting.pop(), strict=True):
+            if not factors.pieces:
+                runs.append((factors, covered))
+            runs += [(one, covered[at : at + 1]) for at, one in enumerate(factors.pieces)]
+        return runs
 
 
 @dataclass(frozen=True)

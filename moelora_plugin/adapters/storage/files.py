@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from moelora_plugin.adapters.formats import mlx, torchtune
 from moelora_plugin.adapters.storage import other_files, timeouts, trainer_files, unfinished_saves
 from moelora_plugin.adapters.storage.private_copy import FileCopy, copy_file
 from moelora_plugin.adapters.storage.tensor_files import TensorBudget, check_size, read_tensors
@@ -47,7 +48,7 @@ class SavedFiles:
 
     def digest(self) -> bytes:
         """The same on any machine. It takes several times as long as the copy."""
-        fields = dict(self.fields)
+        fields = trainer_files.with_other_configs(self.other_configs, self.fields)
         if isinstance(targets := fields.get("target_modules"), list):  # a set, in PEFT
             fields["target_modules"] = sorted(map(str, targets))
         config = json.dumps(fields, sort_keys=True).encode()
@@ -68,8 +69,12 @@ class SavedFiles:
             )
         other_files.check_nothing_left_out(self.other_keys, tensors)
         names = [copy.path.name for copy in self.weights]
-        trainer_files.check_configs(self.other_configs, self.fields, names, tensors)
-        return SavedAdapter(self.fields, tensors)
+        trainer_files.check_configs(self.other_configs, self.fields, names)
+        fields = trainer_files.with_other_configs(self.other_configs, self.fields)
+        for trainer in (mlx, torchtune):
+            if trainer.has_written(fields, tensors):
+                return SavedAdapter(*trainer.as_peft(fields, tensors))
+        return SavedAdapter(fields, tensors)
 
 
 def locate(name: str) -> Path:
@@ -78,7 +83,7 @@ def locate(name: str) -> Path:
     if os.path.lexists(path) or not _HUB_ID.fullmatch(name):
         return path
     timeouts.note_progress(DOWNLOAD_SECONDS)
-    wanted = ["adapter_*", *trainer_files.CONFIGS, *other_files.TENSOR_FILES]
+    wanted = ["adapter*", *trainer_files.CONFIGS, *other_files.TENSOR_FILES]
     unwanted = ["*/*", *other_files.TRAINER_STATE, *other_files.OTHER_MODELS]
     try:
         from huggingface_hub import snapshot_download
@@ -197,7 +202,7 @@ def _find_weights(folder: Path) -> Path:
             )
         if found:
             return found[0]
-    if (by_mlx := folder / "adapters.safetensors").is_file():  # so that the refusal names MLX
+    if (by_mlx := folder / "adapters.safetensors").is_file():
         return by_mlx
     raise AdapterError(
         f"{str(folder)!r} has no adapter_model.safetensors, .bin or .pt, or it is a broken link. "

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from moelora_plugin.adapters.config.fields import SCALE_FIELD
 from moelora_plugin.errors import AdapterError
 
 KTRANSFORMERS_EXPERTS = "fused_expert_lora.safetensors"
@@ -38,12 +39,9 @@ def from_ktransformers(
 
 
 def check_configs(
-    configs: Mapping[str, Mapping[str, Any]],
-    fields: Mapping[str, Any],
-    files: Collection[str],
-    keys: Collection[str],
+    configs: Mapping[str, Mapping[str, Any]], fields: Mapping[str, Any], files: Collection[str]
 ) -> None:
-    """Against the `fields` of adapter_config.json, and the `files` and `keys` that were read."""
+    """Against the `fields` of adapter_config.json, and the `files` that were read."""
     if (manifest := configs.get(_KTRANSFORMERS_MANIFEST)) is not None:
         if KTRANSFORMERS_EXPERTS not in files:
             raise AdapterError(
@@ -56,10 +54,11 @@ def check_configs(
                 f"{_KTRANSFORMERS_MANIFEST} gives the experts another rank or alpha than "
                 "adapter_config.json. Save all in one PEFT file, with each scale in alpha_pattern."
             )
-    # NeMo Automodel may divide the experts' rank by top-k, and say so only in its own config.
-    is_scaled = configs.get(_AUTOMODEL_CONFIG, {}).get("moe_rank_scaling")
-    if is_scaled and not fields.get("rank_pattern") and any(".experts." in key for key in keys):
-        raise AdapterError(
-            f"{_AUTOMODEL_CONFIG} has moe_rank_scaling, which changes the experts' rank and scale, "
-            "and adapter_config.json does not say so. Give their rank there, in rank_pattern."
-        )
+
+
+def with_other_configs(
+    configs: Mapping[str, Mapping[str, Any]], fields: Mapping[str, Any]
+) -> dict[str, Any]:
+    """NeMo Automodel may divide the experts' rank by top-k, and say so only in its own config."""
+    is_lowered = configs.get(_AUTOMODEL_CONFIG, {}).get("moe_rank_scaling")
+    return {**({SCALE_FIELD: "own_rank"} if is_lowered else {}), **fields}

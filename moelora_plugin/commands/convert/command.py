@@ -26,13 +26,21 @@ def add_parser(commands: Any) -> None:
         choices=("per-expert", "fused"),
         help="per-expert is for stock vLLM and transformers 4; fused is for PEFT on transformers 5",
     )
+    parser.add_argument(
+        "--initial",
+        metavar="ADAPTER",
+        help="for PiSSA, OLoRA, CorDA, Astra or LoRA-GA: the adapter as saved before training. "
+        "The output then fits the unchanged base model, at twice the rank",
+    )
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from moelora_plugin.commands.convert.steps import convert
 
-    warnings = convert(arguments.adapter, arguments.output, arguments.to, arguments.model)
+    warnings = convert(
+        arguments.adapter, arguments.output, arguments.to, arguments.model, arguments.initial
+    )
     for sentence in warnings:
         print(printable(f"Warning: {sentence}"), file=sys.stderr)
     print(printable(f"Wrote {arguments.output} as {arguments.to} PEFT."))

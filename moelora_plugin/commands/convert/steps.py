@@ -10,17 +10,23 @@ from moelora_plugin.adapters.storage.files import SavedAdapter, locate, read_sav
 from moelora_plugin.commands.config_model import ConfigModel
 from moelora_plugin.commands.convert import fused, per_expert
 from moelora_plugin.commands.convert.destination import staged
+from moelora_plugin.commands.convert.initial import read_against_base
 from moelora_plugin.commands.convert.peft_file import PeftFile
 from moelora_plugin.commands.inputs import find_model
 
 
-def convert(name: str, output: Path, layout: str, given_model: str | None) -> list[str]:
+def convert(
+    name: str, output: Path, layout: str, given_model: str | None, initial: str | None = None
+) -> list[str]:
     """Returns the warnings."""
     source = locate(name)
     saved = read_saved(source)
     with staged(output, source) as folder:
         model = find_model(given_model, saved.fields)
-        adapter = read_adapter(saved.fields, saved.tensors, model)
+        if initial is None:
+            adapter = read_adapter(saved.fields, saved.tensors, model)
+        else:
+            adapter = read_against_base(saved, read_saved(locate(initial)), model)
         writer, file = fused if layout == "fused" else per_expert, PeftFile()
         with tqdm(
             total=len(adapter.experts) + 1, desc="Converting", leave=False, disable=None

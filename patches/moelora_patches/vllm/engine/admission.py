@@ -13,7 +13,7 @@ from vllm import outputs
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
-from moelora_patches.vllm.engine.requests import VersionRequest, group_of, source_of
+from moelora_patches.vllm.engine.requests import VersionRequest, group_of, reloads, source_of
 from moelora_patches.vllm.engine.workers import Workers
 from moelora_patches.vllm.versions import features
 from moelora_patches.vllm.worker.manager import logger
@@ -92,7 +92,7 @@ class Admission:
             self.workers.exchange()
 
     def add_lora(self, request: LoRARequest) -> Any:
-        return self._load(request.lora_int_id, source_of(request), request.load_inplace)
+        return self._load(request.lora_int_id, source_of(request), reloads(request))
 
     def deliver(self, payload: str, size: int, piece: bytes | None) -> None:
         self._adapter_scheduler.commands.append(Deliver(payload, size, piece))
@@ -124,7 +124,7 @@ class Admission:
         self.workers.catch_up()
         adapter = request.lora_request
         self._leases[request.request_id] = self._adapter_scheduler.enter(
-            adapter.lora_int_id, source_of(adapter), adapter.load_inplace, *group_of(adapter)
+            adapter.lora_int_id, source_of(adapter), reloads(adapter), *group_of(adapter)
         )
 
     def admits(self, request: Any, step: int) -> bool:

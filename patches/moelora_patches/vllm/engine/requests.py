@@ -2,14 +2,19 @@
 
 import copy
 import uuid
+from typing import Any
 
-from vllm.lora import request as host_requests
 from vllm.lora.request import LoRARequest
 
-from moelora_patches.vllm.versions import features
+from moelora_plugin.adapters.config.fields import FOR_VLLM_FIELD
 from moelora_plugin.adapters.storage.files import SavedAdapter
+from moelora_plugin.errors import AdapterError
 from moelora_plugin.scheduling.messages import Source
+from moelora_plugin.scheduling.tensor_payload import config_fields
 
+# RL frameworks each have a request class of their own: vLLM's, verl's and ms-swift's, Unsloth's.
+_TENSOR_FIELDS = "_lora_tensors", "lora_tensors"
+_CONFIG_FIELDS = "_peft_config", "peft_config", "lora_config"
 _GROUP, _HTTP_GROUP = "moelora-group:", "moelora-group:http:"
 
 
@@ -27,12 +32,30 @@ class VersionRequest(LoRARequest):
         return self.key
 
 
+def _first_given(request: Any, fields: tuple[str, ...]) -> Any:
+    return next((one for name in fields if (one := getattr(request, name, None)) is not None), None)
+
+
+def carried_tensors(request: Any) -> Any:
+    """None unless the request has the adapter's tensors in place of its files."""
+    return _first_given(request, _TENSOR_FIELDS)
+
+
+def carried_adapter(request: Any) -> SavedAdapter | None:
+    if (tensors := carried_tensors(request)) is None:
+        return None
+    if getattr(request, "lora_embeddings", None):
+        raise AdapterError("It adds tokens (lora_embeddings). Serve a base model that has them.")
+    fields = config_fields(tensors, _first_given(request, _CONFIG_FIELDS))
+    return SavedAdapter({**fields, FOR_VLLM_FIELD: True}, tensors)
+
+
+def reloads(request: Any) -> bool:
+    return getattr(request, "load_inplace", False)  # Unsloth's class has no such field
+
+
 def source_of(request: LoRARequest) -> Source:
-    has_tensors = features.HAS_TENSOR_REQUESTS and isinstance(
-        request, host_requests._TensorLoRARequest
-    )
-    tensors = SavedAdapter(request._peft_config, request._lora_tensors) if has_tensors else None
-    return Source(request.lora_name, request.lora_path, tensors)
+    return Source(request.lora_name, request.lora_path, carried_adapter(request))
 
 
 def new_label(is_http: bool) -> str:

@@ -20,7 +20,9 @@ _Call = tuple[str, tuple[Any, ...]]
 
 
 class _Transfer:
-    def __init__(self, engine: Any, name: str, lora_int_id: int, payload: TensorPayload) -> None:
+    def __init__(
+        self, engine: Any, name: str, lora_int_id: int, payload: TensorPayload, path: str
+    ) -> None:
         if not hasattr(engine, "engine_core"):
             raise SetupError(f"A {type(engine).__name__} is no engine. Pass an LLM or an AsyncLLM.")
         if engine.vllm_config.lora_config is None:
@@ -30,7 +32,7 @@ class _Transfer:
                 f"An adapter needs a name and a positive integer id, not {name!r} and "
                 f"{lora_int_id!r}. Give them in that order."
             )
-        self.request = LoRARequest(name, lora_int_id, NO_FILE + name)
+        self.request = LoRARequest(name, lora_int_id, path or NO_FILE + name)
         self._payload, self._label = payload, uuid.uuid4().hex
 
     def deliveries(self) -> Iterator[_Call]:
@@ -68,9 +70,11 @@ def _caller(client: Any) -> Callable[..., Any]:
     return client.engine_core.moelora_call
 
 
-def load(engine: Any, name: str, lora_int_id: int, payload: TensorPayload) -> LoRARequest:
+def load(
+    engine: Any, name: str, lora_int_id: int, payload: TensorPayload, path: str = ""
+) -> LoRARequest:
     engine = getattr(engine, "llm_engine", engine)
-    transfer = _Transfer(engine, name, lora_int_id, payload)
+    transfer = _Transfer(engine, name, lora_int_id, payload, path)
     with _with_our_errors():
         call = _caller(engine.engine_core)
         try:
@@ -87,9 +91,9 @@ def load(engine: Any, name: str, lora_int_id: int, payload: TensorPayload) -> Lo
 
 
 async def load_async(
-    engine: Any, name: str, lora_int_id: int, payload: TensorPayload
+    engine: Any, name: str, lora_int_id: int, payload: TensorPayload, path: str = ""
 ) -> LoRARequest:
-    transfer = _Transfer(getattr(engine, "llm_engine", engine), name, lora_int_id, payload)
+    transfer = _Transfer(getattr(engine, "llm_engine", engine), name, lora_int_id, payload, path)
     if not hasattr(getattr(engine, "engine_core", None), "call_utility_async"):
         raise SetupError("This engine is not asynchronous. Call load_adapter instead.")
     call = partial(ask_every_engine, engine.engine_core)

@@ -16,7 +16,7 @@ from typing import Any
 from vllm.v1.engine import EngineCoreRequestType
 
 from moelora_patches.patching import HostMethod
-from moelora_patches.vllm.engine.requests import in_group, new_label
+from moelora_patches.vllm.engine.requests import in_group, new_label, reloads
 from moelora_patches.vllm.frontend.routes import ask_every_engine
 
 _open_calls: set["_Call"] = set()
@@ -53,7 +53,7 @@ class _Call:
 
     def label_for(self, adapter: Any) -> str:
         # A server knows an adapter by its id alone, also when a new version has another path.
-        rest = () if self.is_http else (adapter.lora_name, adapter.lora_path, adapter.load_inplace)
+        rest = () if self.is_http else (adapter.lora_name, adapter.lora_path, reloads(adapter))
         if (key := (adapter.lora_int_id, *rest)) not in self.labels:
             self.labels[key] = new_label(self.is_http)
             _open_calls.add(self)
@@ -74,6 +74,13 @@ _current: ContextVar[_Call | None] = ContextVar("moelora_call", default=None)
 def open_groups(client: Any, lora_int_id: int) -> list[str]:
     calls = [call for call in list(_open_calls) if call.client is client]
     return [label for one in calls for key, label in one.labels.items() if key[0] == lora_int_id]
+
+
+def begin_new_groups(lora_int_id: int) -> None:
+    """The open call's next prompts bring other weights for this id than its earlier ones."""
+    if call := _open_call():
+        for key in [key for key in call.labels if key[0] == lora_int_id]:
+            call.labels[*key, object()] = call.labels.pop(key)  # still closed with the call
 
 
 @contextlib.contextmanager

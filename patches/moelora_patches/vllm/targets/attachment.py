@@ -11,7 +11,7 @@ from moelora_patches.vllm.targets import (
     engine_targets,
     frontend_targets,
     lora_targets,
-    prompt_head_targets,
+    runner_targets,
 )
 from moelora_patches.vllm.versions.release import present
 from moelora_plugin import compat
@@ -21,7 +21,7 @@ from moelora_plugin.registry import plugin_manager
 
 SHARED_TARGETS = (
     *lora_targets.TARGETS,
-    *prompt_head_targets.TARGETS,
+    *runner_targets.TARGETS,
     *engine_targets.TARGETS,
     *frontend_targets.TARGETS,
     *attributes.TARGETS,
@@ -61,7 +61,7 @@ def attach(targets: Sequence[PatchTarget], patch_experts: Callable[[Patches], No
     names = [f"{one.__module__}.{one.__qualname__}" for one in classes]
     lora_targets.patch(_patches, classes, salt=" ".join([version("moelora"), *names]))
     patch_experts(_patches)
-    prompt_head_targets.patch(_patches)
+    runner_targets.patch(_patches)
     engine_targets.patch(_patches)
     frontend_targets.patch(_patches)
 

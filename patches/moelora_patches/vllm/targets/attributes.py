@@ -46,6 +46,9 @@ TARGETS = (
     *_of("vllm.engine.arg_utils:EngineArgs", "max_cpu_loras"),
     *_of("vllm.distributed.parallel_state:GroupCoordinator", "cpu_group world_size"),
     *_of("vllm.config.compilation:CUDAGraphCaptureDefaults", "max_prefill_tokens", since="0.35"),
+    *_of("vllm.config:VllmConfig", "speculative_config"),
+    *_of("vllm.config:VllmConfig", "use_v2_model_runner", since="0.22"),
+    *_of("vllm.config:ParallelConfig", "enable_batch_sharded_sampling", since="0.29"),
     # The front end and the engine core
     *_of("vllm.entrypoints.llm:LLM", "llm_engine"),
     *_of(
@@ -114,10 +117,11 @@ TARGETS = (
     *_of("vllm.v1.worker.gpu.lora_utils:LoraState", "lora_requests"),
     *_of("vllm.lora.request:LoRARequest", "load_inplace lora_int_id lora_name lora_path"),
     *_of("vllm.lora.request:_TensorLoRARequest", "_lora_tensors _peft_config", since="0.35"),
+    *_of(f"{_LAYERS}.logits_processor:LogitsProcessor", "org_vocab_size"),
     *_of("vllm.lora.utils", "get_adapter_absolute_path"),
     *_of("vllm.lora.lora_model:LoRAModel", "id loras"),
     *_of("vllm.lora.lora_model:LoRAModel", "modules_to_save", since="0.31"),
-    *_of("vllm.lora.lora_weights:LoRALayerWeights", "lora_a lora_b"),
+    *_of("vllm.lora.lora_weights:LoRALayerWeights", "lora_a lora_b rank scaling"),
     *_of("vllm.lora.lora_weights:LoRAFullModuleWeights", "bias weight", since="0.31"),
     *_of(
         "vllm.lora.worker_manager:LRUCacheWorkerLoRAManager", "_adapter_manager embedding_modules"
@@ -140,8 +144,8 @@ TARGETS = (
     ),
     *_of(
         "vllm.lora.layers",
-        "LoRAMapping.index_mapping LoRAMapping.type LoRAMappingType.LANGUAGE "
-        "LogitsProcessorWithLoRA.hidden_size VocabParallelEmbeddingWithLoRA",
+        "LoRAMapping.index_mapping LoRAMapping.prompt_mapping LoRAMapping.type "
+        "LoRAMappingType.LANGUAGE VocabParallelEmbeddingWithLoRA",
     ),
     *_of("vllm.lora.layers", "GateLinearWithLoRA", since="0.19", before="0.20"),
     *_of("vllm.lora.layers", "MLAKVBProjWithLoRA MLAKVBProjWithShardedLoRA", since="0.35"),

@@ -1,5 +1,7 @@
 """Where refusals, groups and metrics attach to the front end. Importing this changes nothing."""
 
+from dataclasses import replace
+
 from moelora_patches.patching import HostMethod, Patches, PatchTarget
 from moelora_patches.vllm.versions.release import replace_present
 
@@ -13,7 +15,11 @@ _LLM = "vllm.entrypoints.llm:LLM"
 _PROCESS_OUTPUTS = PatchTarget(
     "vllm.v1.engine.output_processor:OutputProcessor.process_outputs", ("engine_core_outputs",)
 )
-_OFFLINE_ADD = PatchTarget(f"{_OFFLINE}.add_lora", ("lora_request",), since="0.35")
+_ADD_LORA = PatchTarget(f"{_OFFLINE}.add_lora", ("lora_request",))
+_ADD_LORA_ASYNC = PatchTarget(f"{_ASYNC}.add_lora", ("lora_request",))
+_REMOVE_LORA = PatchTarget(f"{_OFFLINE}.remove_lora", ("lora_id",))
+_REMOVE_LORA_ASYNC = PatchTarget(f"{_ASYNC}.remove_lora", ("lora_id",))
+_OFFLINE_ADD = replace(_ADD_LORA, since="0.35")
 _LOAD_ROUTE = PatchTarget(f"{_MODELS}:OpenAIServingModels.load_lora_adapter", ("request",))
 _UNLOAD_ROUTE = PatchTarget(f"{_MODELS}:OpenAIServingModels.unload_lora_adapter", ("request",))
 _MODELS_LOGGER = PatchTarget(f"{_MODELS}:logger")
@@ -23,7 +29,7 @@ _NOTE_REQUEST = PatchTarget(
     "vllm.v1.engine.output_processor:OutputProcessor.add_request",
     ("request", "prompt", "parent_req"),
 )
-_ADD_REQUEST = PatchTarget(f"{_OFFLINE}.add_request")
+_ADD_REQUEST = PatchTarget(f"{_OFFLINE}.add_request", ("lora_request",))
 _ADD_REQUEST_ASYNC = PatchTarget(f"{_ASYNC}.add_request", ("lora_request",))
 _ADD_ON_ENGINES = PatchTarget(f"{_CLIENTS}:AsyncMPClient.add_lora_async", ("lora_request",))
 _REMOVE_ON_ENGINES = PatchTarget(f"{_CLIENTS}:AsyncMPClient.remove_lora_async", ("lora_id",))
@@ -39,7 +45,7 @@ TARGETS = (
     *(_PROCESS_OUTPUTS, _OFFLINE_ADD, _LOAD_ROUTE, _UNLOAD_ROUTE, _MODELS_LOGGER),
     *(_METRICS_ROUTE, _METRICS_REGISTRY, _NOTE_REQUEST, _ADD_REQUEST, _ADD_REQUEST_ASYNC),
     *(_ADD_ON_ENGINES, _REMOVE_ON_ENGINES, *_OFFLINE_CALLS),
-    PatchTarget(f"{_ASYNC}.add_lora", ("lora_request",)),
+    *(_ADD_LORA, _ADD_LORA_ASYNC, _REMOVE_LORA, _REMOVE_LORA_ASYNC),
     PatchTarget(f"{_CLIENTS}:SyncMPClient._send_input", ("request_type", "request")),
     PatchTarget("vllm.v1.engine:EngineCoreRequestType.UTILITY"),
     PatchTarget("vllm.lora.request:LoRARequest.base_model_name"),
@@ -51,7 +57,13 @@ TARGETS = (
 
 
 def patch(patches: Patches) -> None:
-    from moelora_patches.vllm.frontend import joint_loading, metrics, request_groups, routes
+    from moelora_patches.vllm.frontend import (
+        joint_loading,
+        metrics,
+        request_groups,
+        routes,
+        tensor_requests,
+    )
 
     decorators: dict[PatchTarget, HostMethod] = {
         _PROCESS_OUTPUTS: routes.decorate_process_outputs,
@@ -74,3 +86,12 @@ def patch(patches: Patches) -> None:
         _ADD_REQUEST_ASYNC: request_groups.decorate_add_request_async,
     }
     replace_present(patches, grouping)
+    carrying: dict[PatchTarget, HostMethod] = {
+        _REMOVE_LORA: tensor_requests.decorate_remove_lora,
+        _REMOVE_LORA_ASYNC: tensor_requests.decorate_remove_lora,
+        _ADD_LORA: tensor_requests.decorate_add_lora,
+        _ADD_LORA_ASYNC: tensor_requests.decorate_add_lora_async,
+        _ADD_REQUEST: tensor_requests.decorate_add_request,
+        _ADD_REQUEST_ASYNC: tensor_requests.decorate_add_request_async,
+    }
+    replace_present(patches, carrying)

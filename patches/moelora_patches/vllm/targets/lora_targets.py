@@ -11,7 +11,6 @@ _SHARDED_KINDS = ("Column", "MergedColumn", "QKV", "MergedQKV", "Row")
 _WORKER_MANAGER = "vllm.lora.worker_manager:LRUCacheWorkerLoRAManager"
 
 _LAYER_CLASSES = PatchTarget("vllm.lora.utils:_all_lora_classes")
-_RUNNER_MANAGER = PatchTarget("vllm.v1.worker.lora_model_runner_mixin:LRUCacheWorkerLoRAManager")
 _CACHE_FACTORS = PatchTarget("vllm.envs:environment_variables")
 _LOAD_MODEL = PatchTarget(
     "vllm.v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin.load_lora_model", since="0.35"
@@ -27,7 +26,6 @@ _GRAPH_SIZES = PatchTarget("vllm.config:VllmConfig._set_cudagraph_sizes", since=
 # been renamed would never run, and would raise no error.
 TARGETS = (
     _LAYER_CLASSES,
-    _RUNNER_MANAGER,
     _CACHE_FACTORS,
     _LOAD_MODEL,
     _RUNNER_INPUTS,
@@ -62,7 +60,6 @@ TARGETS = (
     PatchTarget("vllm.distributed:get_tensor_model_parallel_world_size"),
     PatchTarget("vllm.envs:VLLM_BATCH_INVARIANT", since="0.19"),
     PatchTarget("vllm.lora.lora_model:LoRAModel._should_skip_module", since="0.16"),
-    PatchTarget("vllm.lora.request:_TensorLoRARequest", since="0.35"),
     PatchTarget("vllm.lora.lora_weights:LoRAFullModuleWeights", since="0.33"),
     PatchTarget("vllm.lora.utils:is_in_target_modules", since="0.19"),
     PatchTarget("vllm.exceptions:LoRAAdapterNotFoundError", since="0.18"),
@@ -89,6 +86,13 @@ TARGETS = (
     PatchTarget(f"{_WORKER_MANAGER}.list_adapters"),
     PatchTarget(f"{_WORKER_MANAGER}._apply_adapters", ("lora_requests",)),
     PatchTarget(f"{_WORKER_MANAGER}._manager_cls"),
+    PatchTarget(f"{_WORKER_MANAGER}._load_adapter"),
+    PatchTarget(f"{_MANAGER}._add_adapter", ("lora",)),
+    PatchTarget("vllm.lora.layers:BaseLayerWithLoRA"),
+    PatchTarget("vllm.lora.lora_model:LoRAModel.from_local_checkpoint"),
+    PatchTarget("vllm.lora.lora_model:LoRAModel.from_lora_tensors"),
+    PatchTarget("vllm.lora.peft_helper:PEFTHelper.from_local_dir"),
+    PatchTarget("vllm.lora.peft_helper:PEFTHelper.from_dict"),
 )
 
 
@@ -96,12 +100,10 @@ def patch(patches: Patches, classes: list[type], salt: str) -> None:
     from moelora_patches.vllm.frontend import graph_sizes
     from moelora_patches.vllm.versions import features, sleep
     from moelora_patches.vllm.worker import runner
-    from moelora_patches.vllm.worker.worker_manager import WorkerManager
 
     # vLLM's compile cache is keyed on its environment variables, not on which layers it traced.
     patches.replace(_CACHE_FACTORS, lambda known: {**known, "MOELORA_BUILD": lambda: salt})
     patches.replace(_LAYER_CLASSES, lambda stock: (*classes, *stock))
-    patches.replace(_RUNNER_MANAGER, lambda _: WorkerManager)
     decorators = {_LOAD_MODEL: runner.decorate_load, _RUNNER_INPUTS: runner.decorate_inputs}
     replace_present(patches, decorators | {_GRAPH_SIZES: graph_sizes.decorate_set_sizes})
     check_targets.patch(patches)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from moelora_plugin.adapters.base_model import spans_vocabulary
 from moelora_plugin.errors import AdapterError
 
 _COMPARED_ROWS = 4096  # at a time
@@ -34,19 +35,20 @@ def note_sleep(model: torch.nn.Module, is_asleep: bool) -> None:
     for module in model.modules():
         if isinstance(module, VocabParallelEmbedding):
             rows = _own_rows(module) if is_asleep else None
-            setattr(module, _CHECKSUMS, None if rows is None else list(_checksums(rows)))
+            setattr(module, _CHECKSUMS, None if rows is None else torch.cat([*_checksums(rows)]))
 
 
 def is_copy_of(module: Any, weight: torch.Tensor) -> bool | None:
     """None if the module's is quantised."""
-    if weight.shape != (module.org_vocab_size, module.embedding_dim):
+    if not spans_vocabulary(weight.shape, (module.org_vocab_size, module.embedding_dim)):
         return False
     if (held := _own_rows(module)) is None:
         return None
     rows = module.shard_indices
     ours = weight[rows.org_vocab_start_index : rows.org_vocab_end_index]
+    held = held[: len(ours)]
     if (checksums := getattr(module, _CHECKSUMS, None)) is not None:
-        if all(map(torch.equal, _checksums(ours.to(held.dtype)), checksums)):
+        if torch.equal(torch.cat([*_checksums(ours.to(held.dtype))]), checksums[: len(ours)]):
             return True
         raise AdapterError(
             "The adapter carries a whole embedding or head that is not the model's, bit for bit. "

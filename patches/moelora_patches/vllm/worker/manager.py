@@ -1,7 +1,7 @@
 """vLLM's LoRA manager, with adapters in our pool. Layers that stay stock keep the host's slots."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm.config import get_current_vllm_config
@@ -11,12 +11,13 @@ from vllm.lora.lora_model import LoRAModel
 from vllm.lora.model_manager import LRUCacheLoRAModelManager
 
 from moelora_kernels.kernel_set import TORCH, TRITON
+from moelora_patches.vllm.layers import head
 from moelora_patches.vllm.layers.experts import PooledMoELayer
 from moelora_patches.vllm.layers.linear_layers import PooledLinear, keep_stock
 from moelora_patches.vllm.layers.linear_ops import LinearContext
 from moelora_patches.vllm.layers.stages import ExpertContext
 from moelora_patches.vllm.layers.support import check_engine, refusal
-from moelora_patches.vllm.versions import features, moe_parts
+from moelora_patches.vllm.versions import features, lora_parts, moe_parts
 from moelora_patches.vllm.worker.checks import calls, graphs, layouts
 from moelora_patches.vllm.worker.checks.linear_shards import LinearShards
 from moelora_patches.vllm.worker.stock_metadata import StockMetadata
@@ -27,6 +28,7 @@ from moelora_plugin.adapters.shards.packing import PackedAdapter, largest_adapte
 from moelora_plugin.pool.arena import Pool
 from moelora_plugin.pool.binding import Bindings
 from moelora_plugin.pool.contexts import LayerContext
+from moelora_plugin.pool.head_context import HeadContext
 from moelora_plugin.pool.token_slots import TokenSlots
 from moelora_plugin.scheduling.messages import Shard
 
@@ -53,6 +55,10 @@ class Manager(LRUCacheLoRAModelManager):
         self._second_names: set[str] = set()
         self.linear_shards = LinearShards()
         self.unserved: dict[str, str] = {}  # by layer: why no adapter may have it
+        self.head: head.Head | None = None
+        # Takes an adapter that someone else has read, unless the host is adding its warm-up ones.
+        self.on_built_adapter: Callable[[LoRAModel], None] | None = None
+        self._passed_on: int | None = None  # the id of such an adapter, until it is "activated"
         check_engine(get_current_vllm_config())
         super().__init__(*args, **kwargs)
 
@@ -65,6 +71,8 @@ class Manager(LRUCacheLoRAModelManager):
         self.shards: Shards = {
             name: one.shard for name, one in (self.expert_layers | self._slicings).items()
         }
+        if self.head:
+            self.shards = {**self.shards, self.head.name: self.head.slicing.shard}
         self.pooled_names: set[str] = set()  # under which an adapter addresses our linear layers
         stock_layers = [one for name, one in self.modules.items() if self._is_language(name)]
         self._stock_metadata = StockMetadata(stock_layers, self.max_num_batched_tokens)
@@ -85,7 +93,8 @@ class Manager(LRUCacheLoRAModelManager):
         for name, context in self._contexts.items():
             context.is_served = name not in self.unserved
         served = self.linear_layers.keys() - self.unserved.keys()
-        self.pooled_names = served.union(*(self.linear_parts[name] for name in served))
+        self._warm_up_names = served.union(*(self.linear_parts[name] for name in served))
+        self.pooled_names = self._warm_up_names | ({self.head.name} if self.head else set())
 
     @property
     def _contexts(self) -> dict[str, LayerContext]:
@@ -143,9 +152,18 @@ class Manager(LRUCacheLoRAModelManager):
         super()._create_lora_modules()
         self._fit_linears(found)
         self.unserved = self.linear_shards.faults | dict.fromkeys(mixed, calls.OTHER_ROWS)
+        self._find_head()
         wrappers = [*self.modules.values(), *self.linear_layers.values()]
         for block, layer in moe_layers:
             moe_parts.call_wrappers(block, layer, wrappers)
+
+    def _find_head(self) -> None:
+        head.remove_stock_heads(self)
+        found = None if self.is_pooling_model else head.Head.find(self.model)
+        if found and lora_parts.is_targeted(self, found.name):
+            self.head = found
+            if fault := head.fault():
+                self.unserved[found.name] = fault
 
     def _fit_linears(self, found: dict[Any, Any]) -> None:
         shards = self.linear_shards
@@ -172,6 +190,8 @@ class Manager(LRUCacheLoRAModelManager):
         bindings, rank = Bindings(pool, self.token_slots, kernels), self.lora_config.max_lora_rank
         for name, slicing in self._slicings.items():
             bindings.bind_linear(name, self.linear_layers[name], slicing, rank, LinearContext)
+        if self.head:
+            bindings.bind_linear(self.head.name, self.head, self.head.slicing, rank, HeadContext)
         for name, layer in self.expert_layers.items():
             if self.supports_mm and not name.startswith(self.mm_mapping.language_model[0]):
                 raise refusal(
@@ -231,12 +251,21 @@ class Manager(LRUCacheLoRAModelManager):
 
     def place(self, adapter: PooledAdapter, background: bool) -> None:
         """The caller has made room. The host's cache holds only the adapters that have a slot."""
-        self._registered_adapters[adapter.id] = adapter
+        self._registered_adapters[adapter.id], self._passed_on = adapter, None
         self.activate_adapter(adapter.id)
         if self.pool is not None and adapter.packed is not None:
             self.pool.place(self.lora_index_to_id.index(adapter.id), adapter.packed, background)
 
+    def _add_adapter(self, lora: LoRAModel) -> None:
+        if self.on_built_adapter is None:
+            return super()._add_adapter(lora)
+        self.on_built_adapter(lora)
+        self._passed_on = lora.id
+
     def activate_adapter(self, lora_id: int) -> bool:
+        if lora_id == self._passed_on:  # a user's id, where the slots hold versions' numbers
+            self._passed_on = None
+            return True
         if is_new := super().activate_adapter(lora_id):
             # Before 0.26 the host keeps the last batch's slots, though an adapter has moved.
             self._last_mapping = None
@@ -265,6 +294,9 @@ class Manager(LRUCacheLoRAModelManager):
             adapters = [self.get_adapter(number) for number in self.token_slots.adapters]
             if self.token_slots.adapters != before:
                 self._mark_adapted_layers(adapters)
+            if self.head:
+                context: Any = self._contexts[self.head.name]
+                context.follow(mapping.index_mapping, mapping.prompt_mapping, self.lora_index_to_id)
             mapping = self._stock_metadata.mapping_for(mapping, adapters)
             self.is_idle = not adapters and self._stock_metadata.is_idle
         if mapping is not None:
@@ -272,6 +304,8 @@ class Manager(LRUCacheLoRAModelManager):
 
     def _mark_adapted_layers(self, adapters: list[LoRAModel]) -> None:
         # A warm-up adapter has no list, and stands for any other.
-        names = set().union(*(getattr(one, "linear_names", self.pooled_names) for one in adapters))
+        names = set().union(
+            *(getattr(one, "linear_names", self._warm_up_names) for one in adapters)
+        )
         if self._bindings:
             self._bindings.mark_adapted(names)

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from vllm import envs, exceptions
 from vllm.lora.utils import get_adapter_absolute_path
 
 from moelora_patches.vllm.versions import features
+from moelora_patches.vllm.worker import other_patches
 from moelora_patches.vllm.worker.manager import Manager, PooledAdapter, logger
 from moelora_patches.vllm.worker.running_model import RunningModel
 from moelora_patches.vllm.worker.stock_weights import host_heads, host_weights
@@ -82,13 +83,11 @@ class Reader:
     def __init__(self, manager: Manager, has_peers: bool, is_only_reader: bool) -> None:
         """Its peers are other engines that serve the same tokens, each with its own caller."""
         self._manager, self._has_peers, self._is_only_reader = manager, has_peers, is_only_reader
-
-    @cached_property
-    def _model(self) -> RunningModel:
-        return RunningModel(self._manager)
+        self._model = RunningModel(manager)  # not on a reading thread: a weight sync changes it
 
     def read(self, source: Source, payload: torch.Tensor | None = None) -> PooledAdapter:
         """The caller gives it its id."""
+        other_patches.check_loading()
         if isinstance(source.tensors, SavedAdapter):
             return self._convert(source.name, source.tensors)
         if payload is not None:

@@ -1,6 +1,7 @@
 """Match the module names in an adapter to the modules of the running model."""
 
 import torch
+from vllm.distributed.parallel_state import get_pp_group
 from vllm.lora.lora_model import LoRAModel
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
@@ -49,6 +50,8 @@ class RunningModel:
         self._other_ranks = {
             _outward(name)[0] for name, m in modules.items() if isinstance(m, PPMissingLayer)
         }
+        if not get_pp_group().is_last_rank:
+            self._other_ranks.add("lm_head")  # a model with tied weights may have no such module
         self._omitted = tuple(  # such as the tower under --language-model-only
             f"{name}." for name, m in modules.items() if isinstance(m, StageMissingLayer)
         )
@@ -84,6 +87,10 @@ class RunningModel:
                 cause, other = manager.unserved.get(name), found.get(layer.name, UNCALLED)
                 if other == UNCALLED or cause not in (None, UNCALLED):
                     found[layer.name] = cause or layer
+        if head := manager.head:
+            shape = head.slicing.shard.shape
+            layer = LinearLayer(head.name, shape.inputs, shape.outputs[0])
+            found[head.name] = manager.unserved.get(head.name, layer)
         # A layer that hangs in two places may be wrapped in one only; it still knows its own name.
         for name, module in wrapped.items():
             if name in found and (own_name := getattr(module.base_layer, "prefix", "")):
@@ -137,7 +144,7 @@ class RunningModel:
             return (
                 "Pass --enable-tower-connector-lora, or --language-model-only to serve text alone"
             )
-        if leaf in getattr(manager, "disabled_embedding_modules", ()):
+        if leaf != "lm_head" and leaf in getattr(manager, "disabled_embedding_modules", ()):
             return "Pass --enable-lora-embedding-modules"
         return (
             None

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from vllm.lora.layers import (
-    LogitsProcessorWithLoRA,
     LoRAMapping,
     VocabParallelEmbeddingWithLoRA,
 )
@@ -12,7 +11,7 @@ from vllm.lora.layers import (
 
 def _can_idle(layer: Any) -> bool:
     """Whether it then serves a batch of any size. vLLM's torch LoRA counts the tokens."""
-    is_known = type(layer) in (LogitsProcessorWithLoRA, VocabParallelEmbeddingWithLoRA)
+    is_known = type(layer) is VocabParallelEmbeddingWithLoRA
     return is_known and hasattr(layer.punica_wrapper, "token_mapping_meta")
 
 

@@ -5,16 +5,21 @@ from typing import Any
 
 import torch
 from vllm.lora import lora_weights
-from vllm.lora.layers import LogitsProcessorWithLoRA, VocabParallelEmbeddingWithLoRA
+from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
 from vllm.lora.lora_weights import LoRALayerWeights
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 
 from moelora_patches.vllm.layers.linear_slicing import output_slices
 from moelora_patches.vllm.versions import features
 from moelora_patches.vllm.versions.release import installed
 from moelora_plugin.adapters.base_model import LinearLayer
 from moelora_plugin.adapters.canonical import LinearFactors
+from moelora_plugin.adapters.config.fields import FOR_VLLM_FIELD
 from moelora_plugin.adapters.shards.linear_shard import Slice, adapted_twice
+from moelora_plugin.adapters.storage.files import SavedAdapter
 from moelora_plugin.adapters.values import converted, scaled_pair
 from moelora_plugin.errors import AdapterError
 
@@ -25,10 +30,10 @@ def undeclared_embeddings(model: Any) -> dict[str, str]:
     if is_declared or not hasattr(model, "logits_processor"):
         return {}
     return {
-        leaf: "output_embeddings" if leaf == "lm_head" else "input_embeddings"
+        leaf: "input_embeddings"
         for owner in (model, getattr(model, "model", model))
         for leaf, module in owner.named_children()
-        if isinstance(module, VocabParallelEmbedding)
+        if isinstance(module, VocabParallelEmbedding) and not isinstance(module, ParallelLMHead)
     }
 
 
@@ -41,15 +46,14 @@ def describe(
 ) -> list[LinearLayer]:
     """The names under which an adapter may address a layer, which packs `parts` if it has any."""
     base = module.base_layer
-    if isinstance(module, LogitsProcessorWithLoRA):
-        return [LinearLayer(name, module.hidden_size, base.org_vocab_size)]
     if isinstance(module, VocabParallelEmbeddingWithLoRA):
         return [LinearLayer(name, base.org_vocab_size, base.embedding_dim, is_embedding=True)]
     if not hasattr(base, "input_size"):  # one of the host's wrappers for a single model
         return [LinearLayer(one, None, None) for one in parts or [name]]
     sizes = [one.size for one in slices] or _slice_sizes(base)
+    own = tuple(one.size for one in slices)
     if parts and len(parts) != len(sizes):  # their rows are checked as they are lined up
-        return [LinearLayer(part, base.input_size, None) for part in parts]
+        return [LinearLayer(part, base.input_size, None, slices=own) for part in parts]
     outputs = {name: sum(sizes), **dict(zip(parts, sizes, strict=False))}
     return [LinearLayer(one, base.input_size, size) for one, size in outputs.items()]
 
@@ -69,6 +73,20 @@ def host_weights(
         for part, rows in pieces:
             weights[part] = LoRALayerWeights(part, factors.rank, factors.rank, a, rows, scaling=1)
     return weights
+
+
+def as_saved(built: Any) -> SavedAdapter:
+    """An adapter that vLLM's own code has read, as its trainer sent it."""
+    tensors, ranks, alphas = {}, {}, {}
+    for name, pair in built.loras.items():
+        suffix = "lora_embedding_{}" if name.endswith("embed_tokens") else "lora_{}.weight"
+        for side, factor in (("A", pair.lora_a), ("B", pair.lora_b)):
+            tensors[f"{name}.{suffix.format(side)}"] = factor
+        ranks[name], alphas[name] = pair.rank, pair.scaling * pair.rank
+    if len({*ranks.values()}) != 1 or len({*alphas.values()}) != 1:
+        raise AdapterError("It has no one rank and scale. Load it with a LoRA request.")
+    fields = {"r": ranks.popitem()[1], "lora_alpha": alphas.popitem()[1], FOR_VLLM_FIELD: True}
+    return SavedAdapter(fields, tensors)
 
 
 def host_heads(heads: Mapping[str, torch.Tensor]) -> dict[str, Any]:

@@ -11,18 +11,19 @@ from typing import Any
 import torch
 from vllm import exceptions
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+from vllm.lora.lora_model import LoRAModel
 from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 
 from moelora_patches.vllm.engine import cpu_limits
-from moelora_patches.vllm.engine.requests import VersionRequest, source_of
+from moelora_patches.vllm.engine.requests import VersionRequest, reloads, source_of
 from moelora_patches.vllm.versions import features
 from moelora_patches.vllm.versions.lora_parts import gpu_sync_allowed
-from moelora_patches.vllm.worker import embedding_copies
+from moelora_patches.vllm.worker import base_weights, embedding_copies, other_patches
 from moelora_patches.vllm.worker.manager import Manager, PooledAdapter, logger
 from moelora_patches.vllm.worker.reading import Reader
-from moelora_patches.vllm.worker.stock_weights import undeclared_embeddings
-from moelora_plugin.errors import AdapterError
+from moelora_patches.vllm.worker.stock_weights import as_saved, undeclared_embeddings
+from moelora_plugin.errors import AdapterError, SetupError
 from moelora_plugin.pool.loader import Loader
 from moelora_plugin.scheduling import refusals
 from moelora_plugin.scheduling.messages import (
@@ -38,7 +39,7 @@ from moelora_plugin.scheduling.messages import (
     Report,
     Source,
 )
-from moelora_plugin.scheduling.tensor_payload import Inbox
+from moelora_plugin.scheduling.tensor_payload import NO_FILE, Inbox
 
 _TORCHRUN = "external_launcher"  # each rank is an engine of its own, and all get the same calls
 
@@ -56,7 +57,7 @@ def _as_failure(error: Exception) -> Failure:
     is_missing = features.HAS_NOT_FOUND_ERROR and isinstance(
         error, exceptions.LoRAAdapterNotFoundError
     )
-    if is_missing or isinstance(error, AdapterError):
+    if is_missing or isinstance(error, AdapterError | SetupError):
         return Failure(str(error))
     logger.exception("Loading an adapter failed.")
     return Failure(repr(error), is_adapters_fault=False)
@@ -96,7 +97,12 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
         if features.NEEDS_EXPERT_NAMES and not is_listed:
             # The host insists on a list of the experts' names, which our readers have no use for.
             model.get_expert_mapping = lambda: [("experts.w13_", "experts.0.w1.", 0, "w1")]
-        return super().create_lora_manager(model, vllm_config)
+        other_patches.check_loading()
+        model = super().create_lora_manager(model, vllm_config)
+        base_weights.accept_both_spellings(model)
+        self._adapter_manager.on_built_adapter = self._offer_built
+        self._adapter_manager._registered_adapters.__missing__ = self._stand_in_for
+        return model
 
     @cached_property
     def _reader(self) -> Reader:
@@ -144,10 +150,10 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
                     lost = Failure("It was added on only some of the workers. Add it on all.")
                     results[number] = self._offers.pop(key, lost)
                 case Read(number, source) if waits:
-                    result = self._read(source)
+                    result = self._read(self._reader, source)
                     results[number] = _agreed(result) if self._is_own_engine else result
                 case Read(number, source):
-                    self._loader.start(number, partial(self._read, source))
+                    self._loader.start(number, partial(self._read, self._reader, source))
                 case Place(number):
                     if failure := self._place(number, background=not waits):
                         report.placed[number] = failure
@@ -169,12 +175,12 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
         report.stalled = self._loader.stalled()
         return report
 
-    def _read(self, source: Source) -> PooledAdapter | Failure:
+    def _read(self, reader: Reader, source: Source) -> PooledAdapter | Failure:
         try:
             tensors = source.tensors
             payload = self._inbox.take(tensors.payload) if isinstance(tensors, Delivered) else None
             with gpu_sync_allowed():
-                return self._reader.read(source, payload)
+                return reader.read(source, payload)
         except Exception as error:
             return _as_failure(error)
 
@@ -226,23 +232,39 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
             return False
         users = self._listed, self._offers
         self._listed, self._offers = set(), {}  # the host would skip an id that a user has taken
+        self._adapter_manager.on_built_adapter = None
         try:
             return super().add_dummy_lora(lora_request, rank)
         finally:
             self._listed, self._offers = users
+            self._adapter_manager.on_built_adapter = self._offer_built
 
     def add_adapter(self, lora_request: LoRARequest) -> bool:
         key, source = lora_request.lora_int_id, source_of(lora_request)
+        is_new = source.tensors or reloads(lora_request) or key not in self.list_adapters()
+        if is_new or self.serves_other_engines():
+            self._offer(key, source)
+        return True
+
+    def _offer(self, key: int, source: Source) -> None:
         if self.serves_other_engines():
             raise AdapterError(refusals.FIXED_AT_START)
-        if lora_request.load_inplace or key not in self.list_adapters():
-            with gpu_sync_allowed():
-                loaded = self._reader.read(source)
-            size, capacity = (1, loaded.shard.pool_bytes), (1, self.capacity()[0])
-            if size > capacity:
-                raise AdapterError(refusals.larger_than_pool(size, capacity).message)
-            self._offers[key], self._changes.offered[key] = loaded, (source.name, source.path)
-        return True
+        with gpu_sync_allowed():
+            loaded = self._reader.read(source)
+        size, capacity = (1, loaded.shard.pool_bytes), (1, self.capacity()[0])
+        if size > capacity:
+            raise AdapterError(refusals.larger_than_pool(size, capacity).message)
+        self._offers[key], self._changes.offered[key] = loaded, (source.name, source.path)
+
+    def _offer_built(self, built: LoRAModel) -> None:
+        """AReaL reads tensors with vLLM's own code, and hands the result to the LoRA manager."""
+        self._offer(built.id, Source(str(built.id), f"{NO_FILE}{built.id}", as_saved(built)))
+
+    def _stand_in_for(self, key: int) -> LoRAModel:
+        """AReaL first looks up the old adapter by its id, to count its modules for a log."""
+        if key not in self.list_adapters():
+            raise KeyError(key)
+        return LoRAModel(key, 1, {})
 
     def remove_adapter(self, adapter_id: int) -> bool:
         was_loaded = adapter_id in self.list_adapters()

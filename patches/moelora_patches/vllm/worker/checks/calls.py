@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode
-from vllm.lora.layers import LogitsProcessorWithLoRA, VocabParallelEmbeddingWithLoRA
+from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
 
 from moelora_patches.vllm.versions import features
+from moelora_plugin.pool.head_context import HeadContext
 
 UNCALLED = "this model does not call that layer in every step"
 OTHER_ROWS = "this model gives that layer other rows than the batch's tokens"
@@ -67,7 +68,7 @@ def find_faults(
     """By layer name. `contexts` are those of pooled layers, and `stock` the host's own layers."""
     model, faults = manager.model, dict[str, str]()
     calls: dict[str, list[int]] = defaultdict(list)
-    heads = {name for name, one in stock.items() if isinstance(one, LogitsProcessorWithLoRA)}
+    heads = {name for name, one in contexts.items() if isinstance(one, HeadContext)}
     embeddings = [n for n, one in stock.items() if isinstance(one, VocabParallelEmbeddingWithLoRA)]
     config, padding = runner.model_config, runner.parallel_config.tensor_parallel_size
     embeds_apart = manager.supports_mm or config.is_multimodal_model or config.enable_prompt_embeds
@@ -92,7 +93,7 @@ def find_faults(
             manager.token_slots.tokens = 0
             sampled = _run_model(runner, tokens, is_decode)
             tokens = manager.token_slots.tokens or tokens  # the runner may have cut the batch
-            if heads and sampled is not None and not manager.is_pooling_model:
+            if heads and sampled is not None:
                 model.compute_logits(sampled)
             if embeds_apart and not all(name in calls for name in embeddings):
                 model.embed_input_ids(torch.zeros(tokens, dtype=torch.long, device=runner.device))

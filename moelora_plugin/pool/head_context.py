@@ -1,0 +1,56 @@
+"""The LoRA of the output head, whose rows are not the batch's tokens."""
+
+from collections.abc import Sequence
+
+import torch
+
+from moelora_kernels.kernel_set import Kernels
+from moelora_kernels.linear.layer import LinearLora
+from moelora_plugin.adapters.shards.linear_shard import Slicing
+from moelora_plugin.pool.linear_context import LinearContext
+from moelora_plugin.pool.token_slots import TokenSlots
+from moelora_plugin.tuning.linear_rule import BATCH_SIZES, linear_plan
+
+
+class HeadContext(LinearContext):
+    """Does nothing, and copies nothing to the GPU, unless an adapter in the batch has the head."""
+
+    def __init__(
+        self, layer: LinearLora, slicing: Slicing, token_slots: TokenSlots, kernels: Kernels
+    ) -> None:
+        rows = TokenSlots(len(token_slots.slots), layer.arena.device, layer.slots)
+        super().__init__(layer, slicing, rows, kernels)
+        # One plan, so that a row's bits do not depend on its batch.
+        self._plans = [linear_plan(layer, BATCH_SIZES[1])] * len(BATCH_SIZES)
+        self.is_adapted = False
+        self.follow((), (), ())
+
+    def follow(
+        self, by_token: Sequence[int], by_sample: Sequence[int], by_slot: Sequence[int | None]
+    ) -> None:
+        """Takes the adapter of each token, of each sampled row and of each slot."""
+        self._by_token, self._by_sample, self._by_slot = by_token, by_sample, by_slot
+        self._on_device: Sequence[int] | None = None
+
+    def add(self, x: torch.Tensor, logits: torch.Tensor | None, first_token: int | None) -> None:
+        """The rows are the batch's tokens from `first_token` on, or else the sampled ones."""
+        if self.on_call:
+            self.on_call(len(x))
+        if logits is None or not (self.is_served and len(x)):  # only one rank may have them
+            return
+        if self.needs_compiling:
+            self._compile(x, logits)
+        if not self.is_adapted:
+            return
+        adapters = self._by_sample
+        if first_token is not None:
+            adapters = self._by_token[first_token : first_token + len(x)]
+        if len(adapters) != len(x) or (first_token or 0) < 0:
+            raise RuntimeError(
+                f"The head got {len(x)} rows whose adapters are unknown. "
+                "Report this model and its flags to moelora."
+            )
+        if adapters is not self._on_device:
+            self.token_slots.update(adapters, self._by_slot)
+            self._on_device = adapters
+        self.finish(None, x, logits)
