@@ -35,10 +35,20 @@ class Row(_Record, frozen=True):
     note: str = ""
 
 
+class Framework(_Record, frozen=True):
+    """An RL framework, as its tests install it."""
+
+    name: str
+    packages: list[str]  # installed without their dependencies, most of which are for training
+    needs: list[str]  # to import the part that drives the engine
+    tested: str
+
+
 class HostMatrix(_Record, frozen=True):
     ranges: list[HostRange]
     families: list[Row]
     layouts: list[Row]
+    frameworks: list[Framework] = []
 
     @property
     def tested(self) -> list[str]:

@@ -11,7 +11,7 @@ from toy_models import MAX_LENGTH
 
 from moelora_plugin.settings import OPT_IN
 
-TIMEOUT_SECONDS = 600
+TIMEOUT_SECONDS = 300
 PREFIX_CACHING = {"enable_prefix_caching": True, "block_size": 16}
 # Forked ranks skip their imports, which spares CI. The tests of `load_adapter` spawn theirs.
 FORKED_RANKS = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}

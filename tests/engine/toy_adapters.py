@@ -35,6 +35,7 @@ def make_adapter(name, base, path):
 
 def _fused_settings(name, family):
     experts_only = {"target_modules": [], "target_parameters": _BOTH}
+    with_attention = {"r": 8, "target_modules": ["q_proj", "o_proj"], "target_parameters": _BOTH}
     return {
         "fused_with_attention": {
             "r": 8,
@@ -60,6 +61,8 @@ def _fused_settings(name, family):
         },
         "linear_only": {"r": 16, "lora_alpha": 8, "target_modules": "all-linear"},
         "linear_sparse": {"r": 1, "target_modules": ["k_proj", "up_proj", "down_proj"]},
+        "fused_again": with_attention,
+        "fused_once_more": with_attention,
         "fused": experts_only | {"r": 8, "lora_alpha": 16},
         "shared_and_routed": {
             "r": 4,

@@ -27,7 +27,7 @@ def add_parser(commands: Any) -> None:
         nargs="*",
         metavar="VERSION",
         help="a release of the host, or a wheel file (default: every tested release; "
-        "with --sweep, the newest)",
+        "with --sweep or --frameworks, the newest)",
     )
     parser.add_argument("--host", choices=HOSTS, default="vllm", help="default: vllm")
     mode = parser.add_mutually_exclusive_group()
@@ -51,6 +51,9 @@ def add_parser(commands: Any) -> None:
     extent.add_argument(
         "--sweep", action="store_true", help="in their place, try each target of every MoE family"
     )
+    extent.add_argument(
+        "--frameworks", action="store_true", help="in their place, let RL frameworks drive vLLM"
+    )
     suite.add_argument(
         "--checkout",
         type=Path,
@@ -67,7 +70,7 @@ def add_parser(commands: Any) -> None:
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:
-    for_suite = ("selection", "gpu", "full_matrix", "sweep", "checkout", "cache_dir")
+    for_suite = ("selection", "gpu", "full_matrix", "sweep", "frameworks", "checkout", "cache_dir")
     only_prints = arguments.tables or arguments.families
     if (arguments.quick or only_prints) and any(getattr(arguments, n) for n in for_suite):
         raise SetupError(
@@ -77,6 +80,8 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         raise SetupError("SGLang's tests all run on the CPU: drop --gpu and --full-matrix.")
     if arguments.host == "sglang" and (arguments.sweep or arguments.families):
         raise SetupError("The sweep is of vLLM's families: drop --host.")
+    if arguments.frameworks and (arguments.host == "sglang" or arguments.gpu):
+        raise SetupError("The frameworks are tested on vLLM, on the CPU: drop --host and --gpu.")
     if only_prints and arguments.hosts:
         raise SetupError("--families or --tables shows every version: name none.")
 
@@ -100,7 +105,8 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
 
     # The sweep's recipes follow the newest release's model code.
-    names = dict.fromkeys(arguments.hosts or declared.tested[-1 if arguments.sweep else 0 :])
+    only_newest = arguments.sweep or arguments.frameworks
+    names = dict.fromkeys(arguments.hosts or declared.tested[-1 if only_newest else 0 :])
     releases = [Release.named(one, arguments.host) for one in names]
     require("moelora compat", "uv")
     if arguments.quick:
@@ -113,7 +119,11 @@ def run(arguments: argparse.Namespace) -> int:
             suite.find_checkout(arguments.checkout),
             (arguments.cache_dir or default_cache).expanduser().absolute(),
             suite.Options(
-                arguments.selection, arguments.gpu, arguments.full_matrix, arguments.sweep
+                arguments.selection,
+                arguments.gpu,
+                arguments.full_matrix,
+                arguments.sweep,
+                arguments.frameworks,
             ),
         )
     as_json = json.dumps({"results": [asdict(one) for one in results]}, indent=2)

@@ -32,11 +32,14 @@ class Options:
     gpu: bool
     full_matrix: bool
     sweep: bool = False
+    frameworks: bool = False
 
     def for_pytest(self, host: str) -> list[str]:
         selection = [f"-k={self.selection}"] if self.selection else []
         if self.sweep:
             return [f"{_SWEEP}::test_on_{'gpu' if self.gpu else 'cpu'}", "-m", "sweep", *selection]
+        if self.frameworks:
+            return [str(_TESTS[host]), "-m", "frameworks", *selection]
         return [
             str(_TESTS[host]),
             *selection,

@@ -26,9 +26,17 @@ def _load_arguments(request: Any) -> tuple[str, int, TensorPayload, str]:
     return request.lora_name, request.lora_int_id, payload, request.lora_path
 
 
-def _plain(request: Any) -> LoRARequest:
+def _request_in(call: inspect.BoundArguments) -> Any:
+    """The caller may have built the engine's request already, with the LoRA request in it."""
+    built = getattr(call.arguments["prompt"], "lora_request", None)
+    return built or call.arguments.get("lora_request")
+
+
+def _make_plain(call: inspect.BoundArguments, request: Any) -> None:
     path = request.lora_path or NO_FILE + request.lora_name
-    return LoRARequest(request.lora_name, request.lora_int_id, path)
+    call.arguments["lora_request"] = LoRARequest(request.lora_name, request.lora_int_id, path)
+    if hasattr(prompt := call.arguments["prompt"], "lora_request"):
+        prompt.lora_request = call.arguments["lora_request"]
 
 
 class _Carried:
@@ -136,10 +144,10 @@ def decorate_add_request(host_add: HostMethod) -> HostMethod:
     @functools.wraps(host_add)
     def add_request(engine: Any, *arguments: Any, **options: Any) -> Any:
         call = signature.bind(engine, *arguments, **options)
-        if _carries(engine, request := call.arguments.get("lora_request")):
+        if _carries(engine, request := _request_in(call)):
             if not _carried(engine).has(request):
                 _load(engine, request, is_asked_for=False)
-            call.arguments["lora_request"] = _plain(request)
+            _make_plain(call, request)
         return host_add(*call.args, **call.kwargs)
 
     return add_request
@@ -151,12 +159,12 @@ def decorate_add_request_async(host_add: HostMethod) -> HostMethod:
     @functools.wraps(host_add)
     async def add_request(engine: Any, *arguments: Any, **options: Any) -> Any:
         call = signature.bind(engine, *arguments, **options)
-        if not _carries(engine, request := call.arguments.get("lora_request")):
+        if not _carries(engine, request := _request_in(call)):
             return await host_add(engine, *arguments, **options)
         async with _carried(engine).turn:
             if not _carried(engine).has(request):
                 await _load_async(engine, request, is_asked_for=False)
-            call.arguments["lora_request"] = _plain(request)
+            _make_plain(call, request)
             return await host_add(*call.args, **call.kwargs)
 
     return add_request

@@ -29,8 +29,8 @@ _NOTE_REQUEST = PatchTarget(
     "vllm.v1.engine.output_processor:OutputProcessor.add_request",
     ("request", "prompt", "parent_req"),
 )
-_ADD_REQUEST = PatchTarget(f"{_OFFLINE}.add_request", ("lora_request",))
-_ADD_REQUEST_ASYNC = PatchTarget(f"{_ASYNC}.add_request", ("lora_request",))
+_ADD_REQUEST = PatchTarget(f"{_OFFLINE}.add_request", ("prompt", "lora_request"))
+_ADD_REQUEST_ASYNC = PatchTarget(f"{_ASYNC}.add_request", ("prompt", "lora_request"))
 _ADD_ON_ENGINES = PatchTarget(f"{_CLIENTS}:AsyncMPClient.add_lora_async", ("lora_request",))
 _REMOVE_ON_ENGINES = PatchTarget(f"{_CLIENTS}:AsyncMPClient.remove_lora_async", ("lora_id",))
 _OFFLINE_CALLS = (
