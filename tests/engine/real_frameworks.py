@@ -124,4 +124,5 @@ def areal(folders, prompts, options):
 
 
 def drive(name, folders, prompts, options):
+    os.chdir(Path(options["model"]).parent)  # Unsloth writes a cache where it runs
     return list(globals()[name.lower().replace("-", "_")](folders, prompts, options))

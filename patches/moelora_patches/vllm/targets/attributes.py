@@ -121,7 +121,7 @@ TARGETS = (
     *_of("vllm.lora.utils", "get_adapter_absolute_path"),
     *_of("vllm.lora.lora_model:LoRAModel", "id loras"),
     *_of("vllm.lora.lora_model:LoRAModel", "modules_to_save", since="0.31"),
-    *_of("vllm.lora.lora_weights:LoRALayerWeights", "lora_a lora_b rank scaling"),
+    *_of("vllm.lora.lora_weights:LoRALayerWeights", "lora_a lora_b"),
     *_of("vllm.lora.lora_weights:LoRAFullModuleWeights", "bias weight", since="0.31"),
     *_of(
         "vllm.lora.worker_manager:LRUCacheWorkerLoRAManager", "_adapter_manager embedding_modules"

@@ -11,6 +11,9 @@ _SHARDED_KINDS = ("Column", "MergedColumn", "QKV", "MergedQKV", "Row")
 _WORKER_MANAGER = "vllm.lora.worker_manager:LRUCacheWorkerLoRAManager"
 
 _LAYER_CLASSES = PatchTarget("vllm.lora.utils:_all_lora_classes")
+_FROM_TENSORS = PatchTarget(
+    "vllm.lora.lora_model:LoRAModel.from_lora_tensors", ("lora_model_id", "tensors", "peft_helper")
+)
 _CACHE_FACTORS = PatchTarget("vllm.envs:environment_variables")
 _LOAD_MODEL = PatchTarget(
     "vllm.v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin.load_lora_model", since="0.35"
@@ -90,7 +93,7 @@ TARGETS = (
     PatchTarget(f"{_MANAGER}._add_adapter", ("lora",)),
     PatchTarget("vllm.lora.layers:BaseLayerWithLoRA"),
     PatchTarget("vllm.lora.lora_model:LoRAModel.from_local_checkpoint"),
-    PatchTarget("vllm.lora.lora_model:LoRAModel.from_lora_tensors"),
+    _FROM_TENSORS,
     PatchTarget("vllm.lora.peft_helper:PEFTHelper.from_local_dir"),
     PatchTarget("vllm.lora.peft_helper:PEFTHelper.from_dict"),
 )
@@ -99,11 +102,12 @@ TARGETS = (
 def patch(patches: Patches, classes: list[type], salt: str) -> None:
     from moelora_patches.vllm.frontend import graph_sizes
     from moelora_patches.vllm.versions import features, sleep
-    from moelora_patches.vllm.worker import runner
+    from moelora_patches.vllm.worker import built_adapters, runner
 
     # vLLM's compile cache is keyed on its environment variables, not on which layers it traced.
     patches.replace(_CACHE_FACTORS, lambda known: {**known, "MOELORA_BUILD": lambda: salt})
     patches.replace(_LAYER_CLASSES, lambda stock: (*classes, *stock))
+    patches.replace(_FROM_TENSORS, built_adapters.decorate_from_tensors)
     decorators = {_LOAD_MODEL: runner.decorate_load, _RUNNER_INPUTS: runner.decorate_inputs}
     replace_present(patches, decorators | {_GRAPH_SIZES: graph_sizes.decorate_set_sizes})
     check_targets.patch(patches)

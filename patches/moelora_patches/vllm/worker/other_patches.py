@@ -42,3 +42,4 @@ def check_loading() -> None:
     """At start and before each read, since frameworks also patch a running engine."""
     for name, value in _bypassed():
         require_known(name, value)
+        require_known(name, inspect.unwrap(value))  # which may lie under a patch of ours

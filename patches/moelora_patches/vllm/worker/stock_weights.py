@@ -17,9 +17,7 @@ from moelora_patches.vllm.versions import features
 from moelora_patches.vllm.versions.release import installed
 from moelora_plugin.adapters.base_model import LinearLayer
 from moelora_plugin.adapters.canonical import LinearFactors
-from moelora_plugin.adapters.config.fields import FOR_VLLM_FIELD
 from moelora_plugin.adapters.shards.linear_shard import Slice, adapted_twice
-from moelora_plugin.adapters.storage.files import SavedAdapter
 from moelora_plugin.adapters.values import converted, scaled_pair
 from moelora_plugin.errors import AdapterError
 
@@ -73,20 +71,6 @@ def host_weights(
         for part, rows in pieces:
             weights[part] = LoRALayerWeights(part, factors.rank, factors.rank, a, rows, scaling=1)
     return weights
-
-
-def as_saved(built: Any) -> SavedAdapter:
-    """An adapter that vLLM's own code has read, as its trainer sent it."""
-    tensors, ranks, alphas = {}, {}, {}
-    for name, pair in built.loras.items():
-        suffix = "lora_embedding_{}" if name.endswith("embed_tokens") else "lora_{}.weight"
-        for side, factor in (("A", pair.lora_a), ("B", pair.lora_b)):
-            tensors[f"{name}.{suffix.format(side)}"] = factor
-        ranks[name], alphas[name] = pair.rank, pair.scaling * pair.rank
-    if len({*ranks.values()}) != 1 or len({*alphas.values()}) != 1:
-        raise AdapterError("It has no one rank and scale. Load it with a LoRA request.")
-    fields = {"r": ranks.popitem()[1], "lora_alpha": alphas.popitem()[1], FOR_VLLM_FIELD: True}
-    return SavedAdapter(fields, tensors)
 
 
 def host_heads(heads: Mapping[str, torch.Tensor]) -> dict[str, Any]:

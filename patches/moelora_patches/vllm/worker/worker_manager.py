@@ -20,9 +20,10 @@ from moelora_patches.vllm.engine.requests import VersionRequest, reloads, source
 from moelora_patches.vllm.versions import features
 from moelora_patches.vllm.versions.lora_parts import gpu_sync_allowed
 from moelora_patches.vllm.worker import base_weights, embedding_copies, other_patches
+from moelora_patches.vllm.worker.built_adapters import as_saved
 from moelora_patches.vllm.worker.manager import Manager, PooledAdapter, logger
 from moelora_patches.vllm.worker.reading import Reader
-from moelora_patches.vllm.worker.stock_weights import as_saved, undeclared_embeddings
+from moelora_patches.vllm.worker.stock_weights import undeclared_embeddings
 from moelora_plugin.errors import AdapterError, SetupError
 from moelora_plugin.pool.loader import Loader
 from moelora_plugin.scheduling import refusals
