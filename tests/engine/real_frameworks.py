@@ -108,7 +108,7 @@ def areal(folders, prompts, options):
         assert llm.collective_rpc(method, args=arguments) == [(True, "Success")]
 
     for step, (folder, prompt) in enumerate(zip(folders, prompts, strict=True)):
-        name, (tensors, config) = f"policy-v{step}", in_memory(folder)
+        name, (tensors, config) = "policy", in_memory(folder)
         if not step:
             call("areal_update_weights_lora", folder, name, 1, "base")
         else:
