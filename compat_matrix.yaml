@@ -1,6 +1,6 @@
 # What moelora serves, and what was tested where. Start-up, the tests and the README read this.
-# After a change, paste what `moelora compat` prints into the README, docs/families.md or
-# docs/sglang.md. A comment in each page has the flags.
+# After a change, paste what `moelora compat` prints into the README or docs/sglang.md.
+# A comment in each page has the flags.
 format: 2
 hosts:
   vllm:
@@ -86,23 +86,18 @@ hosts:
       - name: verl
         packages: [verl==0.9.1]
         needs: [codetiming, datasets, hydra-core, orjson, ray, tensordict, torchdata]
-        tested: Its worker extension and its transfer over shared memory, from dummy base weights
       - name: ms-swift
         packages: [ms-swift==4.6.0]
         needs: [dacite, datasets, json-repair, modelscope]
-        tested: Its request class, its patch of the loader, and its calls of a colocated engine
       - name: Unsloth
         packages: [unsloth==2026.10.9, unsloth-zoo==2026.12.13]
         needs: [datasets, hf-transfer, tyro]
-        tested: Its patches of vLLM, and `load_lora` with the live model's tensors
       - name: AReaL
         packages: [areal==1.0.4]
         needs: [aiofiles, colorlog, datasets, flask, hydra-core, orjson, ray, tenacity, torchdata]
-        tested: Its worker extension, from files and from tensors. The broadcast is a stand-in
       - name: TRL
         packages: [trl==1.20.0]
         needs: [datasets]
-        tested: Its client of a server, with a new name for each version
 
   sglang:
     ranges:

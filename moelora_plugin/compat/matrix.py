@@ -41,7 +41,6 @@ class Framework(_Record, frozen=True):
     name: str
     packages: list[str]  # installed without their dependencies, most of which are for training
     needs: list[str]  # to import the part that drives the engine
-    tested: str
 
 
 class HostMatrix(_Record, frozen=True):

@@ -130,6 +130,7 @@ class Pool:
         for target, source in zip(targets, cpu_memory.pieces(resident.adapter.data), strict=True):
             target.copy_(source, non_blocking=True)
             # With no kernel between the pieces, a decode step on another stream waits for them all.
+            # It was so on an H100, and no test shows it.
             self._copied_pieces.add_(1)
 
     def _enter(self, slot: int, resident: _Resident) -> None:

@@ -26,12 +26,18 @@ assert importlib.import_module(sys.argv[1]).TARGETS
 """
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/families.md", "docs/sglang.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/sglang.md"])
 def test_the_docs_hold_the_tables(page, capsys):
     text = (ROOT / page).read_text()
     shown = re.search(r"<!-- (moelora compat .*?) -->\n(.*)\n<!-- end -->", text, re.DOTALL)
     assert cli.main(shown[1].split()[1:]) == 0
     assert shown[2].strip() == capsys.readouterr().out.strip(), f"paste in `{shown[1]}`"
+
+
+def test_the_docs_name_each_frameworks_tested_version():
+    page = (ROOT / "docs/rl.md").read_text()
+    for one in DECLARED.frameworks:
+        assert f"| {one.name} {one.packages[0].partition('==')[2]} |" in page
 
 
 @pytest.mark.parametrize("host", settings.HOSTS)

@@ -140,9 +140,7 @@ def test_gpt_oss(toys, start):
         if since("0.19"):
             assert_matches_peft(engine, [router.case("router"), toy.case(None)])
         else:  # the host's router is a plain torch layer
-            assert (
-                "mlp.router', which is not a layer" in engine.outcomes([router.case("router")])[0]
-            )
+            assert "vLLM has no LoRA for that layer" in engine.outcomes([router.case("router")])[0]
 
 
 @pytest.mark.parametrize("mode", ["torch", GPU])

@@ -121,7 +121,8 @@ def test_a_model_with_no_experts(toys, start, mode):
             announcements(engine.log)[0],
         )
         ((arena, _),) = engine.call("on_workers", worker_probes.pool_bytes)
-        assert [arena] == engine.call("on_workers", worker_probes.stock_linear_bytes)
+        head_bytes = 3 * 16 * sum(toy.model(None).lm_head.weight.shape) * 2  # slots, rank, float16
+        assert [arena - head_bytes] == engine.call("on_workers", worker_probes.stock_linear_bytes)
         engine.call("on_workers", worker_probes.host_metadata_updates)
         cases = [toy.case("linear_only", LONG_PROMPT), toy.case(None), toy.case("linear_sparse")]
         assert_matches_peft(engine, [toy.case("linear_sparse", LONG_PROMPT)])

@@ -88,20 +88,13 @@ def families_page() -> str:
 def markdown(host: str) -> str:
     declared, title = matrix.load(host), HOSTS[host]
     versions = [
-        (
-            f"`{row.versions}`",
-            f"`{row.patch_module.rpartition('.')[2]}`",
-            ", ".join(row.features),
-            version,
-            devices.cpu or _UNTESTED,
-            devices.gpu or _UNTESTED,
-        )
+        (version, devices.cpu or _UNTESTED, devices.gpu or _UNTESTED)
         for row in declared.ranges
         for version, devices in row.tested.items()
     ]
     return "\n\n".join(
         [
-            _table((title, "Patches", "Features", "Tested", "CPU", "GPU"), versions),
+            _table((title, "CPU", "GPU"), versions),
             _swept_table() if host == "vllm" else _tested_table("Family", declared.families),
             _tested_table("Layout", declared.layouts),
         ]
