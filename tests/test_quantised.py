@@ -214,7 +214,7 @@ def test_each_backend_with_lora_is_served_or_refused_by_name():
     assert {"UnfusedOAITritonExperts", "Int4EmulationTritonExperts", "XPUExperts"} <= refused
 
 
-def test_the_remedy_for_trtllm_experts_works(device, mocker):
+def test_on_blackwell_triton_is_chosen_unless_the_user_asks_for_trtllm(device, mocker):
     from vllm.model_executor.layers.fused_moe.experts.trtllm_lora_moe import TrtLlmBf16LoRAExperts
     from vllm.model_executor.layers.fused_moe.oracle.unquantized import (
         select_unquantized_moe_backend,
@@ -225,9 +225,10 @@ def test_the_remedy_for_trtllm_experts_works(device, mocker):
         mocker.patch.object(backend, "is_supported_config", return_value=(True, None))
     config = experts.moe_config
     config.is_lora_enabled = True
+    for config.moe_backend in ("auto", "triton"):
+        assert select_unquantized_moe_backend(config)[1] is type(experts)
+    config.moe_backend = "flashinfer_trtllm"
     assert select_unquantized_moe_backend(config)[1] is TrtLlmBf16LoRAExperts
-    config.moe_backend = "triton"
-    assert select_unquantized_moe_backend(config)[1] is type(experts)
 
 
 def test_other_number_formats_and_marlin_with_the_weight_on_the_input_are_refused(device):

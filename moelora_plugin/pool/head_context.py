@@ -38,19 +38,20 @@ class HeadContext(LinearContext):
             self.on_call(len(x))
         if logits is None or not (self.is_served and len(x)):  # only one rank may have them
             return
-        if self.needs_compiling:
-            self._compile(x, logits)
-        if not self.is_adapted:
-            return
+        if self.is_adapted:
+            self._assign(len(x), first_token)
+        if self.is_adapted or self.needs_compiling:
+            self.finish(None, x, logits)
+
+    def _assign(self, rows: int, first_token: int | None) -> None:
         adapters = self._by_sample
         if first_token is not None:
-            adapters = self._by_token[first_token : first_token + len(x)]
-        if len(adapters) != len(x) or (first_token or 0) < 0:
+            adapters = self._by_token[first_token : first_token + rows]
+        if len(adapters) != rows or (first_token or 0) < 0:
             raise RuntimeError(
-                f"The head got {len(x)} rows whose adapters are unknown. "
+                f"The head got {rows} rows whose adapters are unknown. "
                 "Report this model and its flags to moelora."
             )
         if adapters is not self._on_device:
             self.token_slots.update(adapters, self._by_slot)
             self._on_device = adapters
-        self.finish(None, x, logits)

@@ -1,11 +1,14 @@
 """The calls by which RL frameworks drive an engine, each in its own convention."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from trainer_side import in_memory
+
+from moelora_plugin.commands.bench.process_memory import own_bytes
 
 
 def with_tensors(name, number, path, folder, **options):
@@ -96,6 +99,21 @@ def sync_base_weights(worker, checkpoint, how):
         model.load_weights([(rename(name), weight)])
     with set_current_vllm_config(worker.vllm_config):  # as verl ends a sync
         process_weights_after_loading(model, worker.model_config, worker.device)
+
+
+def memory_over_replacements(llm, folder, count):
+    """The process's own bytes after a tenth of the replacements, and after all."""
+    from vllm import SamplingParams
+
+    sizes, request = [], with_tensors("policy", 1, "absent", folder, load_inplace=True)
+    for _ in range(count):
+        llm.sleep(level=1)
+        llm.wake_up()
+        for tensor in request.lora_tensors.values():
+            tensor.mul_(0.999)
+        llm.generate({"prompt_token_ids": [1]}, SamplingParams(max_tokens=1), lora_request=request)
+        sizes.append(own_bytes(os.getpid()))
+    return sizes[count // 10], sizes[-1]
 
 
 def spoil_base_weights(worker):

@@ -185,6 +185,16 @@ def test_a_start_on_dummy_weights_and_then_a_sync(toys, start, family, how):
         assert_matches_peft(engine, [toy.case(None), toy.case("fused_with_attention")])
 
 
+@pytest.mark.full_matrix
+def test_500_replacements_with_sleep_between_them_leave_memory_flat(toy, start):
+    path = toy.adapter_path("fused")
+    with start(toy, "torch") as engine:
+        early, last = engine.call("with_llm", framework_side.memory_over_replacements, path, 500)
+    adapter_bytes = Path(path, "adapter_model.safetensors").stat().st_size
+    print(f"Grew by {last - early:,} bytes, with adapters of {adapter_bytes:,}.")
+    assert last - early < 45 * adapter_bytes  # a tenth of what keeping them would take
+
+
 def test_mistaken_arguments_are_named(toy, engine):
     with pytest.raises(EngineError, match="a name and a positive integer id, not 1 and 'policy'"):
         engine.call("with_llm", trainer_side.load, 1, "policy", toy.adapter_path("fused"))

@@ -63,7 +63,7 @@ class Head:
         self.name, self._processor = name, processor
         dtype = get_current_vllm_config().model_config.dtype
         shard = LinearShard.whole(weights.embedding_dim, processor.org_vocab_size, dtype)
-        self.slicing = Slicing(shard)
+        self.slicing, self._has_run = Slicing(shard), False
 
     @classmethod
     def find(cls, model: Any) -> "Head | None":
@@ -73,21 +73,41 @@ class Head:
         if len(processors) != 1 or not get_pp_group().is_last_rank:
             return None
         ((processor, name),) = processors.items()
+        usual = name.removesuffix(name.rpartition(".")[2]) + "lm_head"
+        if isinstance(weights := modules.get(usual), VocabParallelEmbedding):
+            return cls(usual, processor, weights)
         heads = {m: name for name, m in modules.items() if isinstance(m, ParallelLMHead)}
         # A model with tied weights may have only its embedding.
-        usual = name.removesuffix(name.rpartition(".")[2]) + "lm_head"
         heads = heads or {m: usual for m in modules.values() if type(m) is VocabParallelEmbedding}
         if len(heads) != 1:
             return None
         ((weights, name),) = heads.items()
-        return cls(usual if usual in modules else name, processor, weights)
+        return cls(name, processor, weights)
 
     def bind(self, context: HeadContext) -> None:
-        host_logits = self._processor._get_logits
+        processor = self._processor
+        host_logits, host_forward = processor._get_logits, processor.forward
 
         def get_logits(hidden_states: torch.Tensor, lm_head: Any, *rest: Any, **named: Any) -> Any:
             logits = host_logits(hidden_states, _unwrapped(lm_head), *rest, **named)
             context.add(hidden_states, logits, _first_token.get())
+            self._has_run = True
             return logits
 
-        self._processor._get_logits = get_logits
+        def forward(*arguments: Any, **options: Any) -> Any:
+            if not (context.is_adapted or context.on_call):
+                return host_forward(*arguments, **options)
+            # Inkling's multiplies by the weight itself, unless this tells it of a LoRA layer.
+            self._has_run, vars(processor)["base_layer"] = False, processor
+            try:
+                logits = host_forward(*arguments, **options)
+            finally:
+                del vars(processor)["base_layer"]
+            if context.is_adapted and not self._has_run:
+                raise RuntimeError(
+                    "vLLM computed the logits in a way that moelora cannot add LoRA to. "
+                    "Report this model and its flags to moelora."
+                )
+            return logits
+
+        processor._get_logits, processor.forward = get_logits, forward

@@ -47,7 +47,7 @@ TARGETS = (
     *_of("vllm.distributed.parallel_state:GroupCoordinator", "cpu_group world_size"),
     *_of("vllm.config.compilation:CUDAGraphCaptureDefaults", "max_prefill_tokens", since="0.35"),
     *_of("vllm.config:VllmConfig", "speculative_config"),
-    *_of("vllm.config:VllmConfig", "use_v2_model_runner", since="0.22"),
+    *_of("vllm.config:VllmConfig", "use_v2_model_runner", since="0.22", before="0.34"),
     *_of("vllm.config:ParallelConfig", "enable_batch_sharded_sampling", since="0.29"),
     # The front end and the engine core
     *_of("vllm.entrypoints.llm:LLM", "llm_engine"),

@@ -35,8 +35,8 @@ TARGETS = (
 
 
 def _decorate_prefers_trtllm(host_prefers: HostMethod) -> HostMethod:
-    """On Blackwell the host takes those experts for LoRA even under --moe-backend triton."""
-    return lambda moe_config: moe_config.moe_backend != "triton" and host_prefers(moe_config)
+    """On Blackwell the host takes those experts for LoRA unasked, and we cannot serve them."""
+    return lambda config: config.moe_backend not in ("auto", "triton") and host_prefers(config)
 
 
 def _patch_experts(patches: Patches) -> None:

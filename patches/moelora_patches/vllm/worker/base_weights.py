@@ -6,7 +6,6 @@ for the time of a load the model is as it was built.
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -35,14 +34,13 @@ def _without_lora_layers(model: nn.Module) -> Iterator[None]:
 
 def accept_both_spellings(model: Any) -> None:
     """Makes `model.load_weights` take the checkpoint's names, and those with `base_layer`."""
-    host_load, find_model = type(model).load_weights, weakref.ref(model)
+    host_load = model.load_weights
 
     @functools.wraps(host_load)
     def load_weights(weights: Iterable[tuple[str, torch.Tensor]], *rest: Any, **named: Any) -> Any:
-        model: Any = find_model()
         with _without_lora_layers(model):
             renamed = ((_plain(name), weight) for name, weight in weights)
-            if (loaded := host_load(model, renamed, *rest, **named)) is None:
+            if (loaded := host_load(renamed, *rest, **named)) is None:
                 return None
             names = set(loaded)
         # The host's loader looks for each of the model's own names among these.
