@@ -9,6 +9,7 @@ from moelora_plugin.errors import SetupError
 
 HOSTS = {"vllm": "vLLM", "sglang": "SGLang"}  # by distribution
 OPT_IN = "MOELORA_ALLOW_UNSUPPORTED"
+NORMS = "MOELORA_NORMS"
 _ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off")
 
@@ -46,6 +47,11 @@ def is_selected(host: str = "vllm") -> bool:
 def allows_unsupported() -> bool:
     """Whether to try a host version outside every range."""
     return _switch(OPT_IN, False)
+
+
+def serves_norms(default: bool) -> bool:
+    """Whether adapters may bring norms of their own, for which every norm takes one more kernel."""
+    return _switch(NORMS, default)
 
 
 def cpu_mode() -> CpuMode:

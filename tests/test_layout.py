@@ -76,13 +76,20 @@ def test_what_serving_takes_from_vllm_is_a_declared_target():
     of_torch = {"_cdata", "_modules", "_parameters", "_to_copy", "value", "weight", "__dict__"}
     # Each is set by a few models alone, and on no class that all of them share.
     of_models = {"get_expert_mapping", "hf_to_vllm_mapper", "logits_processor", "model_type"}
-    of_models |= {"lora_packed_modules", "padding_size", "runner"}
+    of_models |= {
+        "embed_scale",
+        "tie_word_embeddings",
+        "lora_packed_modules",
+        "padding_size",
+        "runner",
+    }
     trees = [ast.parse(path.read_bytes()) for path in serving_modules()]
     used = {name for tree in trees for name in names_taken_from_the_host(tree)}
     assert len(used) > 80
     ours = {name for name in used if name.lstrip("_").startswith("moelora")} | {"linear_names"}
+    ours |= {"has_met_other_ids"}
     ours |= {"lora_embeddings", "__func__"}  # of RL frameworks' requests, and of methods
-    assert sorted(used - declared - of_torch - of_models - ours) == []
+    assert " ".join(sorted(used - declared - of_torch - of_models - ours)) == ""
 
 
 def test_no_modules_import_each_other():

@@ -1,16 +1,20 @@
 """What reading an adapter needs to know of the base model. An engine answers, or a config."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol
 
 import torch
 
-from moelora_plugin.adapters.canonical import ExpertGeometry
+from moelora_plugin.adapters.canonical import EXTRAS, ExpertGeometry
+from moelora_plugin.adapters.module_names import standard_name
 from moelora_plugin.errors import AdapterError
 
 _LEAST_SHARE_OF_ROWS = 0.95  # models pad their vocabulary by far less
+_ROUTERS = ("gate", "router", "shared_expert_gate")
+_MOST_ROUTED = 1024
+PLAIN_ONLY = dict.fromkeys(EXTRAS, "moelora serves only plain LoRA on that layer")
 
 
 class Unserved(Enum):
@@ -33,6 +37,37 @@ class LinearLayer:
     outputs: int | None
     is_embedding: bool = False
     slices: tuple[int, ...] = ()  # of the host's layer, if each may have factors of its own
+    # The kinds of `Extras` that it cannot take, each with the cause.
+    refused: Mapping[str, str] = field(default_factory=PLAIN_ONLY.copy, compare=False)
+    is_norm: bool = False
+
+    @property
+    def has_vocabulary(self) -> bool:
+        return self.is_embedding or standard_name(self.name) == "lm_head"
+
+
+def is_router(name: str, outputs: int) -> bool:
+    """Such a layer is small enough to be served whole, as factors of full rank."""
+    leaf = (standard_name(name) or name).rpartition(".")[2]
+    return leaf in _ROUTERS and outputs <= _MOST_ROUTED
+
+
+def refused_extras(has_bias: bool, takes_weight: bool) -> dict[str, str]:
+    """Of a linear layer, whatever the engine."""
+    refused = {} if has_bias else {"bias": "this model's layer has no bias"}
+    cause = "moelora serves whole weights only for routers, norms, the head and the embedding"
+    return refused if takes_weight else refused | {"weight": cause}
+
+
+def embedding_layer(name: str, tokens: int, hidden: int) -> LinearLayer:
+    refused = {kind: cause for kind, cause in PLAIN_ONLY.items() if kind != "weight"}
+    refused["magnitude"] = "moelora has no DoRA for embeddings"
+    return LinearLayer(name, tokens, hidden, is_embedding=True, refused=refused)
+
+
+def norm_layer(name: str, size: int) -> LinearLayer:
+    refused = dict.fromkeys(EXTRAS.keys() - {"weight"}, "moelora serves only a norm's weight")
+    return LinearLayer(name, 0, size, refused=refused, is_norm=True)
 
 
 def spans_vocabulary(shape: Sequence[int], whole: Sequence[int]) -> bool:
@@ -48,8 +83,12 @@ class BaseModel(Protocol):
 
     def linear_layer(self, saved: str) -> LinearLayer | Unserved: ...
 
-    def has_embedding(self, saved: str, weight: torch.Tensor) -> bool | None:
-        """Whether `weight` is what the embedding or head `saved` holds; None if it cannot tell."""
+    @property
+    def is_tied(self) -> bool:
+        """Whether the head's weight is the embedding's."""
+
+    def holds(self, saved: str, leaf: str, tensor: torch.Tensor) -> bool:
+        """Whether `tensor` is known to be what the module `saved` has under the name `leaf`."""
 
 
 def unknown_layer(saved: str) -> AdapterError:

@@ -10,6 +10,13 @@ from moelora_kernels.table import Target
 
 # Matrices of one shape. A list spares copying those that lie apart in a file.
 Matrices = torch.Tensor | list[torch.Tensor]
+# By the field of `Extras`, what messages call it.
+EXTRAS = {
+    "magnitude": "DoRA",
+    "lora_bias": "a bias on lora_B",
+    "bias": "a trained bias",
+    "weight": "a whole weight",
+}
 
 
 def stacked(matrices: Matrices) -> torch.Tensor:
@@ -62,8 +69,26 @@ CanonicalAdapter = dict[str, list[Factors]]
 
 
 @dataclass(frozen=True)
+class Extras:
+    """What was trained of a layer, beside its factors."""
+
+    magnitude: torch.Tensor | None = None  # DoRA: the length of each row of the adapted weight
+    lora_bias: torch.Tensor | None = None  # added to B's output, and so scaled with it
+    bias: torch.Tensor | None = None  # in place of the base layer's
+    weight: torch.Tensor | None = None  # likewise; the factors come on top of it
+    tokens: torch.Tensor | None = None  # sorted; if `weight` has only these rows of a vocabulary
+
+    @property
+    def kinds(self) -> list[str]:
+        return [kind for kind in EXTRAS if getattr(self, kind) is not None]
+
+
+@dataclass(frozen=True)
 class LinearFactors:
-    """The weight of a linear layer or an embedding changes by scale * b @ a."""
+    """The weight of a linear layer or an embedding changes by scale * b @ a.
+
+    A layer that was trained only in other ways, as a norm is, has factors of rank 0.
+    """
 
     a: torch.Tensor  # [rank, in]; an embedding's `in` is the vocabulary
     b: torch.Tensor  # [out, rank]
@@ -72,6 +97,7 @@ class LinearFactors:
     is_embedding: bool = False
     # The same change as factors of their own for runs of its rows, where the host can take those.
     pieces: tuple["LinearFactors", ...] = ()
+    extras: Extras = Extras()
 
     @property
     def rank(self) -> int:

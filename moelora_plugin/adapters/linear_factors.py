@@ -5,11 +5,15 @@ from dataclasses import replace
 
 import torch
 
-from moelora_plugin.adapters.base_model import BaseModel, LinearLayer, spans_vocabulary
+from moelora_plugin.adapters.base_model import (
+    BaseModel,
+    LinearLayer,
+    spans_vocabulary,
+    unknown_layer,
+)
 from moelora_plugin.adapters.canonical import LinearFactors
 from moelora_plugin.adapters.config.peft_config import PeftConfig
 from moelora_plugin.adapters.formats.interface import Findings
-from moelora_plugin.adapters.module_names import standard_name
 from moelora_plugin.adapters.tensor_keys import ABSENT, SavedModule, half_a_module
 from moelora_plugin.errors import AdapterError
 
@@ -75,13 +79,18 @@ def _with_whole_vocabulary(factors: LinearFactors, layer: LinearLayer) -> Linear
     inputs, outputs = layer.inputs or 0, layer.outputs or 0
     if layer.is_embedding and spans_vocabulary(factors.a.T.shape, (inputs, rank)):
         return replace(factors, a=pad(factors.a, (0, inputs - factors.a.shape[1])))
-    is_head = standard_name(layer.name) == "lm_head"
-    if is_head and spans_vocabulary(factors.b.shape, (outputs, rank)):
+    if (
+        layer.has_vocabulary
+        and not layer.is_embedding
+        and spans_vocabulary(factors.b.shape, (outputs, rank))
+    ):
         return replace(factors, b=pad(factors.b, (0, 0, 0, outputs - len(factors.b))))
     return factors
 
 
 def fitted(factors: LinearFactors, layer: LinearLayer) -> LinearFactors:
+    if layer.is_norm:
+        raise unknown_layer(factors.source)
     factors = _with_whole_vocabulary(factors, layer)
     inputs, outputs = factors.a.shape[1], factors.b.shape[0]
     if layer.inputs not in (None, inputs) or layer.outputs not in (None, outputs):

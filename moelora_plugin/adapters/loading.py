@@ -10,6 +10,7 @@ from moelora_plugin.adapters.base_model import BaseModel, ExpertLayer, LinearLay
 from moelora_plugin.adapters.canonical import CanonicalAdapter, LinearFactors
 from moelora_plugin.adapters.config.peft_config import PeftConfig
 from moelora_plugin.adapters.expert_factors import read_layer
+from moelora_plugin.adapters.extras import ExtrasReader, check_config_agrees
 from moelora_plugin.adapters.formats.interface import Context, Findings
 from moelora_plugin.adapters.linear_factors import fitted, read_linears
 from moelora_plugin.adapters.module_names import is_draft_layer
@@ -25,7 +26,8 @@ class Adapter:
     experts: CanonicalAdapter = field(default_factory=dict)
     linears: dict[str, LinearFactors] = field(default_factory=dict)
     heads: dict[str, torch.Tensor] = field(default_factory=dict)  # such as score.weight
-    embedding_copies: dict[str, torch.Tensor] = field(default_factory=dict)  # by saved name
+    # Copies of the base model's tensors, which change nothing: by saved module and name.
+    copies: dict[tuple[str, str], torch.Tensor] = field(default_factory=dict)
     excluded: list[str] = field(default_factory=list)  # saved modules that the engine never runs
     findings: Findings = field(default_factory=Findings)
 
@@ -34,30 +36,13 @@ def _served_twice(saved: str, name: str) -> AdapterError:
     return AdapterError(f"{saved!r} is a second set of weights for {name!r}. Remove one.")
 
 
-def _check_embedding_copy(saved: str, weight: torch.Tensor, model: BaseModel) -> None:
-    is_same = model.has_embedding(saved, weight)
-    found = f"The adapter carries a whole weight for {saved!r}, of shape {tuple(weight.shape)},"
-    remedy = "If training left it as it was, save the adapter with save_embedding_layers=False."
-    if is_same is None:
-        raise AdapterError(
-            f"{found} and this engine holds its own in a form that cannot be compared with it, "
-            f"as when it is quantised. {remedy}"
-        )
-    if not is_same:
-        raise AdapterError(
-            f"{found} that differs from this model's, as after resizing or training the "
-            f"embeddings. Serve a base model that has this weight. {remedy}"
-        )
-
-
 def read_adapter(
     fields: Mapping[str, Any], tensors: Mapping[str, torch.Tensor], model: BaseModel
 ) -> Adapter:
     """Checks names, shapes and scales. Values are checked as they are converted for serving."""
     config = PeftConfig(fields)
-    saved = sort_tensors(tensors, config.whole_modules)
-    if not (saved.experts or saved.linears or saved.heads):
-        raise AdapterError("The adapter holds no LoRA weights. Save it again from the trainer.")
+    saved = sort_tensors(tensors)
+    check_config_agrees(saved, config)
     adapter = Adapter(heads=saved.heads)
 
     for block, modules in saved.experts.items():
@@ -83,10 +68,9 @@ def read_adapter(
         elif layer is Unserved.EXCLUDED:
             adapter.excluded.append(factors.source)
 
-    for name, weight in saved.embedding_copies.items():
-        if is_draft_layer(name):
-            adapter.excluded.append(name)
-        else:
-            _check_embedding_copy(name, weight, model)
-            adapter.embedding_copies[name] = weight
+    reader = ExtrasReader(model, config, adapter.linears)
+    reader.read(saved)
+    adapter.copies, adapter.excluded = reader.copies, [*adapter.excluded, *reader.excluded]
+    if not (saved.experts or saved.linears or saved.heads or reader.has_read):
+        raise AdapterError("The adapter holds no LoRA weights. Save it again from the trainer.")
     return adapter

@@ -5,7 +5,8 @@ import re
 # Around the language model: none (pooling models), multimodal wrappers, Nemotron-H's backbone.
 _TRUNK = re.compile(
     r"(?:(?:model|language_model|llm|backbone)\.)*"
-    r"(?=layers\.[0-9]+(?:\.|$)|(?:embed_tokens|embeddings|embedding|lm_head|unembed_tokens)$)"
+    r"(?=layers\.[0-9]+(?:\.|$)|"
+    r"(?:embed_tokens|embeddings|embedding|lm_head|unembed_tokens|norm|norm_f)$)"
 )
 _LAYER = r"^(layers\.[0-9]+)"
 _RENAMES = [

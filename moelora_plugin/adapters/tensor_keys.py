@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -33,10 +33,18 @@ _FACTOR_SUFFIXES = {
 _TRAINING_STATE = ("velora_embed", "monteclora_sampler.")
 # input_linear and output_linear are Granite's experts in older transformers.
 _EXPERTS = re.compile(r"\.experts(?:\.|$)|(?<=\.block_sparse_moe)\.(?:in|out)put_linear$")
-_EMBEDDING_COPY = re.compile(
-    r"((?:.+\.)?(?:embed_tokens|embeddings|word_embeddings|lm_head))(?:\.base_layer)?\.weight"
+# PEFT's wrappers hold the trained copy of a module, or the base's, and say which in some files.
+TRAINED, BASE = "trained ", "base "
+_OWN_LEAVES = ("magnitude", "lora_bias", "token_rows")
+_OTHER_TENSOR = re.compile(
+    r"(?P<module>.+?)\.(?:"
+    r"(?P<magnitude>lora_magnitude_vector(?:\.default)?(?:\.weight)?)"
+    r"|(?P<lora_bias>lora_B(?:\.default)?\.bias)"
+    r"|(?P<token_rows>token_adapter\.trainable_tokens_delta(?:\.default)?)"
+    r"|(?:(?P<trained>modules_to_save(?:\.default)?\.)"
+    r"|(?P<base>(?:(?:token_adapter|base_layer|original_module)\.)+))?(?P<leaf>[^.]+))"
 )
-_OTHER_FACTOR = re.compile(r"lora_(?:[ab]|up|down)(?!\.bias$)(?:\.|$)", re.IGNORECASE)
+_OTHER_FACTOR = re.compile(r"lora_(?:[ab]|up|down)(?!(?:\.default)?\.bias$)(?:\.|$)", re.IGNORECASE)
 _HEAD = re.compile(rf"(?:.+\.)?({'|'.join(HEADS)})\.(weight|bias)")
 
 
@@ -63,11 +71,15 @@ class SortedTensors:
     # By MoE block, such as model.layers.0.mlp.
     experts: dict[str, list[SavedModule]] = field(default_factory=lambda: defaultdict(list))
     linears: list[SavedModule] = field(default_factory=list)
-    # PEFT saves the base model's embeddings beside LoRA on them.
-    embedding_copies: dict[str, torch.Tensor] = field(default_factory=dict)
+    # All but factors: by module, and then by what `_OTHER_TENSOR` makes of the rest of the key.
+    others: dict[str, dict[str, torch.Tensor]] = field(default_factory=lambda: defaultdict(dict))
     heads: dict[str, torch.Tensor] = field(default_factory=dict)  # such as score.weight
     # Tinker saves an empty w3 for experts that have no gate.
     placeholders: list[str] = field(default_factory=list)
+
+
+def is_in_experts(module: str) -> bool:
+    return bool(_EXPERTS.search(module))
 
 
 def half_a_module(module: SavedModule) -> AdapterError:
@@ -90,17 +102,9 @@ def _check_copy(key: str, tensor: torch.Tensor, earlier: torch.Tensor) -> None:
         raise AdapterError(f"{key!r} is in the adapter twice, with other values. Remove one.")
 
 
-def _sort_whole_weight(
-    key: str, tensor: torch.Tensor, whole_modules: Sequence[str], found: SortedTensors
-) -> None:
+def _sort_other(key: str, tensor: torch.Tensor, found: SortedTensors) -> None:
     name = _bare(key)
-    if any(f"{module}." in name for module in whole_modules):
-        raise AdapterError(
-            f"{key!r} was trained whole (modules_to_save), and moelora serves plain LoRA. {MERGE}"
-        )
-    if match := _EMBEDDING_COPY.fullmatch(name):
-        place, name = found.embedding_copies, match[1]
-    elif match := _HEAD.fullmatch(name):
+    if match := _HEAD.fullmatch(name):
         place, name = found.heads, f"{match[1]}.{match[2]}"
     elif _OTHER_FACTOR.search(name):
         raise AdapterError(
@@ -108,18 +112,18 @@ def _sort_whole_weight(
             "torchtune's for Llama 3. Give the file in PEFT's format, or merge the adapter into "
             "its base model and serve that."
         )
+    elif match := _OTHER_TENSOR.fullmatch(name):
+        leaf = next((own for own in _OWN_LEAVES if match[own]), None) or match["leaf"]
+        is_trained = match["trained"] is not None
+        prefix = TRAINED if is_trained else BASE if match["base"] else ""
+        place, name = found.others[match["module"]], prefix + leaf
     else:
-        raise AdapterError(
-            f"{key!r} is neither a LoRA factor nor a classifier head. moelora serves plain LoRA: "
-            "merge other changes into the base model."
-        )
+        raise AdapterError(f"{key!r} names no weight of a model. {MERGE}")
     _check_copy(key, tensor, place.get(name, ABSENT))
     place[name] = tensor
 
 
-def sort_tensors(
-    tensors: Mapping[str, torch.Tensor], whole_modules: Sequence[str] = ()
-) -> SortedTensors:
+def sort_tensors(tensors: Mapping[str, torch.Tensor]) -> SortedTensors:
     found, dtypes = SortedTensors(), set(DTYPES.values())
     pairs: dict[tuple[str, bool], list[torch.Tensor]] = {}
     for key, tensor in tensors.items():
@@ -137,7 +141,7 @@ def sort_tensors(
             _check_copy(key, tensor, pair[side])
             pair[side] = tensor
         elif not (module and suffix.startswith(_TRAINING_STATE)):
-            _sort_whole_weight(key, tensor, whole_modules, found)
+            _sort_other(key, tensor, found)
 
     for (name, is_embedding), (a, b) in pairs.items():
         give_way()

@@ -8,6 +8,10 @@ from moelora_kernels.moe.layer import Activation
 from moelora_plugin.adapters.base_model import (
     ExpertLayer,
     LinearLayer,
+    embedding_layer,
+    is_router,
+    norm_layer,
+    refused_extras,
     spans_vocabulary,
     unknown_layer,
 )
@@ -44,10 +48,19 @@ def _geometry(experts: Any, family: str) -> ExpertGeometry:
 
 
 def _linear_layer(name: str, module: Any) -> LinearLayer:
+    if module.weight.ndim == 1:
+        return norm_layer(name, len(module.weight))
     rows, columns = module.weight.shape
     if isinstance(module, torch.nn.Embedding):
-        return LinearLayer(name, rows, columns, is_embedding=True)
-    return LinearLayer(name, columns, rows)
+        return embedding_layer(name, rows, columns)
+    takes_weight = is_router(name, rows) or standard_name(name) == "lm_head"
+    refused = refused_extras(getattr(module, "bias", None) is not None, takes_weight)
+    return LinearLayer(name, columns, rows, refused=refused)
+
+
+def _takes_adapters(module: torch.nn.Module) -> bool:
+    dimensions = getattr(getattr(module, "weight", None), "ndim", 0)
+    return dimensions == 2 or (dimensions == 1 and type(module).__name__.endswith("RMSNorm"))
 
 
 class ConfigModel:
@@ -57,7 +70,9 @@ class ConfigModel:
         self.skeleton = build_skeleton(self.source)
         self.config = self.skeleton.config
         self.family: str = self.config.model_type
-        modules = dict(self.skeleton.named_modules())
+        self.is_tied: bool = getattr(self.config, "tie_word_embeddings", False)
+        self.is_tied &= hasattr(self.skeleton, "lm_head")
+        modules = self._modules = dict(self.skeleton.named_modules())
         self._experts = {  # by the block around each
             name.rpartition(".")[0]: ExpertLayer(name, _geometry(module, self.family))
             for name, module in modules.items()
@@ -67,7 +82,7 @@ class ConfigModel:
         self._linears = {
             name: _linear_layer(name, module)
             for name, module in modules.items()
-            if getattr(getattr(module, "weight", None), "ndim", 0) == 2
+            if _takes_adapters(module)
         }
         self._blocks_by_standard_name = by_standard_name([*self._experts])
         self._linears_by_standard_name = by_standard_name([*self._linears])
@@ -79,15 +94,21 @@ class ConfigModel:
         return self._experts[block]
 
     def linear_layer(self, saved: str) -> LinearLayer:
-        name = self._linears_by_standard_name.get(standard_name(saved) or "", saved)
-        if name not in self._linears:
+        if (name := self.own_name(saved)) not in self._linears:
             raise unknown_layer(saved)
         return self._linears[name]
 
-    def has_embedding(self, saved: str, weight: torch.Tensor) -> bool:
+    def own_name(self, saved: str) -> str:
+        return self._linears_by_standard_name.get(standard_name(saved) or "", saved)
+
+    def holds(self, saved: str, leaf: str, tensor: torch.Tensor) -> bool:
         """By its shape. The engine compares the values."""
-        module = self.skeleton.get_submodule(self.linear_layer(saved).name)
-        return spans_vocabulary(weight.shape, module.weight.shape)
+        held = getattr(self._modules.get(name := self.own_name(saved)), leaf, None)
+        if not isinstance(held, torch.Tensor):
+            return False
+        if leaf == "weight" and name in self._linears and self._linears[name].has_vocabulary:
+            return spans_vocabulary(tensor.shape, held.shape)
+        return tensor.shape == held.shape
 
     def is_bare_parameter(self, name: str) -> bool:
         """Whether PEFT can reach this linear layer only by its weight, as with most routers."""

@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from moelora_plugin.adapters.base_model import unknown_layer
-from moelora_plugin.adapters.canonical import ExpertGeometry
+from moelora_plugin.adapters.base_model import is_router, unknown_layer
+from moelora_plugin.adapters.canonical import ExpertGeometry, LinearFactors
 from moelora_plugin.adapters.config.peft_config import HEADS
 from moelora_plugin.adapters.loading import Adapter
 from moelora_plugin.adapters.module_names import standard_name
@@ -20,6 +20,7 @@ from moelora_plugin.commands.arguments import DEFAULT_LORA_RANK, LORA_RANKS
 from moelora_plugin.commands.config_model import ConfigModel
 from moelora_plugin.compat import sweep_result
 from moelora_plugin.errors import AdapterError
+from moelora_plugin.settings import NORMS
 
 
 @dataclass(frozen=True)
@@ -43,20 +44,13 @@ class RankFlags:
         return RankFlags(LORA_RANKS[-1], own and min(own, LORA_RANKS[-1]))
 
 
-def _is_embedding_module(name: str) -> bool:
-    return standard_name(name) == "embed_tokens"
-
-
-def needs_embedding_flag(adapter: Adapter) -> bool:
-    return any(map(_is_embedding_module, adapter.linears))
-
-
 def needs_tower_flag(adapter: Adapter) -> bool:
     return any(not standard_name(name) and name not in HEADS for name in adapter.linears)
 
 
-def needs_plain_attention(adapter: Adapter) -> bool:
-    return any(name.endswith(".kv_b_proj") for name in adapter.linears)
+def needed_variables(adapter: Adapter) -> list[str]:
+    weights = (one.extras.weight for one in adapter.linears.values())
+    return [f"{NORMS}=1"] if any(one is not None and one.ndim == 1 for one in weights) else []
 
 
 def is_classifier(adapter: Adapter) -> bool:
@@ -70,8 +64,6 @@ def needed_flags(adapter: Adapter, given: RankFlags, model: ConfigModel | None) 
         flags.append(f"--max-lora-rank {ranks.max_lora_rank}")
     if ranks.max_expert_lora_rank is not None:
         flags.append(f"--max-expert-lora-rank {ranks.max_expert_lora_rank}")
-    if needs_embedding_flag(adapter):
-        flags.append("--enable-lora-embedding-modules")
     if model and needs_tower_flag(adapter):
         flags.append("--enable-tower-connector-lora")
     if adapter.heads and not (model and hasattr(model.skeleton, "score")):
@@ -94,6 +86,10 @@ def check_layers(adapter: Adapter, model: ConfigModel) -> None:
             )
 
 
+def _has_vocabulary(name: str) -> bool:
+    return standard_name(name) in ("embed_tokens", "lm_head")
+
+
 def doubts(adapter: Adapter, model: ConfigModel) -> list[str]:
     """What only a running engine can settle."""
     found = []
@@ -102,13 +98,22 @@ def doubts(adapter: Adapter, model: ConfigModel) -> list[str]:
         found.append(f"Whether vLLM serves LoRA on {model.family} models is not known here.")
     if getattr(model.config, "quantization_config", None):
         found.append("The model is quantised. The engine serves most such formats, but not all.")
-    if needs_plain_attention(adapter):
-        found.append("With LoRA on kv_b_proj, it loads only under VLLM_MLA_DISABLE=1.")
-    for name in adapter.embedding_copies:
-        found.append(f"It loads only if its whole weight for {name!r} equals the base model's.")
+    if any(name.endswith(".kv_b_proj") for name in adapter.linears):
+        found.append("Some models and attention backends take no LoRA on kv_b_proj.")
+    copies = [f"{name}.{leaf}" for name, leaf in adapter.copies if not _has_vocabulary(name)]
+    if copies:
+        more = f" and {len(copies) - 1} more" if copies[1:] else ""
+        found.append(f"It may load only if its {copies[0]!r}{more} equal the base model's.")
     if is_classifier(adapter):
         found.append("A classifier head loads only if the engine's own has as many labels.")
     return found
+
+
+def _whole_shard(name: str, factors: LinearFactors, dtype: torch.dtype) -> LinearShard:
+    inputs, outputs = factors.a.shape[1], len(factors.b)
+    tokens = range(inputs if factors.is_embedding else outputs) if _has_vocabulary(name) else None
+    shard = LinearShard.whole(inputs, outputs, dtype)
+    return replace(shard, takes_weight=is_router(name, outputs), tokens=tokens)
 
 
 def gpu_bytes(
@@ -116,9 +121,9 @@ def gpu_bytes(
 ) -> dict[str, int]:
     """Converts the values as the engine does, and so refuses NaN and overflow as it does."""
     pooled = {
-        name: LinearShard.whole(one.a.shape[1], len(one.b), dtype)
+        name: _whole_shard(name, one, dtype)
         for name, one in adapter.linears.items()
-        if standard_name(name) and not _is_embedding_module(name)
+        if standard_name(name)
     }
     stock = [one for name, one in adapter.linears.items() if name not in pooled]
     linears = pack({}, pooled, dtype, linears=adapter.linears).nbytes

@@ -8,7 +8,13 @@ from typing import Any
 import torch
 
 from moelora_kernels.moe.layer import Activation
-from moelora_plugin.adapters.base_model import ExpertLayer, LinearLayer
+from moelora_plugin.adapters.base_model import (
+    ExpertLayer,
+    LinearLayer,
+    is_router,
+    norm_layer,
+    refused_extras,
+)
 from moelora_plugin.adapters.canonical import ExpertGeometry
 from moelora_plugin.adapters.config.peft_config import PeftConfig
 from moelora_plugin.adapters.expert_factors import read_layer
@@ -16,6 +22,7 @@ from moelora_plugin.adapters.formats import writers
 from moelora_plugin.adapters.formats.interface import Context, Findings
 from moelora_plugin.adapters.formats.peft_fused import PeftFused
 from moelora_plugin.adapters.formats.projections import FUSED, PROJECTION
+from moelora_plugin.adapters.module_names import standard_name
 from moelora_plugin.adapters.storage.files import SavedAdapter
 from moelora_plugin.adapters.tensor_keys import SavedModule, sort_tensors
 from moelora_plugin.errors import AdapterError
@@ -35,10 +42,14 @@ def _size(tensor: torch.Tensor, axis: int) -> int:
 class GuessedModel:
     """Has every layer that the adapter names."""
 
+    is_tied = False
+
     def __init__(self, saved: SavedAdapter) -> None:
         self._config, found = PeftConfig(saved.fields), sort_tensors(saved.tensors)
         self._family, self._blocks = _family(saved.fields), found.experts
         self._embeddings = {module.name for module in found.linears if module.is_embedding}
+        weights = {name: one["weight"] for name, one in found.others.items() if "weight" in one}
+        self._norms = {name: len(one) for name, one in weights.items() if one.ndim == 1}
         modules = [module for block in self._blocks.values() for module in block]
         # Only fused keys leave open which projection a tensor is for, and which way round.
         self.may_misread = any(map(PeftFused().claims, modules))
@@ -98,7 +109,11 @@ class GuessedModel:
         return ExpertLayer(name, self.geometries[name])
 
     def linear_layer(self, saved: str) -> LinearLayer:
-        return LinearLayer(saved, None, None, is_embedding=saved in self._embeddings)
+        if (size := self._norms.get(saved)) is not None:
+            return norm_layer(saved, size)
+        is_embedding = saved in self._embeddings or standard_name(saved) == "embed_tokens"
+        takes_weight = is_embedding or is_router(saved, 0) or standard_name(saved) == "lm_head"
+        return LinearLayer(saved, None, None, is_embedding, (), refused_extras(True, takes_weight))
 
-    def has_embedding(self, saved: str, weight: torch.Tensor) -> bool:
+    def holds(self, saved: str, leaf: str, tensor: torch.Tensor) -> bool:
         return True

@@ -1,5 +1,6 @@
 """The GPU memory for adapters: one arena, and the table that kernels read."""
 
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -51,6 +52,7 @@ class Pool:
             (slots, sum(counts), *ENTRY_SHAPE), dtype=torch.int64, device=device
         )
         self.tables = dict(zip(shards, self._table.split(counts, 1), strict=True))
+        self._first_rows = dict(zip(shards, itertools.accumulate(counts, initial=0), strict=False))
         self._residents: dict[int, _Resident] = {}
         self._copy_stream = torch.cuda.Stream(device) if self.arena.is_cuda else None
         self._copied_pieces = torch.zeros(1, device=device).add_(0)  # loads the kernel ahead
@@ -79,6 +81,24 @@ class Pool:
         else:
             self._copy_in(resident)
         self._enter(slot, resident)
+
+    def adapter_in(self, slot: int) -> PackedAdapter | None:
+        return self._residents[slot].adapter if slot in self._residents else None
+
+    def entry(self, slot: int, layer: str, index: int) -> list[int]:
+        """As the kernels find it in the table, but with no sync."""
+        if (resident := self._residents.get(slot)) is None:
+            return [0] * ENTRY_SHAPE[1]
+        words = resident.adapter.table[self._first_rows[layer] :].flatten(0, 1)[index].tolist()
+        words[A_WORD] += resident.start
+        words[B_WORD] += resident.start
+        return words
+
+    def write(self, slot: int, offset: int, values: torch.Tensor) -> None:
+        """To the arena, and to the adapter in CPU memory, for the next time that it is placed."""
+        resident = self._residents[slot]
+        stored = self.arena[offset : offset + len(values)].copy_(values)
+        resident.adapter.data[offset - resident.start :][: len(values)].copy_(stored)
 
     def is_ready(self, slot: int) -> bool:
         if slot in self._arriving and self._arriving[slot].query():

@@ -1,18 +1,21 @@
 """Give each layer of a model its window on the pool. Every host's layers bind through this."""
 
-from collections.abc import Set
+import weakref
+from collections.abc import Iterable, Set
 from functools import partial
 from typing import Any, Protocol
 
 from moelora_kernels.kernel_set import Kernels
-from moelora_kernels.linear.layer import LinearLora
+from moelora_kernels.linear.layer import ROWS_ENTRY, LinearLora
 from moelora_kernels.moe.layer import BaseWeights, LayerShape, LoraLayer
 from moelora_kernels.moe.paths import compile_plan
 from moelora_plugin.adapters.ranks import RankLimits
-from moelora_plugin.adapters.shards.linear_shard import Slicing
+from moelora_plugin.adapters.shards.linear_shard import LinearShard, Slicing
+from moelora_plugin.adapters.shards.packing import PackedAdapter
 from moelora_plugin.pool.arena import Pool
 from moelora_plugin.pool.contexts import ExpertContext, LayerContext
-from moelora_plugin.pool.linear_context import LinearContext
+from moelora_plugin.pool.head_context import HeadContext
+from moelora_plugin.pool.linear_context import LinearContext, ShardContext
 from moelora_plugin.pool.token_slots import TokenSlots
 from moelora_plugin.tuning.plans import PlanTable
 
@@ -37,7 +40,8 @@ class Bindings:
         self._pool, self._tokens, self.kernels = pool, token_slots, kernels
         self.contexts: dict[str, LayerContext] = {}
         self.plans: dict[LayerShape, PlanTable] = {}
-        self._parts: dict[str, tuple[str, ...]] = {}  # of each linear layer
+        self._linears: dict[str, tuple[ShardContext, LinearShard]] = {}
+        self._derived: weakref.WeakSet[PackedAdapter] = weakref.WeakSet()
 
     def bind_linear(
         self,
@@ -45,11 +49,15 @@ class Bindings:
         layer: PooledLayer,
         slicing: Slicing,
         max_rank: int,
-        kind: type[LinearContext] = LinearContext,
+        kind: type[ShardContext] = LinearContext,
     ) -> None:
-        lora = LinearLora(slicing.shard.shape, self._pool.arena, self._pool.tables[name], max_rank)
-        self._parts[name] = slicing.shard.parts
-        self._bind(name, layer, kind(lora, slicing, self._tokens, self.kernels))
+        shard, pool = slicing.shard, self._pool
+        lora = LinearLora(shard.shape, pool.arena, pool.tables[name], shard.highest_rank(max_rank))
+        context = kind(lora, slicing, self._tokens, self.kernels)
+        if isinstance(context, HeadContext):
+            context.find_rows = partial(pool.entry, layer=name, index=ROWS_ENTRY)
+        self._linears[name] = context, shard
+        self._bind(name, layer, context)
 
     def bind_experts(
         self,
@@ -78,5 +86,23 @@ class Bindings:
 
     def mark_adapted(self, names: Set[str]) -> None:
         """`names` are the linear layers, or parts of them, that the batch's adapters have."""
-        for name, parts in self._parts.items():
-            self.contexts[name].is_adapted = name in names or not names.isdisjoint(parts)
+        for name, (context, shard) in self._linears.items():
+            context.is_adapted = name in names or not names.isdisjoint(shard.parts)
+
+    def derive(self, slots: Iterable[int]) -> None:
+        """Before a step with these slots, on every rank. It syncs only if it has work."""
+        for slot in sorted(slots):
+            adapter = self._pool.adapter_in(slot)
+            if adapter is None or not adapter.vectors or adapter in self._derived:
+                continue
+            for name, by_slice in adapter.vectors.items():
+                context, shard = self._linears[name]
+                for part, derived in context.derive(slot, by_slice).items():
+                    entry = self._pool.entry(slot, name, len(shard.shape.outputs) + part)
+                    for offset, values in zip(entry, derived, strict=False):
+                        self._pool.write(slot, offset, values)
+            self._derived.add(adapter)
+
+    def forget_derived(self) -> None:
+        """When the base weights change."""
+        self._derived.clear()

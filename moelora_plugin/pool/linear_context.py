@@ -1,6 +1,7 @@
 """The LoRA of one linear layer, for any host."""
 
 import bisect
+from collections.abc import Mapping
 
 import torch
 
@@ -10,12 +11,14 @@ from moelora_kernels.launch.tiles import LinearPlan
 from moelora_kernels.linear import linear_path
 from moelora_kernels.linear.layer import LinearLora, TokenGroups
 from moelora_plugin.adapters.shards.linear_shard import Slicing
+from moelora_plugin.adapters.shards.vectors import Vectors
 from moelora_plugin.pool.contexts import LayerContext
+from moelora_plugin.pool.derived import BaseLinear, Derived, derive_linear
 from moelora_plugin.pool.token_slots import TokenSlots
 from moelora_plugin.tuning.linear_rule import BATCH_SIZES, linear_plan
 
 
-def _rows(tensor: torch.Tensor) -> torch.Tensor:
+def kernel_rows(tensor: torch.Tensor) -> torch.Tensor:
     """As the kernels take it. A copy only in an unusual layout."""
     rows = tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
     return rows if rows.stride(1) == 1 else rows.clone(memory_format=torch.contiguous_format)
@@ -25,30 +28,58 @@ def _window(rows: torch.Tensor, first: int, columns: int) -> torch.Tensor:
     return rows if rows.shape[1] == columns else rows.narrow(1, first, columns)
 
 
-class LinearContext(LayerContext):
-    """A linear layer's place in the pool, and its LoRA around the host's GEMM."""
+class ShardContext(LayerContext):
+    """The place in the pool of any layer but the experts."""
 
     def __init__(
         self, layer: LinearLora, slicing: Slicing, token_slots: TokenSlots, kernels: Kernels
     ) -> None:
         super().__init__(token_slots, kernels)
-        self._layer, self._slicing, self._outputs = layer, slicing, sum(layer.shape.outputs)
-        self._shrunk_from = 0  # the address of the last input
-        self._plans = [linear_plan(layer, size) for size in BATCH_SIZES]
-        one = torch.empty(1, device="meta")
-        self._shrunk_rows = {p.splits: linear_path.new_shrunk(layer, p, one) for p in self._plans}
-        self.needs_compiling = layer.arena.is_cuda
+        self._layer, self._slicing = layer, slicing
+        self.device, self.needs_compiling = layer.arena.device, layer.arena.is_cuda
 
-    def _plan(self, x: torch.Tensor) -> LinearPlan | None:
-        """None for a batch with nothing to add. A CUDA graph must also serve later adapters."""
+    def _has_work(self, x: torch.Tensor) -> bool:
+        """A CUDA graph must also serve later adapters."""
         has_work = bool(self.token_slots.adapters)
         if not (has_work and self.is_adapted):
             may_have = has_work or not self.has_graphs_without_adapters
             has_work = may_have and x.is_cuda and torch.cuda.is_current_stream_capturing()
-        if not (has_work and self.is_served and (tokens := x.numel() // x.shape[-1])):
-            return None
+        return has_work and self.is_served
+
+    def _check_rows(self, rows: int) -> None:
         if self.is_adapted and self.token_slots.adapters:
-            self.token_slots.check(tokens)
+            self.token_slots.check(rows)
+
+    def derive(self, slot: int, by_slice: Mapping[int, Vectors]) -> Derived:
+        """For a layer that takes vectors."""
+        raise NotImplementedError
+
+
+class LinearContext(ShardContext):
+    """A linear layer's LoRA, around the host's GEMM."""
+
+    base: BaseLinear  # the host's layer gives it
+    has_bias_inside = True  # of what the GEMM returns, or else the host adds it later
+
+    def __init__(
+        self, layer: LinearLora, slicing: Slicing, token_slots: TokenSlots, kernels: Kernels
+    ) -> None:
+        super().__init__(layer, slicing, token_slots, kernels)
+        self._outputs, self.is_reduced = sum(layer.shape.outputs), slicing.is_reduced
+        self._shrunk_from = 0  # the address of the last input
+        self._plans = [linear_plan(layer, size) for size in BATCH_SIZES]
+        one = torch.empty(1, device="meta")
+        self._shrunk_rows = {p.splits: linear_path.new_shrunk(layer, p, one) for p in self._plans}
+
+    def derive(self, slot: int, by_slice: Mapping[int, Vectors]) -> Derived:
+        first = self._slicing.first_output
+        return derive_linear(self._layer, slot, by_slice, self.base, first, self.has_bias_inside)
+
+    def _plan(self, x: torch.Tensor) -> LinearPlan | None:
+        """None for a batch with nothing to add."""
+        if not (self._has_work(x) and (tokens := x.numel() // x.shape[-1])):
+            return None
+        self._check_rows(tokens)
         return self._plans[bisect.bisect_left(BATCH_SIZES, tokens, hi=len(BATCH_SIZES) - 1)]
 
     def begin(self, x: torch.Tensor) -> torch.Tensor | None:
@@ -63,10 +94,10 @@ class LinearContext(LayerContext):
         if self.on_call:
             self.on_call(x.numel() // x.shape[-1])
         if self.needs_compiling and x.numel():
-            self._compile(_rows(x), _rows(out))
+            self._compile(kernel_rows(x), kernel_rows(out))
         if not (plan := self._plan(x)):
             return
-        rows, groups = _rows(out), self.token_slots.groups
+        rows, groups = kernel_rows(out), self.token_slots.groups
         if begun is None or not plan.overlap:
             shrunk = self._shrink(plan, x)
         else:
@@ -75,7 +106,7 @@ class LinearContext(LayerContext):
             if x.data_ptr() != self._shrunk_from:
                 # The compiler gave each op its own copy of x, and may have reused the first early.
                 self._shrink(plan, x, into=shrunk)
-        if self._slicing.is_reduced:
+        if self.is_reduced:
             if plan.overlap:
                 LINEAR_SIDE.join(x.device)
             shrunk = self._reduce(shrunk)
@@ -86,7 +117,7 @@ class LinearContext(LayerContext):
     def _shrink(
         self, plan: LinearPlan, x: torch.Tensor, into: torch.Tensor | None = None
     ) -> torch.Tensor:
-        layer, rows, groups = self._layer, _rows(x), self.token_slots.groups
+        layer, rows, groups = self._layer, kernel_rows(x), self.token_slots.groups
         shrunk = linear_path.new_shrunk(layer, plan, rows) if into is None else into
         linear_path.shrink(self.kernels, plan, layer, groups, self._own_inputs(rows), shrunk)
         if plan.overlap and rows.data_ptr() != x.data_ptr():

@@ -5,7 +5,12 @@ import struct
 import torch
 
 from moelora_kernels.moe.layer import Activation
-from moelora_plugin.adapters.base_model import ExpertLayer, LinearLayer, unknown_layer
+from moelora_plugin.adapters.base_model import (
+    ExpertLayer,
+    LinearLayer,
+    embedding_layer,
+    unknown_layer,
+)
 from moelora_plugin.adapters.canonical import ExpertGeometry
 from moelora_plugin.adapters.loading import read_adapter
 from moelora_plugin.adapters.module_names import standard_name
@@ -20,6 +25,8 @@ VOCABULARY = 30
 class Model:
     """The base model that a `trainers.Base` describes."""
 
+    is_tied = False
+
     def __init__(self, base):
         activation = Activation(gated=base.gated, interleaved=base.family == "gpt_oss")
         self.geometry = ExpertGeometry(
@@ -31,13 +38,13 @@ class Model:
         self.embedding = torch.arange(VOCABULARY * base.hidden).view(VOCABULARY, -1) / 100
         sizes = {
             "lm_head": (base.hidden, VOCABULARY),
-            "embed_tokens": (VOCABULARY, base.hidden, True),
             "layers.0.self_attn.q_proj": (base.hidden, 16),
             "layers.0.mlp.gate": (base.hidden, base.experts),
             "layers.0.linear_attn.in_proj_qkv": (base.hidden, 20),
             "layers.0.mixer.in_proj": (base.hidden, 20),
         }
         self.linears = {name: LinearLayer(name, *size) for name, size in sizes.items()}
+        self.linears["embed_tokens"] = embedding_layer("embed_tokens", VOCABULARY, base.hidden)
 
     def expert_layer(self, saved_block):
         if (name := standard_name(saved_block)) not in self.shards:
@@ -49,8 +56,8 @@ class Model:
             raise unknown_layer(saved)
         return self.linears[name]
 
-    def has_embedding(self, saved, weight):
-        return torch.equal(weight, self.embedding)
+    def holds(self, saved, leaf, tensor):
+        return torch.equal(tensor, self.embedding)
 
 
 class Loaded:

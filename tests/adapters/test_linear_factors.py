@@ -102,7 +102,7 @@ def test_one_part_of_a_split_projection_is_named(saved):
         Loaded(BASE, saved)
 
 
-def test_a_saved_embedding_must_be_the_base_models(saved):
+def test_a_saved_embedding_is_served_only_if_it_is_not_the_base_models(saved):
     a, b = torch.randn(RANK, VOCABULARY), torch.randn(BASE.hidden, RANK)
     module, embedding = f"{PREFIX}model.embed_tokens", Model(BASE).embedding
     saved.tensors = {
@@ -111,18 +111,9 @@ def test_a_saved_embedding_must_be_the_base_models(saved):
         f"{module}.base_layer.weight": embedding,
     }
     assert_only_delta(saved, "embed_tokens", (ALPHA / RANK * b @ a).double())
+    assert not Loaded(BASE, saved).adapter.linears["embed_tokens"].extras.kinds
     embedding[-1] = 0
-    with pytest.raises(AdapterError, match=r"embed_tokens.*differs"):
-        Loaded(BASE, saved)
-
-
-def test_a_saved_embedding_that_cannot_be_compared_is_refused(saved, monkeypatch):
-    add(saved, "lm_head", VOCABULARY)
-    saved.tensors[f"{PREFIX}lm_head.base_layer.weight"] = Model(BASE).embedding
-    Loaded(BASE, saved)
-    monkeypatch.setattr(Model, "has_embedding", lambda *_: None)
-    with pytest.raises(AdapterError, match=r"lm_head.*cannot be compared.*save_embedding_layers"):
-        Loaded(BASE, saved)
+    assert Loaded(BASE, saved).adapter.linears["embed_tokens"].extras.weight is embedding
 
 
 def test_draft_layers_are_set_aside_whatever_the_model(saved):

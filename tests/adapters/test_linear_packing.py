@@ -1,10 +1,12 @@
 """Linear layers' factors in a packed adapter: their room, their alignment and their refusals."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from moelora_kernels.table import A_WORD, B_WORD, RANK_WORD, Target, entry_factors
-from moelora_plugin.adapters.canonical import ExpertGeometry, Factors, LinearFactors
+from moelora_plugin.adapters.canonical import ExpertGeometry, Extras, Factors, LinearFactors
 from moelora_plugin.adapters.ranks import RankLimits
 from moelora_plugin.adapters.shards.expert_shard import ExpertShard
 from moelora_plugin.adapters.shards.linear_shard import LinearShard, Slice
@@ -43,6 +45,7 @@ def test_odd_sizes_misalign_no_other_layer_and_no_other_adapter():
         inputs, outputs = ExpertGeometry(2, 5, 3).sizes(target)
         a, b = torch.randn(2, 3, inputs), torch.randn(2, outputs, 3)
         experts.append(Factors(target, range(2), a, b, 1.0, target.name))
+    linears = {n: replace(f, extras=Extras(bias=f.b[:, 0])) for n, f in linears.items()}
     packed = pack({"moe": experts}, shards, DTYPE, linears=linears)
     assert len(packed.data) == largest_adapter(shards, RankLimits(3, 3), 3)
 

@@ -26,7 +26,7 @@ each_trainer = pytest.mark.parametrize("trainer", TRAINERS)
         ("peft_type", "LOHA"),
         ("use_dora", True),
         ("lora_bias", True),
-        ("bias", "all"),
+        ("bias", "some"),
         ("trainable_token_indices", [5]),
         ("init_lora_weights", "pissa_niter_4"),
         ("init_lora_weights", "loftq"),
@@ -77,7 +77,9 @@ def test_config_fields(field, value):
 def test_a_stray_tensor(key):
     _, saved = trained_by("axolotl", BASE)
     saved.tensors[key] = torch.ones(3, 3)
-    with pytest.raises(AdapterError, match=re.escape(key.removeprefix(PREFIX).split(".lora")[0])):
+    with pytest.raises(
+        AdapterError, match=re.split(r"\.(?:lora|base|weight)", key[len(PREFIX) :])[0]
+    ):
         Loaded(BASE, saved)
 
 
@@ -105,7 +107,7 @@ def test_a_module_trained_whole(module):
     saved.config["modules_to_save"] = [module.rpartition(".")[2]]
     Loaded(BASE, saved).assert_deltas(trained.deltas())  # the model had no such module
     saved.tensors[f"{PREFIX}{module}.weight"] = torch.ones(3, 3)
-    with pytest.raises(AdapterError, match=f"{module}.*modules_to_save"):
+    with pytest.raises(AdapterError, match=f"{module}.*whole weight"):
         Loaded(BASE, saved)
 
 

@@ -86,7 +86,7 @@ def test_rank_flags(inspect, tmp_path, rank, given, loads, needed):
     ("family", "settings", "flag"),
     [
         ("qwen3_vl_moe", {"target_modules": ["qkv"]}, "--enable-tower-connector-lora"),
-        ("gpt_oss", {"target_modules": ["embed_tokens"]}, "--enable-lora-embedding-modules"),
+        ("gpt_oss", {"target_modules": ["embed_tokens"]}, "--enable-lora"),
         ("nemotron_h", {"target_parameters": ["mixer.gate.weight"]}, None),
     ],
 )
@@ -98,21 +98,37 @@ def test_layers_that_need_a_flag_or_take_no_lora(inspect, tmp_path, family, sett
     assert flag in report["flags"] if flag else "not a layer" in report["refusal"]
 
 
-def test_only_the_engine_can_compare_a_saved_embedding(inspect, tmp_path):
+def test_only_the_engine_can_compare_a_weight_that_it_cannot_serve(inspect, tmp_path):
     model = tiny_model("qwen3_moe")
-    adapters.peft_adapter(model, tmp_path / "in", target_modules=["lm_head"])
+    adapters.peft_adapter(model, tmp_path / "in", modules_to_save=["o_proj"])
     report = inspect(model)
     assert report["will_load"] is None
-    assert "'lm_head' equals the base model's" in report["doubts"][0]
+    assert "o_proj.weight' and 2 more equal the base model's" in report["doubts"][0]
+
+
+@pytest.mark.parametrize("has_model", [True, False])
+def test_what_is_trained_beside_the_factors(inspect, tmp_path, has_model):
+    model, whole = tiny_model("qwen3_moe"), ["mlp.gate", "lm_head", "q_norm"]
+    settings = {"target_modules": ["v_proj"], "target_parameters": None, "use_dora": True}
+    settings |= {"modules_to_save": whole, "trainable_token_indices": [3, 1]}
+    adapters.peft_adapter(model, tmp_path / "in", **settings)
+    report = inspect(model if has_model else None)
+    assert report["extras"] == {
+        "DoRA": ["v"],
+        "a whole weight": ["lm_head", "q_norm", "router"],
+        "token rows": ["embed_tokens"],
+    }
+    assert (report["variables"], report["refusal"]) == (["MOELORA_NORMS=1"], None)
+    assert report["gpu_bytes"]["dense"] > model.lm_head.weight.numel() * 2
 
 
 @pytest.mark.parametrize(("module", "will_load"), [("q_b_proj", True), ("kv_b_proj", None)])
-def test_the_layer_that_latent_attention_leaves_out(inspect, tmp_path, module, will_load):
+def test_the_layer_that_latent_attention_may_leave_out(inspect, tmp_path, module, will_load):
     model = tiny_model("deepseek_v3")
     adapters.peft_adapter(model, tmp_path / "in", target_modules=[module])
     report = inspect(model)
     assert report["will_load"] is will_load
-    assert ("VLLM_MLA_DISABLE=1" in str(report["doubts"])) == (will_load is None)
+    assert ("kv_b_proj" in str(report["doubts"])) == (will_load is None)
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,62 @@ def test_options_that_leave_plain_lora(tmp_path, options):
     assert_same_logits(as_read(tiny_model("qwen3_moe", is_tied), tmp_path), expected, model)
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_dora": True, "target_modules": ["q_proj", "lm_head"], "use_rslora": True},
+        {"lora_bias": True, "alpha_pattern": {"v_proj": 2}},
+        {"bias": "all"},
+        {"bias": "lora_only"},
+        {"modules_to_save": ["mlp.gate", "input_layernorm", "model.norm"]},
+        {"modules_to_save": ["embed_tokens"]},
+        {"modules_to_save": ["lm_head"], "ensure_weight_tying": True},
+        {"trainable_token_indices": [9, 2, 5]},
+        {"trainable_token_indices": {"embed_tokens": [9, 2], "lm_head": [4]}},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("with_copies", [False, True])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_more_than_pairs_is_read_and_converted(moelora, tmp_path, options, is_tied, with_copies):
+    def base():
+        return tiny_model("qwen2_moe", is_tied)
+
+    expected = adapters.peft_adapter(base(), tmp_path / "in", **ATTENTION | options)
+    for weight in expected.parameters():
+        weight.data += weight.requires_grad * 0.1 * torch.randn_like(weight)
+    expected.save_pretrained(tmp_path / "in", save_embedding_layers=with_copies)
+    assert_same_logits(as_read(base(), tmp_path), expected, base())
+    flags = "--to", "fused", "--model", tmp_path / "base"
+    assert moelora("convert", tmp_path / "in", tmp_path / "out", *flags).status == 0
+    assert_same_logits(adapters.load_with_peft(base(), tmp_path / "out"), expected, base())
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"use_dora": False}, "use_dora = false.*has a tensor"),
+        ({"use_dora": "true"}, "use_dora.*true or false"),
+        ({"lora_bias": True}, "lora_bias = true.*has no tensor"),
+        ({"trainable_token_indices": [1]}, "rows for 1 tokens"),
+        ({"trainable_token_indices": [1, 1]}, "each once"),
+        ({"trainable_token_indices": [1, -2]}, "token ids"),
+        ({"trainable_token_indices": [1, 10**6]}, "row for token 1000000"),
+        ({"trainable_token_indices": {"lm_head": [1, 2]}}, "names no rows"),
+        ({"trainable_token_indices": None}, "names no rows"),
+    ],
+    ids=str,
+)
+def test_a_config_that_disagrees_with_the_tensors(tmp_path, change, words):
+    model, options = tiny_model("qwen3_moe"), {"use_dora": True, "trainable_token_indices": [1, 2]}
+    adapters.peft_adapter(model, tmp_path / "in", **ATTENTION | options)
+    fields, tensors = adapters.load(tmp_path / "in")
+    adapters.save(tmp_path / "in", fields | change, tensors)
+    with pytest.raises(AdapterError, match=words):
+        as_read(model, tmp_path)
+
+
 @pytest.mark.filterwarnings("ignore:Full backward hook")
 def test_lora_ga_is_refused_until_it_has_been_converted(tmp_path):
     from peft import LoraGAConfig, get_peft_model, preprocess_loraga

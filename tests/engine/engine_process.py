@@ -67,13 +67,17 @@ class Commands:
             lora_request=[adapter and LoRARequest(*adapter) for adapter in adapters],
             use_tqdm=False,
         )
-        answers = []
+        answers, self._cached = [], [result.num_cached_tokens for result in results]
         for result in results:
             output = result.outputs[0]
             steps = [*(result.prompt_logprobs or []), *(output.logprobs or [])]
             logprobs = [{t: entry.logprob for t, entry in step.items()} for step in steps if step]
             answers.append((list(output.token_ids), logprobs))
         return answers
+
+    def cached_tokens(self):
+        """Of each prompt in the last batch."""
+        return self._cached
 
     def next_logprobs(self, text, image, adapter):
         from vllm import SamplingParams

@@ -4,9 +4,6 @@ import pytest
 
 from moelora_patches.vllm.versions.release import since
 
-# The embedding, where a flag does not leave it out.
-STOCK_LAYERS = 0 if since("0.35") else 1
-
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 from hosts import GPU, needs
 from merging import Merged
-from offline import EngineError
 from parity import assert_matches_peft
 from safetensors.torch import load_file, save_file
 
@@ -16,10 +15,10 @@ pytestmark = needs("0.35")
 LONG_PROMPT = 136
 
 
-def check_peft_adapters(engine, toy, widest="all_linear"):
+def check_peft_adapters(engine, toy):
     engine.assert_moelora_serves()
     assert_matches_peft(engine, [toy.case(None), toy.case("per_expert"), toy.case("fused")])
-    assert_matches_peft(engine, [toy.case(widest), toy.case("fused", LONG_PROMPT)])
+    assert_matches_peft(engine, [toy.case("all_linear"), toy.case("fused", LONG_PROMPT)])
 
 
 @pytest.mark.full_matrix
@@ -50,9 +49,7 @@ def test_recurrent_layers(toys, start, family):
 def test_latent_attention(toys, start):
     toy = toys("deepseek_v3-whole")
     with start(toy, "gpu", attention_backend="TRITON_MLA") as engine:
-        with pytest.raises(EngineError, match=r"kv_b_proj.*leave out of prefills"):
-            engine.add("all_linear", toy.adapter_path("all_linear"))
-        check_peft_adapters(engine, toy, widest="all_but_kv_b")
+        check_peft_adapters(engine, toy)
 
 
 def as_bailing(toy, folder):

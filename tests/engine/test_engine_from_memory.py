@@ -8,6 +8,7 @@ from pathlib import Path
 import framework_side
 import pytest
 import trainer_side
+import worker_probes
 from hosts import needs
 from launching import PREFIX_CACHING, TIMEOUT_SECONDS, end, launch, tail
 from merging import Merged
@@ -103,23 +104,22 @@ def test_it_survives_sleep_and_may_be_replaced_meanwhile(toy, engine, cases):
 def test_a_copy_of_the_embedding_is_checked_during_sleep(toy, engine):
     key = "base_model.model.model.embed_tokens.weight"
     copy = toy.model(None).model.embed_tokens.weight.detach().numpy()
-    trained = copy.copy()
-    trained[-1, -1] += 0.5
+    trained = copy[::-1].copy()
     engine.call("with_llm", trainer_side.sleep, 1)
     is_on_cpu = "gpu" not in engine.label
     try:
         if is_on_cpu:
             engine.call("on_workers", "negate_the_embedding")
         case = load(engine, toy.case("fused"), others={key: copy})
-        with pytest.raises(EngineError, match="not the model's, bit for bit"):
-            load(engine, toy.case("fused"), others={key: trained})
+        other = load(engine, toy.case("fused"), "other", others={key: trained})
     finally:
         if is_on_cpu:
             engine.call("on_workers", "negate_the_embedding")
         engine.call("with_llm", trainer_side.wake_up)
     assert_matches_peft(engine, [case])
-    with pytest.raises(EngineError, match="differs from this model's"):
-        load(engine, toy.case("fused"), others={key: trained})
+    assert not matches(other, engine.generate([other])[0])
+    held = engine.call("on_workers", worker_probes.held_bytes)[0]
+    assert held[-1] - held[-2] == 2 * trained.size  # only the one that differs takes memory
 
 
 @pytest.mark.parametrize(

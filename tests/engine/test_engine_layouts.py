@@ -2,7 +2,7 @@
 
 import pytest
 import worker_probes
-from hosts import GPU, needs
+from hosts import GPU
 from merging import Merged
 from offline import EngineError
 from parity import assert_matches_peft
@@ -54,12 +54,6 @@ class TestQwen3:
             adapter.add(f"{layer}.mlp.gate", strength=1)
         assert_matches_peft(engine, [adapter.case("router"), toy.case(None)])
 
-    @needs("0.35")
-    def test_weights_that_a_flag_leaves_out_are_refused(self, toy, engine, tmp_path):
-        saved = Merged(toy, "tinker").add("model.embed_tokens").saved
-        with pytest.raises(EngineError, match=r"embed_tokens.*--enable-lora-embedding-modules"):
-            engine.add("with_embedding", saved.write(tmp_path))
-
     def test_the_head_needs_no_flag(self, toy, engine):
         assert_matches_peft(engine, head_cases(toy))
 
@@ -78,8 +72,7 @@ class TestQwen3:
     @pytest.mark.parametrize(
         ("key", "change", "words"),
         [
-            ("model.embed_tokens.base_layer.weight", lambda w: w.roll(1, 0), "differs"),
-            ("model.embed_tokens.base_layer.weight", lambda w: w.repeat(2, 1), "differs"),
+            ("model.embed_tokens.base_layer.weight", lambda w: w.repeat(2, 1), "maps 64 to 128"),
             ("model.layers.0.self_attn.k_proj.lora_B.weight", lambda b: b[:-1], "128 to 63"),
             ("model.layers.0.self_attn.k_proj.lora_A.weight", lambda a: a.repeat(1, 2), "256 to"),
         ],
@@ -87,8 +80,6 @@ class TestQwen3:
     def test_linear_weights_of_another_model(self, toy, engine, tmp_path, key, change, words):
         adapter = Merged(toy, "tinker").add("model.embed_tokens")
         saved = adapter.add("model.layers.0.self_attn.k_proj").saved
-        for side in "AB":  # which would need a flag; the copy of the embedding stays
-            del saved.tensors[f"{PREFIX}model.embed_tokens.lora_embedding_{side}"]
         saved.tensors[PREFIX + key] = change(saved.tensors[PREFIX + key]).contiguous()
         with pytest.raises(EngineError, match=words):
             engine.add(tmp_path.name, saved.write(tmp_path))
@@ -115,13 +106,13 @@ def test_the_embedding_beside_the_head(toys, start, family, mode):
     head = Merged(toy, "tinker").silence_experts().add("model.unembed_tokens", "lm_head")
     embedding = Merged(toy, "tinker").silence_experts().add("model.embed_tokens")
     cases = [head.case("head"), embedding.case("embedding")]
+    # With the flag, the host makes layers of its own for both, which must give way to ours.
     options = {"enable_lora_embedding_modules": True} if since("0.35") else {}
     with start(toy, mode, **options) as engine:
         assert_matches_peft(engine, cases)
         engine.call("on_workers", worker_probes.host_metadata_updates)
         assert_matches_peft(engine, [toy.case("fused"), cases[0]])
-        if mode != "torch":  # the host's layer is told once that it has nothing to do
-            assert engine.call("on_workers", worker_probes.host_metadata_updates) == [1]
+        assert engine.call("on_workers", worker_probes.host_metadata_updates) == [0]
         assert_matches_peft(engine, [toy.case("fused"), *cases])
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import worker_probes
-from hosts import GPU, STOCK_LAYERS, needs
+from hosts import GPU, needs
 from launching import FORKED_RANKS, announcements
 from linear_cases import KINDS, check_every_kind
 from parity import NEW_TOKENS, assert_matches_peft
@@ -117,12 +117,13 @@ def test_a_model_with_no_experts(toys, start, mode):
     toy = toys("qwen3")
     with start(toy, mode) as engine:
         assert re.search(
-            rf" {4 * LAYERS} linear .* {STOCK_LAYERS} LoRA layers stay",
+            rf" {4 * LAYERS} linear .* 0 LoRA layers stay",
             announcements(engine.log)[0],
         )
         ((arena, _),) = engine.call("on_workers", worker_probes.pool_bytes)
-        head_bytes = 3 * 16 * sum(toy.model(None).lm_head.weight.shape) * 2  # slots, rank, float16
-        assert [arena - head_bytes] == engine.call("on_workers", worker_probes.stock_linear_bytes)
+        (stock,) = engine.call("on_workers", worker_probes.stock_linear_bytes)
+        ends = 2 * 3 * 16 * sum(toy.model(None).lm_head.weight.shape) * 2  # slots, rank, float16
+        assert 1 < arena / (stock + ends) < 1.1  # the rest is for biases and gains
         engine.call("on_workers", worker_probes.host_metadata_updates)
         cases = [toy.case("linear_only", LONG_PROMPT), toy.case(None), toy.case("linear_sparse")]
         assert_matches_peft(engine, [toy.case("linear_sparse", LONG_PROMPT)])
@@ -131,7 +132,7 @@ def test_a_model_with_no_experts(toys, start, mode):
         assert_matches_peft(engine, cases)
         assert_matches_peft(engine, [toy.case(None)])
         (updates,) = engine.call("on_workers", worker_probes.host_metadata_updates)
-        assert updates == 0 or STOCK_LAYERS
+        assert updates == 0
 
 
 @pytest.mark.parametrize("is_fully_sharded", [False, True])

@@ -4,7 +4,6 @@ import pytest
 import worker_probes
 from hosts import needs
 from offline import EngineError
-from parity import assert_matches_peft
 
 from moelora_patches.vllm.versions.release import since
 
@@ -39,16 +38,6 @@ def test_expert_parallelism_on_an_older_host(toys, start):
     with pytest.raises(EngineError) as error, start(toys("qwen3_moe"), "torch", **options):
         pass
     assert "does not serve expert parallelism" in error.value.log
-
-
-@pytest.mark.full_matrix
-def test_weights_that_latent_attention_would_leave_out(toys, start):
-    toy = toys("deepseek_v3")
-    with start(toy, "torch", variables={"VLLM_MLA_DISABLE": "1"}) as engine:
-        engine.call("on_workers", worker_probes.pretend_latent_attention)
-        with pytest.raises(EngineError, match=r"kv_b_proj.*leave out of prefills"):
-            engine.add("all_linear", toy.adapter_path("all_linear"))
-        assert_matches_peft(engine, [toy.case("fused")])
 
 
 def test_an_activation_that_the_kernels_lack():

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 import worker_probes
-from hosts import GPU, STOCK_LAYERS, needs
+from hosts import GPU, needs
 from launching import announcements
 from offline import EngineError
 from parity import TOLERANCE
@@ -123,9 +123,7 @@ def test_a_tower_and_its_connector_stay_stock_beside_our_layers(toys, start, tmp
 
     options = {"enable_tower_connector_lora": True, "mm_processor_cache_gb": 0}
     with start(toy, "interpret", limit_mm_per_prompt={"image": 1, "video": 0}, **options) as engine:
-        assert re.search(
-            f" 8 linear .* {6 + STOCK_LAYERS} LoRA layers stay", announcements(engine.log)[0]
-        )
+        assert re.search(" 8 linear .* 6 LoRA layers stay", announcements(engine.log)[0])
         engine.call("on_workers", worker_probes.run_the_tower_in_torch)
         served = engine.call("next_logprobs", text, image, ("all", 1, str(tmp_path / "adapter")))
     *without_a_part, whole = (

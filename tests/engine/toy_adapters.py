@@ -11,6 +11,29 @@ from peft.tuners.lora import LoraLayer
 _BOTH = ["experts.gate_up_proj", "experts.down_proj"]
 # The families whose routed experts and router PEFT's "all-linear" reaches by itself.
 _CONVERTED = ("qwen3_moe", "mixtral", "glm4_moe")
+_ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+_SOME_TOKENS = [*range(61, 0, -3)]
+# Each has LoRA on one projection, which PEFT requires. It is left at 0 where that is `_IDLE`.
+_IDLE = {"target_modules": ["v_proj"]}
+EXTRAS = {
+    "dora": {"use_dora": True, "target_modules": _ATTENTION, "lora_alpha": 12},
+    "dora_head": {"use_dora": True, "target_modules": ["k_proj", "lm_head"], "bias": "all"},
+    "lora_bias": {"lora_bias": True, "target_modules": ["q_proj", "o_proj", "lm_head"]},
+    "biases": _IDLE | {"bias": "all"},
+    "whole_router": _IDLE | {"modules_to_save": ["mlp.gate", "mlp.router"]},
+    "whole_embedding": _IDLE | {"modules_to_save": ["embed_tokens"]},
+    "whole_head": _IDLE | {"modules_to_save": ["lm_head"]},
+    "whole_both": {"target_modules": _ATTENTION, "modules_to_save": ["embed_tokens", "lm_head"]},
+    "whole_norms": _IDLE | {"modules_to_save": ["input_layernorm", "q_norm", "model.norm"]},
+    "token_rows": _IDLE | {"trainable_token_indices": _SOME_TOKENS},
+    "rows_of_both": _IDLE
+    | {"trainable_token_indices": {"embed_tokens": _SOME_TOKENS, "lm_head": [*range(20, 50)]}},
+    "rows_and_head": {"target_modules": ["lm_head"], "trainable_token_indices": _SOME_TOKENS},
+    "embedding_and_head": {"target_modules": ["embed_tokens", "lm_head"]},
+    "final_norm": {"target_modules": ["o_proj"], "modules_to_save": ["model.norm"]},
+    "kv_b": {"target_modules": ["kv_b_proj"], "r": 5},
+    "kv_b_and_others": {"target_modules": ["kv_b_proj", "q_b_proj", "o_proj"], "r": 16},
+}
 
 
 def make_adapter(name, base, path):
@@ -25,6 +48,8 @@ def make_adapter(name, base, path):
         if name == "shared_and_routed":
             # For a family that they know, PEFT 0.19 and 0.20 mangle the target regex.
             model.config.model_type = "unconverted"
+        if name in EXTRAS:
+            return _with_extras(model, LoraConfig(**{"r": 4, **EXTRAS[name]}), path)
         settings = _fused_settings(name, family)
         if family == "nemotron_h" and settings.get("target_parameters"):  # it has no gate
             names = settings["target_parameters"]
@@ -51,13 +76,6 @@ def _fused_settings(name, family):
             "lora_alpha": 32,
             "target_modules": "all-linear",
             "target_parameters": None if family in _CONVERTED else _BOTH,
-        },
-        "all_but_kv_b": {
-            "r": 16,
-            "lora_alpha": 32,
-            "target_modules": "all-linear",
-            "exclude_modules": ["kv_b_proj"],
-            "target_parameters": _BOTH,
         },
         "linear_only": {"r": 16, "lora_alpha": 8, "target_modules": "all-linear"},
         "linear_sparse": {"r": 1, "target_modules": ["k_proj", "up_proj", "down_proj"]},
@@ -87,6 +105,22 @@ def _saved(model, config, path):
             std = 0.5 / layer.r["default"] ** 0.5 / layer.scaling["default"]
             torch.nn.init.normal_(b, std=std)
     adapted.save_pretrained(path, save_embedding_layers=False)
+    return adapted.eval()
+
+
+def _with_extras(model, config, path):
+    """Moves every parameter that PEFT would train, as far as its own size."""
+    adapted = get_peft_model(model, config)
+    for key, weight in adapted.named_parameters():
+        is_idle = ".lora_" in key and config.target_modules == {"v_proj"}
+        if is_idle or not weight.requires_grad or ".experts." in key:  # PEFT saves none of theirs
+            continue
+        if "magnitude" in key or "norm" in key:
+            weight.data *= 0.5 + torch.rand_like(weight)
+        else:
+            size = 0.3 if weight.ndim == 1 else float(weight.data.std()) or 0.1
+            weight.data += size * torch.randn_like(weight)
+    adapted.save_pretrained(path)
     return adapted.eval()
 
 

@@ -127,11 +127,16 @@ _WHOLE = {
 }
 
 
+# These also have norms whose weights are not all 1.
+_VARIANTS = {"normed": {}, "tied": {"tie_word_embeddings": True}}
+
+
 def make_model(name, path):
-    """`name` is a family, or one of `_WHOLE` followed by "-whole"."""
+    """`name` is a family, followed by nothing, a variant, or for one of `_WHOLE`, "-whole"."""
     torch.manual_seed(0)
-    family = name.removesuffix("-whole")
-    settings = _COMMON | _FAMILIES[family] | ({} if family == name else _WHOLE[family])
+    family, _, variant = name.partition("-")
+    changes = _WHOLE[family] if variant == "whole" else _VARIANTS.get(variant, {})
+    settings = _COMMON | _FAMILIES[family] | changes
     config = AutoConfig.for_model(family, **settings)
     model = AutoModelForCausalLM.from_config(
         config, attn_implementation="eager", experts_implementation="eager"
@@ -139,14 +144,16 @@ def make_model(name, path):
     # The default weights are so small that experts would hardly touch the output.
     for key, weight in model.named_parameters():
         if "embed" in key or "sinks" in key:
-            torch.nn.init.normal_(weight)
+            torch.nn.init.normal_(weight, std=0.12 if variant == "tied" else 1)
         elif key.endswith("bias"):
             torch.nn.init.normal_(weight, std=0.2)
         elif "conv1d" in key:
             torch.nn.init.normal_(weight, std=0.5)
         elif "norm" not in key:
-            inputs = config.hidden_size if family == name else weight.shape[-1]
+            inputs = weight.shape[-1] if variant == "whole" else config.hidden_size
             torch.nn.init.normal_(weight, std=inputs**-0.5)
+        elif variant in _VARIANTS:
+            torch.nn.init.uniform_(weight, 0.5, 1.5)
         weight.data = weight.data.half().float()
     copy.deepcopy(model).half().save_pretrained(path)
     tokenizer = make_tokenizer()

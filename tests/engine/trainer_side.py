@@ -78,3 +78,19 @@ def replace_during_a_request(prompt, old, new, options):
             engine.shutdown()
 
     return asyncio.run(run())
+
+
+def allow_compilation():
+    """The platform with no GPU turns it off, since it takes minutes."""
+    from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+    from vllm.config import CompilationMode, CUDAGraphMode
+    from vllm.platforms import current_platform
+
+    def apply_defaults(config):
+        compilation = config.compilation_config
+        compilation.mode, compilation.backend = CompilationMode.VLLM_COMPILE, "inductor"
+        compilation.cudagraph_mode, compilation.custom_ops = CUDAGraphMode.NONE, ["none"]
+        compilation.compile_sizes = []
+
+    FixFunctionalizationPass.__call__ = lambda *_: None  # it names vLLM's compiled ops
+    type(current_platform).apply_config_platform_defaults = staticmethod(apply_defaults)

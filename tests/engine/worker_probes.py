@@ -168,9 +168,8 @@ def work_in_own_folder(worker, folders):
     os.chdir(folders[parallel.data_parallel_rank * parallel.world_size + worker.rank])
 
 
-def pretend_latent_attention(worker):
-    """The CPU platform has none, and moelora knows it by the name of its class."""
-    worker.get_model().latent = type("MLAAttention", (torch.nn.Module,), {})()
+def load_base_weights(worker, weights):
+    worker.get_model().load_weights((name, torch.tensor(one)) for name, one in weights.items())
 
 
 def layer_buffer_bytes(worker):
@@ -219,3 +218,10 @@ def experts_backends(worker):
         for layer in _moe_layers(worker)
         for shape in [layer.shape]
     }
+
+
+def held_bytes(worker):
+    """Of each version in CPU memory, the newest last."""
+    return [
+        one.shard.cpu_bytes for _, one in sorted(worker.model_runner.lora_manager._held.items())
+    ]

@@ -62,5 +62,5 @@ def test_the_judge_tells_right_from_dropped_leaked_and_idle(device):
 
 @pytest.mark.parametrize(("family", "doubts"), [("hy_v3", 0), ("nomic_bert", 1), ("gpt2", 1)])
 def test_inspect_vouches_only_for_families_that_ran(family, doubts):
-    adapter = Mock(linears={}, embedding_copies={}, heads={})
+    adapter = Mock(linears={}, copies={}, heads={})
     assert len(engine_rules.doubts(adapter, Mock(family=family, config=None))) == doubts

@@ -14,9 +14,11 @@ import triton.language as tl
 from moelora_kernels.launch.chaining import await_previous
 from moelora_kernels.launch.direct import Launch, cdiv
 from moelora_kernels.launch.tiles import ExpandTile, LinearPlan, ShrinkTile
-from moelora_kernels.linear.layer import LinearLora, LinearShape, TokenGroups
+from moelora_kernels.linear.layer import WITHOUT_BASE, LinearLora, LinearShape, TokenGroups
 from moelora_kernels.moe.sort import UNIT
 from moelora_kernels.table import A, B, find_entry, load_offset, load_rank, load_rows, load_scale
+
+_WITHOUT_BASE = tl.constexpr(WITHOUT_BASE)
 
 
 @triton.jit
@@ -191,7 +193,7 @@ def _expand_tokens(
     BLOCK_N: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Adds B times the sum of the splits of shrunk to out [count, sum of OUTPUTS].
+    """Adds B times the sum of shrunk's splits to out [count, sum of OUTPUTS], then the vectors.
 
     Grid: tiles of BLOCK_M tokens x BLOCKS of BLOCK_N columns.
     """
@@ -211,7 +213,9 @@ def _expand_tokens(
     token = tl.load(tokens + place, place < end, count).to(tl.int64)
     entry = find_entry(table, slot, 0, part, SLOT_STRIDE)
     b_at, rank = load_offset(entry, first < end, B, ALIGN), load_rank(entry, first < end)
-    if rank == 0:
+    vectors = find_entry(table, slot, 0, SLICES + part, SLOT_STRIDE)
+    use = load_rank(vectors, first < end)
+    if rank + use == 0:
         if tl.program_id(0) == 0:  # or the next kernel could start before the GEMM has ended
             await_previous(CHAINED)
         return
@@ -232,7 +236,12 @@ def _expand_tokens(
             present = (later + r < rank)[:, None] & inside
             b = tl.load(b_rows + later * size, present, 0.0).to(b.dtype)
             total = tl.dot(tl.sum(s, 0).to(b.dtype), b, total, input_precision="ieee")
-    tl.store(outputs, base.to(tl.float32) + total, live[:, None] & inside)
+    total += tl.where(use == _WITHOUT_BASE, 0.0, base.to(tl.float32))
+    if use != 0:
+        gain = tl.load(arena + load_offset(vectors, True, A, ALIGN) + n[None, :], inside, 0.0)
+        bias = tl.load(arena + load_offset(vectors, True, B, ALIGN) + n[None, :], inside, 0.0)
+        total += total * gain.to(tl.float32) + bias.to(tl.float32)
+    tl.store(outputs, total, live[:, None] & inside)
 
 
 def _column_blocks(shape: LinearShape, tile: ExpandTile) -> int:
@@ -259,7 +268,7 @@ def expand_tokens(
     out: torch.Tensor,
     plan: LinearPlan,
 ) -> None:
-    """out[t, slice] += B sum(shrunk[t, :, slice]), in one pass over the slices that have a B."""
+    """out[t, slice] += B sum(shrunk[t, :, slice]), in one pass over the slices that are adapted."""
     tile, count = plan.expand, out.shape[0]
     programs = _most_tiles(layer, count, tile.rows) * _column_blocks(layer.shape, tile)
     launch = _expand_launch(tile, layer.shape, *_sizes(layer, out, shrunk))

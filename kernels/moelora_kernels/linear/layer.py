@@ -3,15 +3,28 @@
 A layer's output is cut into *slices*, such as q, k and v. For token t with adapter slot s:
 
     out[t, slice] += scale B[s, slice] A[s, slice] x[t]
+
+The table has an entry for each slice's factors, and then one for each slice's *vectors*. That
+holds the offsets of a gain and a bias, and in place of a rank, how they are used:
+
+    out[t, slice] = (1 + gain) out[t, slice] + bias
+
+An embedding or a head has one more, for *replaced rows* of its weight: the offsets of their sorted
+int32 numbers and of the rows, their count, and 1 if they are the first rows and have no numbers.
 """
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from moelora_kernels.table import Target
+
+# How an entry's vectors are used. With the second, the layer's own output is dropped first.
+WITH_BASE, WITHOUT_BASE = 1, 2
+ROWS_ENTRY = 2
 
 
 @dataclass(frozen=True)
@@ -33,8 +46,8 @@ class LinearShape:
 
     @property
     def table_rows(self) -> int:
-        """The slices fill the table's targets in order, in as many rows as that takes."""
-        return -(-len(self.outputs) // len(Target))
+        """The entries fill the table's targets in order, in as many rows as that takes."""
+        return -(-2 * len(self.outputs) // len(Target))
 
 
 @dataclass(frozen=True)
@@ -57,3 +70,14 @@ class TokenGroups:
 
     tokens: torch.Tensor  # int32
     bounds: torch.Tensor  # int32 [slots + 1]
+
+
+def replaced_rows(
+    arena: torch.Tensor, entry: Sequence[int], length: int
+) -> tuple[torch.Tensor | None, torch.Tensor]:
+    """Views of their numbers, if they have any, and of the rows."""
+    numbers_at, rows_at, count, are_first = entry
+    rows = arena[rows_at : rows_at + count * length].view(count, length)
+    if are_first or not count:
+        return None, rows
+    return arena[numbers_at : numbers_at + count * 4 // arena.itemsize].view(torch.int32), rows

@@ -1,4 +1,4 @@
-"""Torch twins of `linear/kernels.py`, with the same signatures."""
+"""Torch twins of the kernels in `linear`, with the same signatures."""
 
 import itertools
 from collections.abc import Iterator
@@ -6,27 +6,33 @@ from collections.abc import Iterator
 import torch
 
 from moelora_kernels.launch.tiles import LinearPlan
-from moelora_kernels.linear.layer import LinearLora, TokenGroups
+from moelora_kernels.linear.layer import (
+    ROWS_ENTRY,
+    WITHOUT_BASE,
+    LinearLora,
+    TokenGroups,
+    replaced_rows,
+)
 from moelora_kernels.table import entry_factors
 
 
 def _runs(
     layer: LinearLora, groups: TokenGroups, count: int
-) -> Iterator[tuple[torch.Tensor, int, torch.Tensor, torch.Tensor, float]]:
-    """Tokens, slice, A, B and scale, for each slot's share of the first `count` tokens."""
+) -> Iterator[tuple[torch.Tensor, int, int, torch.Tensor, torch.Tensor, float]]:
+    """Tokens, slot, slice, A, B and scale, for each slot's share of the first `count` tokens."""
     for slot, (first, end) in enumerate(itertools.pairwise(groups.bounds.tolist())):
         tokens = groups.tokens[first:end].long()
         entries = layer.table[slot].flatten(0, 1)
         for part, outputs in enumerate(layer.shape.outputs if end > first else ()):
             factors = entry_factors(layer.arena, entries[part], layer.shape.inputs, outputs)
-            yield tokens[tokens < count], part, *factors
+            yield tokens[tokens < count], slot, part, *factors
 
 
 def shrink_tokens(
     layer: LinearLora, groups: TokenGroups, x: torch.Tensor, shrunk: torch.Tensor, plan: LinearPlan
 ) -> None:
     shrunk.zero_()
-    for tokens, part, a, _, scale in _runs(layer, groups, len(x)):
+    for tokens, _, part, a, _, scale in _runs(layer, groups, len(x)):
         shrunk[tokens, 0, part, : len(a)] = scale * x[tokens].float() @ a.T
 
 
@@ -38,6 +44,53 @@ def expand_tokens(
     plan: LinearPlan,
 ) -> None:
     slices = out.split(layer.shape.outputs, 1)
-    for tokens, part, _, b, _ in _runs(layer, groups, len(out)):
-        delta = shrunk[tokens, :, part, : len(b)].sum(1) @ b
-        slices[part][tokens] = (slices[part][tokens] + delta).to(out.dtype)
+    for tokens, slot, part, _, b, _ in _runs(layer, groups, len(out)):
+        total = shrunk[tokens, :, part, : len(b)].sum(1) @ b
+        use, gain, bias = _vectors(layer, slot, part)
+        total += 0 if use == WITHOUT_BASE else slices[part][tokens]
+        slices[part][tokens] = (total * (1 + gain) + bias if use else total).to(out.dtype)
+
+
+def _vectors(layer: LinearLora, slot: int, part: int) -> tuple[int, torch.Tensor, torch.Tensor]:
+    sizes = layer.shape.outputs
+    *offsets, use, _ = layer.table[slot].flatten(0, 1)[len(sizes) + part].tolist()
+    gain, bias = (layer.arena[at : at + sizes[part]].float() for at in offsets)
+    return use, gain, bias
+
+
+def embed_tokens(
+    layer: LinearLora, slots: torch.Tensor, ids: torch.Tensor, first_id: int, out: torch.Tensor
+) -> None:
+    numbers, slots, size = ids.long() - first_id, slots[: len(out)], out.shape[1]
+    for slot in slots[slots >= 0].unique().tolist():
+        tokens = (slots == slot) & (numbers >= 0) & (numbers < layer.shape.inputs)
+        entries, own, total = layer.table[slot, 0], numbers[tokens], out[tokens].float()
+        replaced, rows = replaced_rows(layer.arena, entries[ROWS_ENTRY].tolist(), size)
+        if len(rows):
+            replaced = torch.arange(len(rows), device=out.device) if replaced is None else replaced
+            places = torch.searchsorted(replaced, own).clamp(max=len(rows) - 1)
+            total = torch.where((replaced[places] == own)[:, None], rows[places].float(), total)
+        a, b, scale = entry_factors(layer.arena, entries[0], layer.shape.inputs, size)
+        out[tokens] = (total + scale * a.T[own] @ b).to(out.dtype)
+
+
+def scale_tokens(layer: LinearLora, slots: torch.Tensor, out: torch.Tensor) -> None:
+    slots = slots[: len(out)]
+    for slot in slots[slots >= 0].unique().tolist():
+        use, gain, _ = _vectors(layer, slot, 0)
+        if use:
+            scaled = out[slots == slot] * (1 + gain).repeat(out.shape[1] // len(gain))
+            out[slots == slot] = scaled.to(out.dtype)
+
+
+def absorb_tokens(
+    layer: LinearLora, groups: TokenGroups, x: torch.Tensor, out: torch.Tensor, is_query: bool
+) -> None:
+    _, heads, inputs = x.shape
+    for tokens, _, _, a, b, scale in _runs(layer, groups, len(x)):
+        by_head, rows = b.unflatten(1, (heads, b.shape[1] // heads)), x[tokens].float()
+        if is_query:
+            change = torch.einsum("thk,rhk,rn->thn", rows, by_head[..., :inputs], a)
+        else:
+            change = torch.einsum("thk,rk,rhn->thn", rows, a, by_head[..., -out.shape[2] :])
+        out[tokens] = (out[tokens] + scale * change).to(out.dtype)

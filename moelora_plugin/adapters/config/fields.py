@@ -17,7 +17,7 @@ _READ = (
     *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias"),
     *("init_lora_weights", "modules_to_save", "target_parameters", "peft_version", "auto_mapping"),
     *("lora_B_layout", "unsloth_fused_expert_lora", ORIENTATION_FIELD, PACKING_FIELD, ROWS_FIELD),
-    *(SCALE_FIELD, FOR_VLLM_FIELD),
+    *(SCALE_FIELD, FOR_VLLM_FIELD, "use_dora", "lora_bias", "trainable_token_indices"),
 )
 _WITHOUT_EFFECT = (
     # They choose modules, and the tensors show the choice. PEFT saves both of two tied modules.
@@ -39,10 +39,7 @@ _WITHOUT_EFFECT = (
     *("_comment", "comment", "comments", "note", "notes", "remarks", "description", "author"),
     *("license", "name", "tags"),
 )
-_NOT_PLAIN_LORA = {
-    "use_dora": "DoRA",
-    "lora_bias": "biases on lora_B",
-    "trainable_token_indices": "trained embedding rows",
+_NOT_SERVED = {
     "alora_invocation_tokens": "activated LoRA",
     "layer_replication": "replicated layers",
     "use_qalora": "QA-LoRA",
@@ -50,7 +47,7 @@ _NOT_PLAIN_LORA = {
     "arrow_config": "Arrow routing",
     "kasa_config": "KaSA",
 }
-KNOWN_FIELDS = frozenset((*_READ, *_WITHOUT_EFFECT, *_NOT_PLAIN_LORA))
+KNOWN_FIELDS = frozenset((*_READ, *_WITHOUT_EFFECT, *_NOT_SERVED))
 
 PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
 # By prefix, as in pissa_niter_4. ms-swift spells LoRA-GA with a hyphen.
@@ -88,12 +85,12 @@ def bad_field(field: str, value: object, wanted: str) -> AdapterError:
 def _check_method(fields: Mapping[str, Any]) -> None:
     if (kind := fields.get("peft_type", "LORA")) != "LORA":
         raise bad_field("peft_type", kind, "'LORA', the only kind that moelora serves")
-    used = [f"{what} ({field})" for field, what in _NOT_PLAIN_LORA.items() if fields.get(field)]
-    if (fields.get("bias") or "none") != "none":
-        used.append(f"trained biases (bias = {reprlib.repr(fields['bias'])})")
+    used = [f"{what} ({field})" for field, what in _NOT_SERVED.items() if fields.get(field)]
+    if (bias := fields.get("bias") or "none") not in ("none", "all", "lora_only"):
+        raise bad_field("bias", bias, "'none', 'all' or 'lora_only'")
     if used:
         raise AdapterError(
-            f"The adapter uses {' and '.join(used)}, and moelora serves plain LoRA. {MERGE}"
+            f"The adapter uses {' and '.join(used)}, which moelora does not serve. {MERGE}"
         )
 
 
@@ -128,7 +125,7 @@ def _check_unknown(fields: Mapping[str, Any]) -> None:
         )
 
 
-def check_plain_lora(fields: Mapping[str, Any]) -> None:
+def check_fields(fields: Mapping[str, Any]) -> None:
     _check_method(fields)
     _check_initialisation(fields.get("init_lora_weights"))
     _check_unknown(fields)

@@ -7,7 +7,7 @@ from typing import Any
 from moelora_plugin.adapters.config.fields import (
     SCALE_FIELD,
     bad_field,
-    check_plain_lora,
+    check_fields,
     is_by_bridge,
 )
 from moelora_plugin.adapters.config.patterns import Patterns
@@ -42,13 +42,31 @@ def _names(fields: Mapping[str, Any], field: str) -> list[str]:
     return list(names)
 
 
+def _flag(fields: Mapping[str, Any], field: str) -> bool:
+    if not isinstance(value := fields.get(field) or False, bool):
+        raise bad_field(field, value, "true or false")
+    return value
+
+
+def _trained_tokens(fields: Mapping[str, Any]) -> Mapping[str, list[int]]:
+    """By the end of a module's name. A bare list is the embedding's, and has the empty name."""
+    given = fields.get("trainable_token_indices") or {}
+    lists = given if isinstance(given, Mapping) else {"": given}
+    for ids in lists.values():
+        are_ids = isinstance(ids, list) and all(type(n) is int and 0 <= n < 2**31 for n in ids)
+        if not are_ids or len(set(ids)) < len(ids):
+            raise bad_field("trainable_token_indices", given, "a list of token ids, each once")
+    return lists
+
+
 class PeftConfig:
     def __init__(self, fields: Mapping[str, Any]) -> None:
-        check_plain_lora(fields)
+        check_fields(fields)
         self.fields = fields
         self.target_parameters = _names(fields, "target_parameters")
-        # PEFT also lists heads that the model lacks, so only a tensor of one of these is a fault.
-        self.whole_modules = [one for one in _names(fields, "modules_to_save") if one not in HEADS]
+        self.whole_modules = tuple(_names(fields, "modules_to_save"))
+        self.uses_dora, self.has_lora_bias = _flag(fields, "use_dora"), _flag(fields, "lora_bias")
+        self.trained_tokens = _trained_tokens(fields)
         self.rank = int(_number("r", fields.get("r"), is_rank=True))
         self._alpha = _number("lora_alpha", fields.get("lora_alpha"), is_rank=False)
         self._ranks = _patterns(fields, "rank_pattern", is_rank=True)
@@ -59,9 +77,7 @@ class PeftConfig:
                 "verl's model merger writes that when it has lost the trained value. "
                 'Set "lora_alpha" to the value that it was trained with.'
             )
-        self._stabilised = fields.get("use_rslora") or False
-        if not isinstance(self._stabilised, bool):
-            raise bad_field("use_rslora", self._stabilised, "true or false")
+        self._stabilised = _flag(fields, "use_rslora")
         self._expert_scale = fields.get(SCALE_FIELD)
         if self._expert_scale not in (None, "own_rank", "config_rank"):
             raise bad_field(SCALE_FIELD, self._expert_scale, "'own_rank' or 'config_rank'")

@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import torch
 
-from moelora_kernels.linear.layer import LinearShape
+from moelora_kernels.linear.layer import ROWS_ENTRY, LinearShape
 from moelora_kernels.table import (
     A_WORD,
     B_WORD,
@@ -22,8 +22,10 @@ from moelora_plugin.adapters.canonical import (
 )
 from moelora_plugin.adapters.pacing import give_way
 from moelora_plugin.adapters.ranks import RankLimits
+from moelora_plugin.adapters.shards import extra_jobs
 from moelora_plugin.adapters.shards.interface import Job, Weights
 from moelora_plugin.adapters.shards.matrix_store import Buffer, MatrixStore, NotFiniteError, aligned
+from moelora_plugin.adapters.shards.vectors import Vectors
 from moelora_plugin.adapters.values import check_scale, not_finite
 from moelora_plugin.errors import AdapterError
 
@@ -59,12 +61,22 @@ def adapted_twice(whole: str, part: str) -> AdapterError:
     return AdapterError(f"{whole!r} and {part!r} adapt the same weight. Remove one.")
 
 
+def _as_factors(factors: LinearFactors) -> LinearFactors:
+    if (weight := factors.extras.weight) is None:
+        return factors
+    if factors.rank:
+        weight = weight.float() + factors.scale * factors.b.float() @ factors.a.float()
+    return replace(factors, a=weight, b=torch.eye(len(weight)), scale=1.0)
+
+
 @dataclass(frozen=True)
 class LinearShard:
     columns: range  # of the whole A
     slices: tuple[Slice, ...]
     parts: tuple[str, ...]  # the modules that the host has merged into this layer, if any
     dtype: torch.dtype
+    takes_weight: bool = False  # whole, as factors of full rank
+    tokens: range | None = None  # of an embedding or a head: this rank's rows of the base weight
 
     @classmethod
     def whole(cls, inputs: int, outputs: int, dtype: torch.dtype) -> "LinearShard":
@@ -84,19 +96,45 @@ class LinearShard:
 
     @property
     def alignment(self) -> int:
-        return self.shape.alignment
+        return self.shape.alignment if self.tokens is None else extra_jobs.ROWS_ALIGNMENT
+
+    def highest_rank(self, limit: int) -> int:
+        return max(limit, sum(self.shape.outputs)) if self.takes_weight else limit
 
     def largest(self, limits: RankLimits, linear_rank: int, alignment: int) -> int:
-        lengths = *[self.shape.inputs] * len(self.shape.outputs), *self.shape.outputs
-        return sum(aligned(linear_rank * length, alignment) for length in lengths)
+        """Without replaced rows, which may be as large as all the rest."""
+        inputs, outputs = self.shape.inputs, self.shape.outputs
+        rank = self.highest_rank(linear_rank) if inputs else 0
+        sizes = [size for one in outputs for size in (rank * inputs, rank * one, one, one)]
+        return sum(aligned(size, alignment) for size in sizes)
 
     def jobs(
         self, name: str, weights: Weights, table: np.ndarray, dtype: torch.dtype
     ) -> Sequence[Job]:
-        entries = self.entries(name, weights.linears)
+        own = {one: weights.linears[one] for one in (name, *self.parts) if one in weights.linears}
+        served = {one: _as_factors(own[one]) for one in own} if self.takes_weight else own
+        entries = {at: one for at, one in self.entries(name, served).items() if one[0].rank}
         for factors, _ in entries.values():
             check_scale(factors.source, factors.scale, dtype)
-        return [_LinearJob(entries, self, table)] if entries else []
+        jobs: list[Job] = [_LinearJob(entries, self, table)] if entries else []
+        by_entry = table.reshape(-1, table.shape[-1])
+        for index, vectors in self.vectors(name, own).items():
+            jobs.append(extra_jobs.VectorsJob(vectors, by_entry[len(self.shape.outputs) + index]))
+        if self.tokens is not None and name in own and own[name].extras.weight is not None:
+            jobs.append(extra_jobs.RowsJob.of(own[name], self.tokens, by_entry[ROWS_ENTRY]))
+        return jobs
+
+    def vectors(self, name: str, linears: Mapping[str, LinearFactors]) -> dict[int, Vectors]:
+        """For each slice of `shape` that has any."""
+        own = {one: linears[one] for one in (name, *self.parts) if one in linears}
+        if not any(one.extras.kinds for one in own.values()):
+            return {}
+        numbered = {key: replace(f, b=torch.arange(len(f.b))[:, None]) for key, f in own.items()}
+        found = {
+            index: Vectors.of(factors, rows[:, 0], self.takes_weight)
+            for index, (factors, rows) in self.entries(name, numbered).items()
+        }
+        return {index: vectors for index, vectors in found.items() if vectors}
 
     def entries(
         self, name: str, linears: Mapping[str, LinearFactors]

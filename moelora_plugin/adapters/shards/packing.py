@@ -2,10 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import repeat
 
 import numpy as np
@@ -25,7 +25,9 @@ from moelora_plugin.adapters.canonical import (
 )
 from moelora_plugin.adapters.ranks import RankLimits
 from moelora_plugin.adapters.shards.interface import Job, Shards, Weights
+from moelora_plugin.adapters.shards.linear_shard import LinearShard
 from moelora_plugin.adapters.shards.matrix_store import Buffer
+from moelora_plugin.adapters.shards.vectors import Vectors
 
 _MAX_THREADS = 8
 
@@ -41,11 +43,13 @@ def largest_adapter(shards: Shards, limits: RankLimits, linear_rank: int = 0) ->
     return sum(shard.largest(limits, linear_rank, alignment) for shard in shards.values())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PackedAdapter:
     data: torch.Tensor  # flat
     table: torch.Tensor  # [every layer's rows, targets, words]; offsets are into `data`
     digest: bytes  # equal for equal factors
+    # By layer and slice. `data` has only the room for what the pool derives from them.
+    vectors: Mapping[str, Mapping[int, Vectors]] = field(default_factory=dict)
 
     @property
     def nbytes(self) -> int:
@@ -66,10 +70,11 @@ def _run_side_by_side(jobs: list[Job], run: Callable[[Job], None]) -> None:
         torch.set_num_threads(torch_threads)  # the default for threads to come
 
 
-def _digest(table: np.ndarray, buffer: Buffer) -> bytes:
+def _digest(table: np.ndarray, buffer: Buffer, vectors: Iterable[Vectors]) -> bytes:
     offsets = table[table[..., RANK_WORD] > 0][:, [A_WORD, B_WORD]]
     ranks_and_scales = table[..., [RANK_WORD, SCALE_WORD]].tobytes()
-    return hashlib.sha256(ranks_and_scales + buffer.identify(offsets)).digest()
+    trained = b"".join(one.digest() for one in vectors)
+    return hashlib.sha256(ranks_and_scales + buffer.identify(offsets) + trained).digest()
 
 
 def pack(
@@ -82,17 +87,19 @@ def pack(
 ) -> PackedAdapter:
     table = np.zeros((sum(shard.table_rows for shard in shards.values()), *ENTRY_SHAPE), np.int64)
     weights, jobs, first = Weights(experts, linears or {}), list[Job](), 0
+    vectors = {}
     for name, shard in shards.items():
         jobs += shard.jobs(name, weights, table[first : first + shard.table_rows], dtype)
         first += shard.table_rows
+        if isinstance(shard, LinearShard) and (own := shard.vectors(name, weights.linears)):
+            vectors[name] = own
 
     alignment = common_alignment(shards)
     elements = sum(job.most_elements(alignment) for job in jobs)
     buffer = Buffer(cpu_memory.reserve(elements, dtype), alignment)
     _run_side_by_side(jobs, lambda job: job.run(buffer))
-    packed = PackedAdapter(
-        buffer.data[: buffer.used], torch.from_numpy(table), _digest(table, buffer)
-    )
+    digest = _digest(table, buffer, (one for some in vectors.values() for one in some.values()))
+    packed = PackedAdapter(buffer.data[: buffer.used], torch.from_numpy(table), digest, vectors)
     if pin_memory:
         cpu_memory.pin(packed.data, packed)
     return packed

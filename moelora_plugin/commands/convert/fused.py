@@ -49,6 +49,10 @@ def _gate_up(
     return a, b.flatten(1, 2), scale
 
 
+def saved_name(name: str, model: ConfigModel) -> str:
+    return name
+
+
 def write_experts(file: PeftFile, name: str, layer: list[Factors], model: ConfigModel) -> None:
     geometry, module = model.geometries[name], model.skeleton.get_submodule(name)
     parameters = {"down_proj": _single(padded(layer, Target.DOWN, geometry))}

@@ -41,9 +41,10 @@ def read_against_base(trained: SavedAdapter, first: SavedAdapter, model: BaseMod
     # One config and one order of keys, so that both readings line up.
     fields, keys = {**trained.fields, _FIELD: True}, _factor_shapes(trained)
     adapter = read_adapter(fields, trained.tensors, model)
+    fields["trainable_token_indices"] = None
     start = read_adapter(fields, {key: first.tensors[key] for key in keys}, model)
-    for name, pair in adapter.linears.items():
-        old = start.linears[name]
+    for name, old in start.linears.items():
+        pair = adapter.linears[name]
         a, b = torch.cat([pair.a, old.a]), torch.cat([pair.b, -old.b], 1)
         adapter.linears[name] = replace(pair, a=a, b=b)
     for name, layer in adapter.experts.items():

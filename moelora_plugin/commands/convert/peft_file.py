@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from moelora_plugin.adapters.canonical import LinearFactors
 from moelora_plugin.adapters.storage.files import CONFIG_NAME
 from moelora_plugin.adapters.tensor_keys import PEFT_PREFIX
 from moelora_plugin.adapters.values import is_finite, not_finite
@@ -45,6 +46,8 @@ class PeftFile:
         self._alphas: dict[str, float] = {}
         self._parameters: list[str] = []
         self._modules: list[str] = []
+        self._whole: set[str] = set()
+        self._options: dict[str, Any] = {}
 
     def add_tensor(self, name: str, tensor: torch.Tensor) -> None:
         if not is_finite(tensor):
@@ -74,6 +77,28 @@ class PeftFile:
         self._parameters.append(path)
         self._describe(path, rank, scale)
 
+    def add_whole(self, module: str, leaf: str, tensor: torch.Tensor) -> None:
+        self.add_tensor(f"{module}.{leaf}", tensor)
+        self._whole.add(module)
+
+    def add_extras(self, name: str, factors: LinearFactors) -> None:
+        extras, base = factors.extras, f"{name}.base_layer" if factors.rank else name
+        if extras.weight is not None and extras.tokens is not None:
+            self.add_tensor(f"{name}.token_adapter.trainable_tokens_delta", extras.weight)
+            self._options.setdefault("trainable_token_indices", {})[name] = extras.tokens.tolist()
+        elif extras.weight is not None and factors.rank:
+            self.add_tensor(f"{base}.weight", extras.weight)
+        elif extras.weight is not None:
+            self.add_whole(name, "weight", extras.weight)
+        for key, tensor, option in (
+            (f"{name}.lora_magnitude_vector", extras.magnitude, {"use_dora": True}),
+            (f"{name}.lora_B.bias", extras.lora_bias, {"lora_bias": True}),
+            (f"{base}.bias", extras.bias, {} if name in self._whole else {"bias": "all"}),
+        ):
+            if tensor is not None:
+                self.add_tensor(key, tensor)
+                self._options |= option
+
     def _targets(self) -> list[str]:
         """Whole names where they will do, so that PEFT adapts nothing else."""
         if not any(".experts." in name for name in self._modules):
@@ -87,6 +112,7 @@ class PeftFile:
             "peft_type": "LORA",
             "peft_version": _PEFT_VERSION,
             **carried,
+            "modules_to_save": sorted(self._whole) or None,
             "inference_mode": True,
             "bias": "none",
             "r": rank,
@@ -95,6 +121,7 @@ class PeftFile:
             "alpha_pattern": _pattern(self._alphas, alpha),
             "target_modules": self._targets(),
             "target_parameters": self._parameters or None,
+            **self._options,
         }
         (folder / CONFIG_NAME).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
         metadata = {"format": "pt", "moelora_format": str(FORMAT_VERSION)}

@@ -12,15 +12,15 @@ _LIKE_MIXTRAL = ("mixtral", "minimax_m2", "phimoe")
 _NUMBERED = {Target.GATE: "w1", Target.UP: "w3", Target.DOWN: "w2"}
 
 
-def _older_name(name: str, family: str) -> str:
-    if family in _LIKE_MIXTRAL:
+def saved_name(name: str, model: ConfigModel) -> str:
+    if model.family in _LIKE_MIXTRAL:
         name = name.replace(".mlp.", ".block_sparse_moe.")
     return re.sub(r"(?<=\.block_sparse_moe\.)router$", "gate", name)
 
 
 def write_experts(file: PeftFile, name: str, layer: list[Factors], model: ConfigModel) -> None:
     """Stock vLLM needs every projection of every expert, and one rank for each projection."""
-    geometry, name = model.geometries[name], _older_name(name, model.family)
+    geometry, name = model.geometries[name], saved_name(name, model)
     targets = Target if geometry.activation.gated else (Target.UP, Target.DOWN)
     stacks = {target: padded(layer, target, geometry) for target in targets}
     smallest = min(filter(None, stacks.values()), key=lambda stack: stack.a.shape[1])
@@ -35,5 +35,5 @@ def write_experts(file: PeftFile, name: str, layer: list[Factors], model: Config
 
 
 def write_linears(file: PeftFile, name: str, factors: LinearFactors, model: ConfigModel) -> None:
-    name = _older_name(name, model.family)
+    name = saved_name(name, model)
     file.add_module(name, factors.a, factors.b, factors.scale, factors.is_embedding)

@@ -13,6 +13,7 @@ _READERS = (
     settings.cpu_bytes,
     settings.read_timeout,
     settings.allows_unsupported,
+    lambda: settings.serves_norms(default=False),
 )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from moelora_kernels.table import Target
-from moelora_plugin.adapters.canonical import ExpertGeometry
+from moelora_plugin.adapters.canonical import EXTRAS, ExpertGeometry
 from moelora_plugin.adapters.loading import Adapter
 from moelora_plugin.adapters.module_names import standard_name
 
@@ -48,6 +48,16 @@ def _place(name: str) -> tuple[tuple[str, int], str]:
     return (match["stack"], int(match["number"])), projection.replace("shared_experts.", "shared.")
 
 
+def extras(adapter: Adapter) -> dict[str, list[str]]:
+    """For each thing that was trained beside the factors, the projections that have it."""
+    found: dict[str, set[str]] = defaultdict(set)
+    for name, factors in adapter.linears.items():
+        for kind in factors.extras.kinds:
+            has_rows = kind == "weight" and factors.extras.tokens is not None
+            found["token rows" if has_rows else EXTRAS[kind]].add(_place(name)[1])
+    return {kind: sorted(projections) for kind, projections in found.items()}
+
+
 def coverage(adapter: Adapter, geometries: Mapping[str, ExpertGeometry]) -> list[Row]:
     """MoE layers that the adapter leaves alone get a row too."""
     layers: dict[tuple[str, int], dict[str, Cell]] = defaultdict(dict)
@@ -62,7 +72,8 @@ def coverage(adapter: Adapter, geometries: Mapping[str, ExpertGeometry]) -> list
                 )
     for name, factors in sorted(adapter.linears.items()):
         layer, projection = _place(name)
-        layers[layer][projection] = Cell((factors.rank,), (factors.scale,))
+        if factors.rank:
+            layers[layer][projection] = Cell((factors.rank,), (factors.scale,))
 
     rows: dict[tuple, Row] = {}
     for stack, number in sorted(layers, key=lambda layer: (layer[0] != "layers", layer)):

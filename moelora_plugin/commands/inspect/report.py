@@ -61,10 +61,12 @@ class Report:
     layouts: dict[str, list[str]] = field(default_factory=dict)  # with the evidence for each
     coverage: list[Row] = field(default_factory=list)
     heads: list[str] = field(default_factory=list)
+    extras: dict[str, list[str]] = field(default_factory=dict)
     dtype: str | None = None
     gpu_bytes: dict[str, int] | None = None
     warnings: list[str] = field(default_factory=list)
     flags: list[str] = field(default_factory=list)
+    variables: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     refusal: str | None = None
 
@@ -88,9 +90,11 @@ class Report:
         if self.flags and not self.sizes and not self.layouts:
             facts.append(("layout", "plain LoRA, with no routed experts"))
         facts += [("heads", ", ".join(self.heads))] if self.heads else []
+        facts += [("also", f"{kind}: {', '.join(where)}") for kind, where in self.extras.items()]
         if self.gpu_bytes:
             parts = (f"{_bytes_text(size)} {kind}" for kind, size in self.gpu_bytes.items())
             facts.append(("GPU bytes", f"{' + '.join(parts)}, in {self.dtype}{guessed}"))
+        facts += [("variables", " ".join(self.variables))] if self.variables else []
         return facts + ([("flags", " ".join(self.flags))] if self.flags else [])
 
     def _verdict(self) -> str:

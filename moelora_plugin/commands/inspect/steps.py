@@ -7,7 +7,7 @@ from moelora_plugin.commands.config_model import ConfigModel
 from moelora_plugin.commands.engine_rules import RankFlags
 from moelora_plugin.commands.guessed_model import GuessedModel
 from moelora_plugin.commands.inputs import dtype_name, find_model, serving_dtype
-from moelora_plugin.commands.inspect.coverage import coverage
+from moelora_plugin.commands.inspect.coverage import coverage, extras
 from moelora_plugin.commands.inspect.report import ExpertSizes, Report
 from moelora_plugin.errors import AdapterError, AdapterNotFoundError, SetupError
 
@@ -55,6 +55,7 @@ def _examine(
     report.sizes = list(dict.fromkeys(sizes))
     report.coverage, report.heads = coverage(adapter, base.geometries), sorted(adapter.heads)
     report.flags = engine_rules.needed_flags(adapter, ranks, model)
+    report.extras, report.variables = extras(adapter), engine_rules.needed_variables(adapter)
     dtype = serving_dtype(asked, model)
     report.dtype = dtype_name(dtype)
     report.gpu_bytes = engine_rules.gpu_bytes(adapter, base.geometries, dtype)

@@ -6,8 +6,6 @@ from moelora_plugin.adapters.loading import Adapter
 from moelora_plugin.commands import serving
 from moelora_plugin.commands.engine_rules import (
     RankFlags,
-    needs_embedding_flag,
-    needs_plain_attention,
     needs_tower_flag,
 )
 from moelora_plugin.errors import AdapterError, SetupError
@@ -33,7 +31,6 @@ def score(
             "model": model,
             "dtype": dtype,
             "max_lora_rank": RankFlags().raised_for(adapter).max_lora_rank,
-            "enable_lora_embedding_modules": needs_embedding_flag(adapter),
             "enable_tower_connector_lora": needs_tower_flag(adapter),
             "max_model_len": max(map(len, sequences)) + 1,
             "max_num_seqs": 16,
@@ -47,8 +44,7 @@ def score(
             for tokens in sequences
         ],
     }
-    variables = {"VLLM_MLA_DISABLE": "1"} if needs_plain_attention(adapter) else {}
-    result = serving.serve(job, mode, scratch, **variables)
+    result = serving.serve(job, mode, scratch)
     if result["moelora_layers"] < result["moe_layers"]:
         raise SetupError("vLLM ran without moelora. If VLLM_PLUGINS is set, add moelora to it.")
     if refusal := next((output["error"] for output in result["outputs"] if output["error"]), None):

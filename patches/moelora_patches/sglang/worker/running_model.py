@@ -12,10 +12,11 @@ from moelora_plugin.adapters.base_model import ExpertLayer, LinearLayer, left_ou
 from moelora_plugin.adapters.loading import Adapter, read_adapter
 from moelora_plugin.adapters.module_names import by_standard_name, standard_name
 from moelora_plugin.adapters.storage.files import SavedAdapter
-from moelora_plugin.errors import AdapterError
 
 
 class RunningModel:
+    is_tied = False
+
     def __init__(self, model: torch.nn.Module, config: Any) -> None:
         modules = dict(model.named_modules())
         self.experts = {
@@ -63,9 +64,5 @@ class RunningModel:
             raise unknown_layer(saved)
         return layer
 
-    def has_embedding(self, saved: str, weight: torch.Tensor) -> bool:
-        raise AdapterError(
-            f"The adapter carries a whole weight for {saved!r}, which moelora cannot compare with "
-            "SGLang's. If training left it as it was, save the adapter with "
-            "save_embedding_layers=False."
-        )
+    def holds(self, saved: str, leaf: str, tensor: torch.Tensor) -> bool:
+        return False

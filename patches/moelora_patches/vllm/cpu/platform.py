@@ -52,6 +52,8 @@ class NoGpuPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+        if any(getattr(one, "use_mla", False) for one in (*args, *kwargs.values())):
+            return "moelora_patches.vllm.cpu.ops.latent_attention.TorchLatentBackend"
         return "moelora_patches.vllm.cpu.ops.attention.TorchAttentionBackend"
 
     @classmethod
@@ -105,14 +107,17 @@ def _is_recurrent(model: Any) -> bool:
 def _refuse_what_needs_a_gpu(config: "VllmConfig") -> None:
     model = config.model_config
     cache_dtype = config.cache_config.cache_dtype
-    features = {
+    is_sparse = hasattr(model.hf_text_config, "index_topk")
+    lacking = {
         f"{model.quantization} quantisation": model.quantization is not None,
         f"a {cache_dtype} KV cache": cache_dtype != "auto",
-        "multi-head latent attention (MLA)": model.use_mla,
+        "sparse latent attention (MLA)": model.use_mla and is_sparse,
+        "latent attention (MLA) before 0.35": model.use_mla
+        and not features.HAS_CPU_LATENT_ATTENTION,
         "Mamba or linear-attention layers": _is_recurrent(model),
         "speculative decoding": config.speculative_config is not None,
     }
-    for feature, wanted in features.items():
+    for feature, wanted in lacking.items():
         if wanted:
             raise SetupError(f"MOELORA_CPU cannot run {feature}: unset it and use a GPU.")
 

@@ -10,10 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from vllm import LLM, EngineArgs, SamplingParams
+from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
-
-_EMBEDDING_FLAG = "enable_lora_embedding_modules"
 
 
 def _moe_layer_origins(model: torch.nn.Module) -> list[str]:
@@ -43,8 +41,6 @@ def serve(job: dict[str, Any]) -> dict[str, Any]:
         name: LoRARequest(name, number, path)
         for number, (name, path) in enumerate(job["adapters"].items(), start=1)
     }
-    if not hasattr(EngineArgs, _EMBEDDING_FLAG):  # older releases always have them on
-        job["engine"].pop(_EMBEDDING_FLAG, None)
     llm, requests = LLM(**job["engine"], enable_lora=True, max_loras=len(adapters)), job["requests"]
     results = llm.generate(
         [request["prompt"] for request in requests],

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from moelora_patches.vllm.layers.embedding import own_tokens
 from moelora_patches.vllm.versions import features
 from moelora_plugin.adapters.shards.linear_shard import LinearShard, Slicing
 from moelora_plugin.pool.head_context import HeadContext
@@ -60,10 +62,12 @@ def fault() -> str | None:
 
 class Head:
     def __init__(self, name: str, processor: Any, weights: Any) -> None:
-        self.name, self._processor = name, processor
+        self.name, self.weights, self._processor = name, weights, processor
         dtype = get_current_vllm_config().model_config.dtype
         shard = LinearShard.whole(weights.embedding_dim, processor.org_vocab_size, dtype)
-        self.slicing, self._has_run = Slicing(shard), False
+        own, vocabulary = own_tokens(weights), processor.org_vocab_size
+        self.slicing = Slicing(replace(shard, tokens=range(own.start, min(own.stop, vocabulary))))
+        self._host_logits, self._has_run = processor._get_logits, False
 
     @classmethod
     def find(cls, model: Any) -> "Head | None":
@@ -86,11 +90,19 @@ class Head:
 
     def bind(self, context: HeadContext) -> None:
         processor = self._processor
-        host_logits, host_forward = processor._get_logits, processor.forward
+        host_gather, host_forward = processor._gather_logits, processor.forward
+        context.base, ungathered = self, list[tuple[torch.Tensor, Any]]()
+
+        def replace_rows(logits: torch.Tensor) -> torch.Tensor:
+            if ungathered:
+                x, bias = ungathered.pop()
+                context.replace_rows(x, logits, bias, _first_token.get())
+            return logits
 
         def get_logits(hidden_states: torch.Tensor, lm_head: Any, *rest: Any, **named: Any) -> Any:
-            logits = host_logits(hidden_states, _unwrapped(lm_head), *rest, **named)
-            context.add(hidden_states, logits, _first_token.get())
+            ungathered[:] = [(hidden_states, rest[0] if rest else named.get("embedding_bias"))]
+            logits = self._host_logits(hidden_states, _unwrapped(lm_head), *rest, **named)
+            context.add(hidden_states, replace_rows(logits), _first_token.get())
             self._has_run = True
             return logits
 
@@ -111,3 +123,20 @@ class Head:
             return logits
 
         processor._get_logits, processor.forward = get_logits, forward
+        processor._gather_logits = lambda logits: host_gather(replace_rows(logits))
+
+    # As a `BaseLinear`, on the gathered logits
+
+    adds_bias = True
+
+    def multiply(self, x: torch.Tensor) -> torch.Tensor | None:
+        return self._host_logits(x, self.weights, None)
+
+    def bias(self) -> torch.Tensor | None:
+        if (own := getattr(self.weights, "bias", None)) is None:
+            return None
+        logits = self._host_logits(own.new_zeros(1, self.weights.embedding_dim), self.weights, own)
+        return None if logits is None else logits[0]
+
+    def sum_over_inputs(self, partial: torch.Tensor) -> torch.Tensor:
+        return partial

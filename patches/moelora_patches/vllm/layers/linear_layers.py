@@ -13,6 +13,7 @@ from vllm.lora import utils as host_registry
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 
 from moelora_patches.vllm.layers.linear_ops import LinearContext
+from moelora_patches.vllm.layers.linear_slicing import HostLinear
 from moelora_patches.vllm.versions.lora_parts import apply_skips_lora, is_batch_invariant
 
 _NO_SLOT_WEIGHTS = "moelora's pool holds this layer's adapters. Load them through the LoRA manager."
@@ -64,6 +65,7 @@ class PooledLinear(BaseLinearLayerWithLoRA):
     def bind(self, context: LinearContext) -> None:
         self._context, self._handle = context, context.handle
         self._host_applies = apply_skips_lora(self)
+        context.base = HostLinear(self.base_layer, context.is_reduced)
 
     def _base_output(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if self._host_applies:
@@ -77,6 +79,7 @@ class PooledLinear(BaseLinearLayerWithLoRA):
             out = self._base_output(x, bias).contiguous()
             torch.ops.moelora.expand(self._handle, tip, x, out)
         else:  # spares the dispatcher's time
+            self._context.has_bias_inside = bias is not None
             begun = self._context.begin(x)
             out = self._base_output(x, bias)
             self._context.finish(begun, x, out)
@@ -98,7 +101,6 @@ class ColumnParallelLinearWithLoRA(PooledLinear, stock.ColumnParallelLinearWithL
         stock.ColumnParallelLinearWithLoRA,
         stock.ColumnParallelLinearWithShardedLoRA,
     )
-    # No adapter may have this layer, yet the host's classes would work in every step.
     if hasattr(stock, "MLAKVBProjWithLoRA"):
         replaces += (stock.MLAKVBProjWithLoRA, stock.MLAKVBProjWithShardedLoRA)
 

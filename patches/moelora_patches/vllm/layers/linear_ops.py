@@ -1,4 +1,4 @@
-"""The two ops around a linear layer's GEMM. They hide every branch from torch.compile.
+"""The ops through which layers reach the pool. They hide every branch from torch.compile.
 
 A graph knows a layer only by a one-element tensor, which is one of its inputs. So the graph holds
 nothing of one layer, one process or one pool size, and can be shared and cached.
@@ -13,14 +13,23 @@ from vllm.distributed import tensor_model_parallel_all_reduce
 from moelora_kernels.linear.layer import LinearLora
 from moelora_plugin.pool import linear_context
 
-_by_handle: dict[int, "weakref.ref[LinearContext]"] = {}
+_by_handle: dict[int, "weakref.ref[Any]"] = {}
+
+
+def new_handle(context: object, device: torch.device) -> torch.Tensor:
+    handle = torch.zeros(1, dtype=torch.float32, device=device)
+    _by_handle[handle.data_ptr()] = weakref.ref(context)
+    return handle
+
+
+def _context(handle: torch.Tensor) -> Any:
+    return _by_handle[handle.data_ptr()]()
 
 
 class LinearContext(linear_context.LinearContext):
     def __init__(self, layer: LinearLora, *others: Any) -> None:
         super().__init__(layer, *others)
-        self.handle = torch.zeros(1, dtype=torch.float32, device=layer.arena.device)
-        _by_handle[self.handle.data_ptr()] = weakref.ref(self)
+        self.handle = new_handle(self, layer.arena.device)
 
     def _reduce(self, shrunk: torch.Tensor) -> torch.Tensor:
         return tensor_model_parallel_all_reduce(shrunk)
@@ -32,14 +41,20 @@ def _new_tip(handle: torch.Tensor, x: torch.Tensor) -> list[torch.Tensor]:
 
 def _shrink(handle: torch.Tensor, x: torch.Tensor) -> list[torch.Tensor]:
     """The result's size follows the plan. So a graph sees only a view of its first element."""
-    context: Any = _by_handle[handle.data_ptr()]()
-    shrunk = context.begin(x)
+    shrunk = _context(handle).begin(x)
     return _new_tip(handle, x) if shrunk is None else [shrunk.as_strided((1,), (1,))]
 
 
 def _expand(handle: torch.Tensor, tip: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> None:
-    context: Any = _by_handle[handle.data_ptr()]()
-    context.finish(tip, x, out)
+    _context(handle).finish(tip, x, out)
+
+
+def _embed(handle: torch.Tensor, ids: torch.Tensor, out: torch.Tensor) -> None:
+    _context(handle).add(ids, out)
+
+
+def _scale(handle: torch.Tensor, out: torch.Tensor) -> None:
+    _context(handle).scale(out)
 
 
 _library = torch.library.Library("moelora", "FRAGMENT")
@@ -48,6 +63,8 @@ for _schema, _real, _fake in (
     ("shrink(Tensor handle, Tensor x) -> Tensor[]", _shrink, _new_tip),
     # `x` is here to stay alive and unchanged until the side stream has read it.
     ("expand(Tensor handle, Tensor tip, Tensor x, Tensor(a!) out) -> ()", _expand, lambda *_: None),
+    ("embed(Tensor handle, Tensor ids, Tensor(a!) out) -> ()", _embed, lambda *_: None),
+    ("scale(Tensor handle, Tensor(a!) out) -> ()", _scale, lambda *_: None),
 ):
     # Under any other tag, Inductor writes the shrink a second x, and frees it at once.
     _name = _library.define(_schema, tags=(torch.Tag.flexible_layout,))

@@ -1,9 +1,11 @@
 """How the host shards a linear layer, and so which share of the LoRA work falls to this rank."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from vllm.distributed import get_tensor_model_parallel_world_size
+import torch
+from vllm.distributed import get_tensor_model_parallel_world_size, tensor_model_parallel_all_reduce
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
     QKVParallelLinear,
@@ -60,3 +62,39 @@ def slice_layer(
         columns = share(linear.input_size, rank, ranks)
         return Slicing(shard(columns, slices), first_input=columns.start, is_reduced=True)
     return Slicing(shard(columns, slices))
+
+
+def _splits_inputs(linear: Any) -> bool:
+    return isinstance(linear, RowParallelLinear) and linear.tp_size > 1
+
+
+def dora_fault(linear: Any, slicing: Slicing) -> str | None:
+    """Why the lengths of this layer's adapted rows cannot be found."""
+    if slicing.is_reduced:
+        return "--fully-sharded-loras leaves no rank with all of its factors"
+    if _splits_inputs(linear) and linear.tp_size != get_tensor_model_parallel_world_size():
+        return "this model shards that layer over a group of its own"
+    if any(name.startswith("input_") for name, _ in linear.named_parameters()):
+        return "that layer rounds its inputs by a fixed scale, which hides its weights"
+    return None
+
+
+@dataclass(frozen=True)
+class HostLinear:
+    """A `BaseLinear`."""
+
+    linear: Any
+    has_own_outputs: bool  # each rank adapts other outputs, as when it is fully sharded
+
+    def multiply(self, x: torch.Tensor) -> torch.Tensor:
+        return self.linear.quant_method.apply(self.linear, x, None)
+
+    def bias(self) -> torch.Tensor | None:
+        return self.linear.bias
+
+    def sum_over_inputs(self, partial: torch.Tensor) -> torch.Tensor:
+        return tensor_model_parallel_all_reduce(partial) if _splits_inputs(self.linear) else partial
+
+    @property
+    def adds_bias(self) -> bool:
+        return self.has_own_outputs or not _splits_inputs(self.linear) or self.linear.tp_rank == 0

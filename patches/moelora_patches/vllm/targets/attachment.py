@@ -14,7 +14,7 @@ from moelora_patches.vllm.targets import (
     runner_targets,
 )
 from moelora_patches.vllm.versions.release import present
-from moelora_plugin import compat
+from moelora_plugin import compat, settings
 from moelora_plugin.errors import SetupError
 from moelora_plugin.hookspecs import hookimpl
 from moelora_plugin.registry import plugin_manager
@@ -59,6 +59,7 @@ def attach(targets: Sequence[PatchTarget], patch_experts: Callable[[Patches], No
     require(present(targets), compat.remedy("vllm"))
     classes = _layer_classes()
     names = [f"{one.__module__}.{one.__qualname__}" for one in classes]
+    names += ["norms"] if settings.serves_norms(default=False) else []
     lora_targets.patch(_patches, classes, salt=" ".join([version("moelora"), *names]))
     patch_experts(_patches)
     runner_targets.patch(_patches)

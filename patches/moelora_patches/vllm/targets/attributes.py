@@ -7,6 +7,7 @@ from moelora_patches.patching import PatchTarget
 from moelora_patches.vllm.targets.expert_targets import MOE
 
 _LAYERS, _MODELS = "vllm.model_executor.layers", "vllm.model_executor.models"
+_LATENT = f"{_LAYERS}.attention.mla_attention"
 
 
 def _of(owner: str, names: str, since: str = "0", before: str | None = None) -> list[PatchTarget]:
@@ -23,7 +24,7 @@ TARGETS = (
     *_of("vllm.envs", "VLLM_USE_MODELSCOPE"),
     *_of("vllm.logger", "init_logger"),
     *_of("vllm.platforms", "current_platform"),
-    *_of("vllm.config", "get_current_vllm_config CUDAGraphMode.NONE"),
+    *_of("vllm.config", "get_current_vllm_config CompilationMode.NONE CUDAGraphMode.NONE"),
     *_of(
         "vllm.config:VllmConfig",
         "cache_config compilation_config lora_config model_config parallel_config scheduler_config",
@@ -34,7 +35,8 @@ TARGETS = (
     *_of(
         "vllm.config:ParallelConfig",
         "data_parallel_rank data_parallel_size distributed_executor_backend local_world_size "
-        "prefill_context_parallel_size tensor_parallel_size use_ubatching world_size",
+        "decode_context_parallel_size prefill_context_parallel_size "
+        "tensor_parallel_size use_ubatching world_size",
     ),
     *_of(
         "vllm.config.lora:LoRAConfig",
@@ -117,7 +119,7 @@ TARGETS = (
     *_of("vllm.v1.worker.gpu.lora_utils:LoraState", "lora_requests"),
     *_of("vllm.lora.request:LoRARequest", "load_inplace lora_int_id lora_name lora_path"),
     *_of("vllm.lora.request:_TensorLoRARequest", "_lora_tensors _peft_config", since="0.35"),
-    *_of(f"{_LAYERS}.logits_processor:LogitsProcessor", "org_vocab_size"),
+    *_of(f"{_LAYERS}.logits_processor:LogitsProcessor", "_gather_logits org_vocab_size"),
     *_of("vllm.lora.utils", "get_adapter_absolute_path"),
     *_of("vllm.lora.lora_model:LoRAModel", "id loras"),
     *_of("vllm.lora.lora_model:LoRAModel", "modules_to_save", since="0.31"),
@@ -168,7 +170,24 @@ TARGETS = (
     *_of(f"{_LAYERS}.linear:QKVParallelLinear", "num_kv_head_replicas output_sizes"),
     *_of(
         f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding",
-        "embedding_dim org_vocab_size shard_indices",
+        "embedding_dim num_embeddings org_vocab_size quant_method shard_indices tp_size",
+    ),
+    *_of(f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding", "reduce_results", "0.36"),
+    *_of(f"{_LAYERS}.layernorm", "GemmaRMSNorm RMSNorm"),
+    *_of(f"{_MODELS}.interfaces:SupportsMultiModal", "embed_input_ids embed_multimodal"),
+    # Latent attention
+    *_of(
+        f"{_LATENT}:MLAAttention",
+        "_apply_lora_projection forward_impl impl kv_b_proj",
+        since="0.35",
+    ),
+    *_of(f"{_LATENT}:MLACommonBaseImpl", "forward_mha kv_b_proj", since="0.35"),
+    *_of(f"{_LATENT}:MLACommonMetadata", "num_actual_tokens num_decode_tokens prefill", "0.35"),
+    *_of(
+        f"{_LATENT}:MLACommonPrefillMetadata",
+        "chunked_context query_start_loc ChunkedContextMetadata.chunks ContextChunk.request_slice "
+        "ContextChunk.token_to_seq",
+        since="0.35",
     ),
     *_of(
         f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbeddingShardIndices",

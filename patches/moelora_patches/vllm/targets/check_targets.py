@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from moelora_patches.patching import Patches, PatchTarget
+from moelora_patches.patching import HostMethod, Patches, PatchTarget
 
 WORKER = PatchTarget("vllm.v1.worker.worker_base:WorkerWrapperBase")
 _ALL_WEIGHTS = PatchTarget(
@@ -35,9 +35,22 @@ def _warm_up(wrapper: Any) -> Any:
         return wrapper.worker.compile_or_warm_up_model()
 
 
+def _changing_weights(name: str) -> HostMethod:
+    """These may write weights in place, with no call of the model's `load_weights`."""
+
+    def method(wrapper: Any, *arguments: Any, **options: Any) -> Any:
+        if manager := manager_of(wrapper):
+            manager.note_new_base_weights()
+        return getattr(wrapper.worker, name)(*arguments, **options)
+
+    return method
+
+
 def patch(patches: Patches) -> None:
     from moelora_patches.vllm.worker.checks import checkpoint
 
     patches.replace(_ALL_WEIGHTS, checkpoint.decorate_all_weights)
     # The wrapper passes on what it lacks, so this reaches any worker class, with no import of it.
     patches.add(WORKER, "compile_or_warm_up_model", _warm_up)
+    for name in ("reload_weights", "update_weights", "finish_weight_update"):
+        patches.add(WORKER, name, _changing_weights(name))

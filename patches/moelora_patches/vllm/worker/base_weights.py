@@ -6,7 +6,7 @@ for the time of a load the model is as it was built.
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -32,12 +32,13 @@ def _without_lora_layers(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def accept_both_spellings(model: Any) -> None:
+def accept_both_spellings(model: Any, on_load: Callable[[], None]) -> None:
     """Makes `model.load_weights` take the checkpoint's names, and those with `base_layer`."""
     host_load = model.load_weights
 
     @functools.wraps(host_load)
     def load_weights(weights: Iterable[tuple[str, torch.Tensor]], *rest: Any, **named: Any) -> Any:
+        on_load()
         with _without_lora_layers(model):
             renamed = ((_plain(name), weight) for name, weight in weights)
             if (loaded := host_load(renamed, *rest, **named)) is None:

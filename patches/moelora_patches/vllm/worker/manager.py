@@ -11,16 +11,17 @@ from vllm.lora.lora_model import LoRAModel
 from vllm.lora.model_manager import LRUCacheLoRAModelManager
 
 from moelora_kernels.kernel_set import TORCH, TRITON
-from moelora_patches.vllm.layers import head
+from moelora_patches.vllm.layers import latent
 from moelora_patches.vllm.layers.experts import PooledMoELayer
 from moelora_patches.vllm.layers.linear_layers import PooledLinear, keep_stock
 from moelora_patches.vllm.layers.linear_ops import LinearContext
 from moelora_patches.vllm.layers.stages import ExpertContext
 from moelora_patches.vllm.layers.support import check_engine, refusal
 from moelora_patches.vllm.versions import features, lora_parts, moe_parts
+from moelora_patches.vllm.worker.base_copies import BaseCopies
 from moelora_patches.vllm.worker.checks import calls, graphs, layouts
 from moelora_patches.vllm.worker.checks.linear_shards import LinearShards
-from moelora_patches.vllm.worker.stock_metadata import StockMetadata
+from moelora_patches.vllm.worker.other_layers import OtherLayers
 from moelora_plugin import settings
 from moelora_plugin.adapters.ranks import expert_rank_limits
 from moelora_plugin.adapters.shards.interface import Shards
@@ -28,7 +29,6 @@ from moelora_plugin.adapters.shards.packing import PackedAdapter, largest_adapte
 from moelora_plugin.pool.arena import Pool
 from moelora_plugin.pool.binding import Bindings
 from moelora_plugin.pool.contexts import LayerContext
-from moelora_plugin.pool.head_context import HeadContext
 from moelora_plugin.pool.token_slots import TokenSlots
 from moelora_plugin.scheduling.messages import Shard
 
@@ -55,7 +55,8 @@ class Manager(LRUCacheLoRAModelManager):
         self._second_names: set[str] = set()
         self.linear_shards = LinearShards()
         self.unserved: dict[str, str] = {}  # by layer: why no adapter may have it
-        self.head: head.Head | None = None
+        self.latent_layers: dict[str, Any] = {}  # the attention of each kv_b_proj
+        self.base_copies = BaseCopies()
         # Takes an adapter that someone else has read, unless the host is adding its warm-up ones.
         self.on_built_adapter: Callable[[LoRAModel], None] | None = None
         self._passed_on: int | None = None  # the id of such an adapter, until it is "activated"
@@ -71,11 +72,10 @@ class Manager(LRUCacheLoRAModelManager):
         self.shards: Shards = {
             name: one.shard for name, one in (self.expert_layers | self._slicings).items()
         }
-        if self.head:
-            self.shards = {**self.shards, self.head.name: self.head.slicing.shard}
+        self.shards = {**self.shards, **{n: one.shard for n, one in self.others.slicings.items()}}
         self.pooled_names: set[str] = set()  # under which an adapter addresses our linear layers
-        stock_layers = [one for name, one in self.modules.items() if self._is_language(name)]
-        self._stock_metadata = StockMetadata(stock_layers, self.max_num_batched_tokens)
+        # Telling those of a batch costs a GPU sync.
+        self._has_stock_layers = any(map(self.is_language, self.modules))
         self.is_idle = False  # whether the layers are ready for any batch without an adapter
         self._bindings: Bindings | None = None
         grouped_slots = self.lora_slots if self.linear_layers else 0
@@ -93,8 +93,10 @@ class Manager(LRUCacheLoRAModelManager):
         for name, context in self._contexts.items():
             context.is_served = name not in self.unserved
         served = self.linear_layers.keys() - self.unserved.keys()
-        self._warm_up_names = served.union(*(self.linear_parts[name] for name in served))
-        self.pooled_names = self._warm_up_names | ({self.head.name} if self.head else set())
+        parts = (self.linear_parts[name] for name in served)
+        self.pooled_names = served.union(self.others.slicings, *parts)
+        # The head's rows are not known in a warm-up.
+        self._warm_up_names = self.pooled_names - {self.others.head and self.others.head.name}
 
     @property
     def _contexts(self) -> dict[str, LayerContext]:
@@ -107,8 +109,7 @@ class Manager(LRUCacheLoRAModelManager):
         stock = {
             name: layer
             for name, layer in self.modules.items()
-            if self._is_language(name)
-            and name not in getattr(self, "supported_modules_to_save", ())
+            if self.is_language(name) and name not in getattr(self, "supported_modules_to_save", ())
         }
         self._stop_serving(calls.find_faults(runner, self, self._contexts, stock))
         if self.unserved:
@@ -125,14 +126,14 @@ class Manager(LRUCacheLoRAModelManager):
             yield
         self.token_slots.checks_rows = True
 
-    def _is_language(self, name: str) -> bool:
+    def is_language(self, name: str) -> bool:
         """Whether the module follows the language model's tokens, unlike a tower or a connector."""
         language = self.mm_mapping.language_model[0] if self.supports_mm else ""
         return self._get_punica_wrapper(name) is self._get_punica_wrapper(language)
 
     def _create_lora_modules(self) -> None:
         for name, module in self.model.named_modules(remove_duplicate=False):
-            if self._get_punica_wrapper(name) is not None and not self._is_language(name):
+            if self._get_punica_wrapper(name) is not None and not self.is_language(name):
                 keep_stock(module)
         if not features.WRAPS_EACH_MODULE_ONCE:
             self._second_names = moe_parts.second_names(self.model)
@@ -149,28 +150,28 @@ class Manager(LRUCacheLoRAModelManager):
         ]
         found = layouts.find_layouts(self.model, linears, self.device)  # before they are wrapped
         mixed = moe_parts.beside_two_expert_sets(self.model)
+        self.others, attention = OtherLayers(self), latent.attention_layers(self.model)
         super()._create_lora_modules()
-        self._fit_linears(found)
-        self.unserved = self.linear_shards.faults | dict.fromkeys(mixed, calls.OTHER_ROWS)
-        self._find_head()
+        self.others.install()
+        self._fit_linears(found, attention)
+        self.unserved = self.linear_shards.faults | self.others.faults
+        self.unserved |= dict.fromkeys(mixed, calls.OTHER_ROWS)
         wrappers = [*self.modules.values(), *self.linear_layers.values()]
         for block, layer in moe_layers:
             moe_parts.call_wrappers(block, layer, wrappers)
 
-    def _find_head(self) -> None:
-        head.remove_stock_heads(self)
-        found = None if self.is_pooling_model else head.Head.find(self.model)
-        if found and lora_parts.is_targeted(self, found.name):
-            self.head = found
-            if fault := head.fault():
-                self.unserved[found.name] = fault
-
-    def _fit_linears(self, found: dict[Any, Any]) -> None:
+    def _fit_linears(self, found: dict[Any, Any], attention: dict[Any, Any]) -> None:
         shards = self.linear_shards
         for name, wrapper in self.linear_layers.items():
             layer = layouts.Linear(name, wrapper.base_layer, self.linear_parts[name])
             layout = found.get(layer.module, layouts.NOT_LOADED)
-            shards.add_pooled(layer, layout, self.lora_config.fully_sharded_loras)
+            if layer.module in attention:
+                if fault := latent.fault(attention[layer.module]):
+                    layout = fault
+                else:
+                    self.latent_layers[name] = attention[layer.module]
+            may_cut = self.lora_config.fully_sharded_loras and layer.module not in attention
+            shards.add_pooled(layer, layout, may_cut)
             self.linear_parts[name] = list(shards.slicings[name].shard.parts)
         for name, wrapper in self.modules.items():
             if (module := wrapper.base_layer) in found:
@@ -189,9 +190,12 @@ class Manager(LRUCacheLoRAModelManager):
         kernels = TORCH if settings.cpu_mode() is settings.CpuMode.TORCH else TRITON
         bindings, rank = Bindings(pool, self.token_slots, kernels), self.lora_config.max_lora_rank
         for name, slicing in self._slicings.items():
-            bindings.bind_linear(name, self.linear_layers[name], slicing, rank, LinearContext)
-        if self.head:
-            bindings.bind_linear(self.head.name, self.head, self.head.slicing, rank, HeadContext)
+            if attention := self.latent_layers.get(name):
+                both = latent.Latent(attention, self.linear_layers[name])
+                bindings.bind_linear(name, both, slicing, rank, latent.LatentContext)
+            else:
+                bindings.bind_linear(name, self.linear_layers[name], slicing, rank, LinearContext)
+        self.others.bind(bindings, rank)
         for name, layer in self.expert_layers.items():
             if self.supports_mm and not name.startswith(self.mm_mapping.language_model[0]):
                 raise refusal(
@@ -294,13 +298,22 @@ class Manager(LRUCacheLoRAModelManager):
             adapters = [self.get_adapter(number) for number in self.token_slots.adapters]
             if self.token_slots.adapters != before:
                 self._mark_adapted_layers(adapters)
-            if self.head:
-                context: Any = self._contexts[self.head.name]
+            if head := self.others.head:
+                context: Any = self._contexts[head.name]
                 context.follow(mapping.index_mapping, mapping.prompt_mapping, self.lora_index_to_id)
-            mapping = self._stock_metadata.mapping_for(mapping, adapters)
-            self.is_idle = not adapters and self._stock_metadata.is_idle
-        if mapping is not None:
+            self.is_idle = not (adapters or self._has_stock_layers)
+        if self._has_stock_layers or mapping.type != LoRAMappingType.LANGUAGE:
             super()._set_adapter_mapping(mapping)
+
+    def derive(self, numbers: list[int]) -> None:
+        """For the adapters of a step."""
+        if self._bindings and numbers:
+            with lora_parts.gpu_sync_allowed():
+                self._bindings.derive(map(self.lora_index_to_id.index, numbers))
+
+    def note_new_base_weights(self) -> None:
+        if self._bindings:
+            self._bindings.forget_derived()
 
     def _mark_adapted_layers(self, adapters: list[LoRAModel]) -> None:
         # A warm-up adapter has no list, and stands for any other.

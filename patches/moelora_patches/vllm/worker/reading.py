@@ -109,7 +109,8 @@ class Reader:
         adapter, dtype = read_adapter(saved.fields, saved.tensors, self._model), config.lora_dtype
         check_ranks(adapter, config.max_lora_rank, manager.max_expert_rank)
 
-        rank = max((factors.rank for factors in adapter.linears.values()), default=1)
+        self._model.check_norms(adapter, dtype)
+        rank = max([1, *(factors.rank for factors in adapter.linears.values())])
         pooled = {key: one for key, one in adapter.linears.items() if key in manager.pooled_names}
         others = {key: one for key, one in adapter.linears.items() if key not in pooled}
         loaded = PooledAdapter(1, rank, host_weights(others, manager, dtype))

@@ -1,27 +1,33 @@
 """Match the module names in an adapter to the modules of the running model."""
 
+from dataclasses import replace
+
 import torch
 from vllm.distributed.parallel_state import get_pp_group
 from vllm.lora.lora_model import LoRAModel
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 
+from moelora_patches.vllm.layers.linear_slicing import dora_fault
+from moelora_patches.vllm.layers.norms import is_norm
 from moelora_patches.vllm.versions import lora_parts, moe_parts
-from moelora_patches.vllm.versions.release import installed
 from moelora_patches.vllm.worker.checks.calls import UNCALLED
 from moelora_patches.vllm.worker.checks.linear_shards import REORDERED
-from moelora_patches.vllm.worker.embedding_copies import is_copy_of
 from moelora_patches.vllm.worker.manager import Manager
 from moelora_patches.vllm.worker.stock_weights import describe
+from moelora_plugin import settings
 from moelora_plugin.adapters.base_model import (
     ExpertLayer,
     LinearLayer,
     Unserved,
     left_out,
+    refused_extras,
     unknown_layer,
 )
+from moelora_plugin.adapters.loading import Adapter
 from moelora_plugin.adapters.module_names import by_standard_name, standard_name, without_trunk
 from moelora_plugin.errors import AdapterError
+from moelora_plugin.pool.derived import norm_gain
 
 
 def _outward(name: str) -> list[str]:
@@ -43,15 +49,15 @@ class RunningModel:
         mapper = getattr(model, "hf_to_vllm_mapper", None)
         self._mapper = mapper and lora_parts.renames_only(mapper)
         self._skipped_prefixes = getattr(model, "lora_skip_prefixes", None) or []
-        modules = dict(model.named_modules(remove_duplicate=False))
-
-        classes = {one for module in modules.values() for one in type(module).__mro__}
-        self._has_mla = any(one.__name__ == "MLAAttention" for one in classes)
+        modules = self._modules = dict(model.named_modules(remove_duplicate=False))
+        self.is_tied = manager.others.is_tied and not manager.is_pooling_model
         self._other_ranks = {
             _outward(name)[0] for name, m in modules.items() if isinstance(m, PPMissingLayer)
         }
         if not get_pp_group().is_last_rank:
             self._other_ranks.add("lm_head")  # a model with tied weights may have no such module
+        if not get_pp_group().is_first_rank:
+            self._other_ranks.add("embed_tokens")  # which it may have for its head alone
         self._omitted = tuple(  # such as the tower under --language-model-only
             f"{name}." for name, m in modules.items() if isinstance(m, StageMissingLayer)
         )
@@ -60,10 +66,9 @@ class RunningModel:
             name.rpartition(".")[0]: name for name in (*moe_layers, *manager.expert_layers)
         }
         self._linears = self._describe_linears()
-        self._embeddings = {
-            name.removesuffix(".base_layer"): module
-            for name, module in modules.items()
-            if isinstance(module, VocabParallelEmbedding)
+        self._pooled = {name: one.base_layer for name, one in manager.linear_layers.items()}
+        self._owners = {
+            part: name for name in self._pooled for part in (name, *manager.linear_parts[name])
         }
         self._known = {part for name in modules for part in self._unpacked(name)}
         self._by_standard_name = by_standard_name([*self._known]) | by_standard_name(
@@ -86,16 +91,26 @@ class RunningModel:
                 # An indexer's wk is never called, but is also a part of a layer that is.
                 cause, other = manager.unserved.get(name), found.get(layer.name, UNCALLED)
                 if other == UNCALLED or cause not in (None, UNCALLED):
-                    found[layer.name] = cause or layer
-        if head := manager.head:
-            shape = head.slicing.shard.shape
-            layer = LinearLayer(head.name, shape.inputs, shape.outputs[0])
-            found[head.name] = manager.unserved.get(head.name, layer)
+                    found[layer.name] = cause or self._with_extras(name, layer)
+        found |= {one.name: manager.unserved.get(one.name, one) for one in manager.others.layers()}
         # A layer that hangs in two places may be wrapped in one only; it still knows its own name.
         for name, module in wrapped.items():
             if name in found and (own_name := getattr(module.base_layer, "prefix", "")):
                 found.setdefault(own_name, found[name])
         return found
+
+    def _with_extras(self, name: str, layer: LinearLayer) -> LinearLayer:
+        """`layer` is `name`, or a part of it."""
+        manager = self._manager
+        if name not in manager.linear_layers or name in manager.latent_layers:
+            return layer
+        linear, slicing = (
+            manager.linear_layers[name].base_layer,
+            manager.linear_shards.slicings[name],
+        )
+        refused = refused_extras(linear.bias is not None, slicing.shard.takes_weight)
+        refused |= {"magnitude": cause} if (cause := dora_fault(linear, slicing)) else {}
+        return replace(layer, refused=refused)
 
     def _unpacked(self, name: str) -> list[str]:
         parent, _, leaf = name.rpartition(".")
@@ -144,7 +159,13 @@ class RunningModel:
             return (
                 "Pass --enable-tower-connector-lora, or --language-model-only to serve text alone"
             )
-        if leaf != "lm_head" and leaf in getattr(manager, "disabled_embedding_modules", ()):
+        if is_norm(self._modules.get(name)):
+            return f"Set {settings.NORMS}=1"
+        if (
+            leaf != "lm_head"
+            and lora_parts.is_targeted(manager, name)
+            and leaf in getattr(manager, "disabled_embedding_modules", ())
+        ):
             return "Pass --enable-lora-embedding-modules"
         return (
             None
@@ -169,23 +190,39 @@ class RunningModel:
             raise _cannot_apply(saved, REORDERED)
         if (name := self._own_name(saved)) is None:
             return Unserved.EXCLUDED
-        if self._has_mla and name.endswith(".kv_b_proj") and name in self._linears:
-            # Its kernels keep the layer from before it was wrapped, even where decoding has LoRA.
-            raise AdapterError(
-                f"The adapter has weights for {saved!r}, which the latent attention of vLLM "
-                f"{installed()} would leave out of prefills. Train without kv_b_proj. On "
-                "DeepSeek-V2 and V3, VLLM_MLA_DISABLE=1 also admits it."
-            )
         if isinstance(layer := self._linears.get(name), str):
             raise _cannot_apply(saved, layer)
         if layer:
             return layer
         return self._unserved(saved, name, self._flag_for(name) if name in self._known else None)
 
-    def has_embedding(self, saved: str, weight: torch.Tensor) -> bool | None:
-        name = self._own_name(saved) or saved
-        if self._is_on_another_rank(name):
+    def holds(self, saved: str, leaf: str, tensor: torch.Tensor) -> bool:
+        name, copies = self._own_name(saved), self._manager.base_copies
+        if name is None or self._is_on_another_rank(name) or f"{name}.".startswith(self._omitted):
             return True
-        if (module := self._embeddings.get(name)) is None:
-            raise unknown_layer(saved)
-        return is_copy_of(module, weight)
+        head, module = self._manager.others.head, self._modules.get(name)
+        module = (
+            head.weights if head and name == head.name else getattr(module, "base_layer", module)
+        )
+        if leaf == "weight" and isinstance(module, VocabParallelEmbedding):
+            return copies.is_embedding(module, tensor)
+        layer = self._linears.get(name)
+        if leaf == "weight" and isinstance(layer, LinearLayer) and layer.name in self._owners:
+            owner = self._owners[layer.name]
+            linear, shard = self._pooled[owner], self._manager.linear_shards.slicings[owner].shard
+            is_sized = tensor.shape[:1] == (layer.outputs,)
+            return is_sized and copies.is_linear(linear, owner, shard, layer.name, tensor)
+        return copies.is_tensor(module, leaf, tensor)
+
+    def check_norms(self, adapter: Adapter, dtype: torch.dtype) -> None:
+        """A gain follows the base's norm, so it cannot bring back what that has rounded to 0."""
+        for name in adapter.linears.keys() & self._manager.others.norms.keys():
+            norm, factors = self._manager.others.norms[name], adapter.linears[name]
+            base, trained = (
+                self._manager.base_copies.readable(norm.module.weight),
+                factors.extras.weight,
+            )
+            assert base is not None and trained is not None
+            gain = norm_gain(*(norm.offset + one.float().cpu() for one in (trained, base)))
+            if (gain.abs() > torch.finfo(dtype).max ** 0.5).any():
+                raise _cannot_apply(factors.source, "the base's weight has zeros where it has none")

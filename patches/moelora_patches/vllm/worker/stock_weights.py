@@ -7,10 +7,6 @@ import torch
 from vllm.lora import lora_weights
 from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
 from vllm.lora.lora_weights import LoRALayerWeights
-from vllm.model_executor.layers.vocab_parallel_embedding import (
-    ParallelLMHead,
-    VocabParallelEmbedding,
-)
 
 from moelora_patches.vllm.layers.linear_slicing import output_slices
 from moelora_patches.vllm.versions import features
@@ -20,19 +16,6 @@ from moelora_plugin.adapters.canonical import LinearFactors
 from moelora_plugin.adapters.shards.linear_shard import Slice, adapted_twice
 from moelora_plugin.adapters.values import converted, scaled_pair
 from moelora_plugin.errors import AdapterError
-
-
-def undeclared_embeddings(model: Any) -> dict[str, str]:
-    """Some models (GPT-OSS, DeepSeek) list no embeddings for LoRA, though the host's layers fit."""
-    is_declared = any(getattr(module, "embedding_modules", None) for module in model.modules())
-    if is_declared or not hasattr(model, "logits_processor"):
-        return {}
-    return {
-        leaf: "input_embeddings"
-        for owner in (model, getattr(model, "model", model))
-        for leaf, module in owner.named_children()
-        if isinstance(module, VocabParallelEmbedding) and not isinstance(module, ParallelLMHead)
-    }
 
 
 def _slice_sizes(linear: Any) -> list[int]:

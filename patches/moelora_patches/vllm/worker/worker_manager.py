@@ -19,11 +19,10 @@ from moelora_patches.vllm.engine import cpu_limits
 from moelora_patches.vllm.engine.requests import VersionRequest, reloads, source_of
 from moelora_patches.vllm.versions import features
 from moelora_patches.vllm.versions.lora_parts import gpu_sync_allowed
-from moelora_patches.vllm.worker import base_weights, embedding_copies, other_patches
+from moelora_patches.vllm.worker import base_weights, other_patches
 from moelora_patches.vllm.worker.built_adapters import as_saved
 from moelora_patches.vllm.worker.manager import Manager, PooledAdapter, logger
 from moelora_patches.vllm.worker.reading import Reader
-from moelora_patches.vllm.worker.stock_weights import undeclared_embeddings
 from moelora_plugin.errors import AdapterError, SetupError
 from moelora_plugin.pool.loader import Loader
 from moelora_plugin.scheduling import refusals
@@ -92,15 +91,13 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
         self._changes = _Changes()
 
     def create_lora_manager(self, model: Any, vllm_config: Any) -> Any:
-        if embeddings := undeclared_embeddings(model):
-            model.embedding_modules = self.embedding_modules = embeddings
         is_listed = any(hasattr(one, "get_expert_mapping") for one in (model, *model.children()))
         if features.NEEDS_EXPERT_NAMES and not is_listed:
             # The host insists on a list of the experts' names, which our readers have no use for.
             model.get_expert_mapping = lambda: [("experts.w13_", "experts.0.w1.", 0, "w1")]
         other_patches.check_loading()
         model = super().create_lora_manager(model, vllm_config)
-        base_weights.accept_both_spellings(model)
+        base_weights.accept_both_spellings(model, self._adapter_manager.note_new_base_weights)
         self._adapter_manager.on_built_adapter = self._offer_built
         self._adapter_manager._registered_adapters.__missing__ = self._stand_in_for
         return model
@@ -124,8 +121,10 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
         return pool.arena.nbytes if pool else 0, self._cpu_bytes
 
     def note_sleep(self, is_asleep: bool) -> None:
+        manager = self._adapter_manager
+        manager.note_new_base_weights()
         with gpu_sync_allowed():
-            embedding_copies.note_sleep(self._adapter_manager.model, is_asleep)
+            manager.base_copies.note_sleep(manager.model, is_asleep)
 
     def serves_other_engines(self) -> bool:
         return any(one.gathers_tokens for one in self._adapter_manager.expert_layers.values())
@@ -196,12 +195,14 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
 
     def _apply_adapters(self, lora_requests: set[LoRARequest]) -> None:
         """Within the model step."""
-        manager = self._adapter_manager
+        manager, with_vectors = self._adapter_manager, []
         for request in filter(None, lora_requests):
             number = request.lora_int_id
             if isinstance(request, VersionRequest):
                 if number not in manager.lora_index_to_id:  # a warm-up run has emptied the slots
                     manager.place(self._held[number], background=False)
+                if (packed := self._held[number].packed) and packed.vectors:
+                    with_vectors.append(number)
             elif number <= manager.lora_slots and manager.get_adapter(number):
                 manager.activate_adapter(number)  # a warm-up adapter
             else:
@@ -209,6 +210,7 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
                     f"The adapter {request.lora_name!r} was scheduled without moelora's consent. "
                     "Use vLLM's own scheduler, or a subclass that always calls its schedule method."
                 )
+        manager.derive(with_vectors)
 
     # What the host and RL frameworks ask of a worker. The engine core catches up with it later.
 

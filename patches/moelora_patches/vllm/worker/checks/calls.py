@@ -1,6 +1,7 @@
 """Run a decode step and a prefill, and see that each LoRA layer is called on the batch's rows."""
 
 import contextlib
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -12,6 +13,8 @@ from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
 
 from moelora_patches.vllm.versions import features
 from moelora_plugin.pool.head_context import HeadContext
+from moelora_plugin.pool.latent_context import LatentContext
+from moelora_plugin.pool.token_contexts import EmbeddingContext
 
 UNCALLED = "this model does not call that layer in every step"
 OTHER_ROWS = "this model gives that layer other rows than the batch's tokens"
@@ -52,6 +55,16 @@ def _run_model(runner: Any, tokens: int, is_decode: bool) -> torch.Tensor | None
     return runner._dummy_run(tokens, uniform_decode=is_decode, **options)[1]
 
 
+def _embed(runner: Any, model: Any, tokens: int) -> None:
+    """With a placeholder for an image among the tokens, since some models then leave it out."""
+    ids = torch.zeros(tokens, dtype=torch.int32, device=runner.device)
+    if "is_multimodal" in inspect.signature(model.embed_input_ids).parameters:
+        is_image = torch.arange(tokens, device=runner.device) == 1
+        model.embed_input_ids(ids, multimodal_embeddings=[], is_multimodal=is_image)
+    else:
+        model.embed_input_ids(ids)
+
+
 def _steps(runner: Any) -> list[tuple[int, bool]]:
     """The second has more tokens than a batch has requests, so that some are in a prefill."""
     scheduler = runner.scheduler_config
@@ -69,7 +82,9 @@ def find_faults(
     model, faults = manager.model, dict[str, str]()
     calls: dict[str, list[int]] = defaultdict(list)
     heads = {name for name, one in contexts.items() if isinstance(one, HeadContext)}
-    embeddings = [n for n, one in stock.items() if isinstance(one, VocabParallelEmbeddingWithLoRA)]
+    own_rows = heads | {name for name, one in contexts.items() if isinstance(one, LatentContext)}
+    kinds = EmbeddingContext, VocabParallelEmbeddingWithLoRA
+    embeddings = [name for name, one in {**contexts, **stock}.items() if isinstance(one, kinds)]
     config, padding = runner.model_config, runner.parallel_config.tensor_parallel_size
     embeds_apart = manager.supports_mm or config.is_multimodal_model or config.enable_prompt_embeds
 
@@ -96,10 +111,13 @@ def find_faults(
             if heads and sampled is not None:
                 model.compute_logits(sampled)
             if embeds_apart and not all(name in calls for name in embeddings):
-                model.embed_input_ids(torch.zeros(tokens, dtype=torch.long, device=runner.device))
+                _embed(runner, model, tokens)
             for name in (*contexts, *stock):
                 if name not in calls:
                     faults.setdefault(name, UNCALLED)
-                elif name not in heads and any(not 0 <= n - tokens < padding for n in calls[name]):
+                elif name not in own_rows and any(
+                    not 0 <= n - tokens < padding for n in calls[name]
+                ):
                     faults[name] = OTHER_ROWS
-    return faults
+    paused = (n for n, one in contexts.items() if getattr(one, "has_met_other_ids", False))
+    return faults | dict.fromkeys(paused, OTHER_ROWS)

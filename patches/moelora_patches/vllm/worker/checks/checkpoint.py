@@ -1,4 +1,4 @@
-"""Note the matrices that the host's loader hands to a model: names, shapes and a few values."""
+"""Note the weights that the host's loader hands to a model: names, shapes and a few values."""
 
 import functools
 import re
@@ -14,6 +14,7 @@ from moelora_patches.patching import HostMethod
 _SAMPLED_ROWS = 64
 _ONE_EXPERT = re.compile(r"(?<!shared_)experts\.[0-9]+\.")
 _by_model: "weakref.WeakKeyDictionary[Any, dict[str, Matrix]]" = weakref.WeakKeyDictionary()
+_vectors: "weakref.WeakKeyDictionary[Any, dict[str, torch.Tensor]]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ def matrices_of(model: Any) -> dict[str, Matrix]:
     return _by_model.pop(model, {})
 
 
+def vectors_of(model: Any) -> dict[str, torch.Tensor]:
+    """Likewise, the weights of its norms."""
+    return _vectors.pop(model, {})
+
+
 def _note(weight: torch.Tensor) -> Matrix:
     outputs, inputs = weight.shape
     step = max(1, outputs // _SAMPLED_ROWS)
@@ -39,11 +45,13 @@ def _note(weight: torch.Tensor) -> Matrix:
 def decorate_all_weights(host_weights: HostMethod) -> HostMethod:
     @functools.wraps(host_weights)
     def get_all_weights(loader: Any, model_config: Any, model: Any) -> Iterator[Any]:
-        seen = _by_model.setdefault(model, {})
+        seen, vectors = _by_model.setdefault(model, {}), _vectors.setdefault(model, {})
         for name, weight in host_weights(loader, model_config, model):
             is_matrix = name.endswith(".weight") and weight.ndim == 2 and weight.numel()
             if is_matrix and weight.is_floating_point() and not _ONE_EXPERT.search(name):
                 seen[name.removesuffix(".weight")] = _note(weight)
+            elif name.endswith(".weight") and weight.ndim == 1:
+                vectors[name.removesuffix(".weight")] = weight.to("cpu", copy=True)
             yield name, weight
 
     return get_all_weights

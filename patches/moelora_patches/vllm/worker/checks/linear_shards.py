@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from moelora_patches.vllm.layers.linear_slicing import output_slices, slice_layer
 from moelora_patches.vllm.worker.checks.layouts import Layout, Linear, leaf
 from moelora_patches.vllm.worker.checks.placement import Placement, Source
+from moelora_plugin.adapters.base_model import is_router
 from moelora_plugin.adapters.canonical import LinearFactors
 from moelora_plugin.adapters.shards.linear_shard import Slice, Slicing
 from moelora_plugin.errors import AdapterError
@@ -88,6 +89,16 @@ def _packs_as_loaded(name: str, fitted: Fitted, placement: Placement) -> bool:
     return torch.equal(packed.flatten(), loaded[: len(packed)] if is_cut else loaded)
 
 
+def _with_room_for_weight(layer: Linear, slicing: Slicing) -> Slicing:
+    shard, linear = slicing.shard, layer.module
+    is_whole = shard.shape.inputs == linear.input_size and shard.shape.outputs == (
+        linear.output_size,
+    )
+    if is_whole and is_router(layer.name, linear.output_size):
+        return replace(slicing, shard=replace(shard, takes_weight=True))
+    return slicing
+
+
 def _keeps_order(placement: Placement) -> bool:
     """All that the host's own LoRA layers can follow."""
     return all((rows.diff() > 0).all() for _, rows in _split_repeats(placement))
@@ -104,7 +115,7 @@ class LinearShards:
         if isinstance(layout, Layout):
             fitted = _fit(layer, layout.placement, is_fully_sharded)
             if _packs_as_loaded(layer.name, fitted, layout.placement):
-                self.slicings[layer.name] = fitted.slicing
+                self.slicings[layer.name] = _with_room_for_weight(layer, fitted.slicing)
                 return self._name(layout, fitted.names)
         self.faults[layer.name] = layout if isinstance(layout, str) else REORDERED
         self.slicings[layer.name] = slice_layer(layer.module, layer.parts, is_fully_sharded)
