@@ -118,8 +118,8 @@ def test_a_copy_of_the_embedding_is_checked_during_sleep(toy, engine):
         engine.call("with_llm", trainer_side.wake_up)
     assert_matches_peft(engine, [case])
     assert not matches(other, engine.generate([other])[0])
-    held = engine.call("on_workers", worker_probes.held_bytes)[0]
-    assert held[-1] - held[-2] == 2 * trained.size  # only the one that differs takes memory
+    ranks = engine.call("on_workers", worker_probes.held_bytes)
+    assert sum(held[-1] - held[-2] for held in ranks) == 2 * trained.size  # only what differs
 
 
 @pytest.mark.parametrize(

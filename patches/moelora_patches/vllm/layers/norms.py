@@ -16,9 +16,11 @@ _OFFSETS = {RMSNorm: 0.0, GemmaRMSNorm: 1.0}  # what each adds to its weight
 
 def are_served() -> bool:
     """Unasked, only where an adapter without norms pays nothing: in no graph of either kind."""
-    config = get_current_vllm_config().compilation_config
-    is_eager = config.mode == CompilationMode.NONE and config.cudagraph_mode == CUDAGraphMode.NONE
-    return settings.serves_norms(default=is_eager)
+    config = get_current_vllm_config()
+    modes = config.compilation_config.mode, config.compilation_config.cudagraph_mode
+    is_eager = modes == (CompilationMode.NONE, CUDAGraphMode.NONE)
+    is_restricted = getattr(config.lora_config, "target_modules", None) is not None
+    return settings.serves_norms(default=is_eager and not is_restricted)
 
 
 def is_norm(module: Any) -> bool:
