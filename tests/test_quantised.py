@@ -23,6 +23,7 @@ FP8 = ("fp8_tensor", "fp8_static", "fp8_channel", "fp8_block")
 ON_MARLIN = [f"marlin_{name}" for name in ("mxfp4", "awq", "gptq4", "gptq8", "float8", "nvfp4")]
 # Rounding to e4m3 moves a value by 2.7% on average: in gate, in up, and in their product.
 FP8_TOLERANCE = 0.07
+INT8_TOLERANCE = 0.04
 MAX_TOKENS = 2048
 
 
@@ -42,7 +43,12 @@ def fp8_without_a_gpu(monkeypatch):
         values = (groups / scale[..., None]).clamp(-448, 448).to(torch.float8_e4m3fn)
         return values.view(x.shape), scale
 
+    def to_int8(x):
+        scale = x.float().abs().amax(1, keepdim=True).clamp(min=1e-10) / 127
+        return (x / scale).round().to(torch.int8), scale
+
     monkeypatch.setattr(utils, "_fp8_quantize", rounded)
+    monkeypatch.setattr(utils, "per_token_quant_int8", to_int8)
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)  # for stock's tiles
 
 
@@ -59,7 +65,9 @@ class Quantised:
         on_gpu, is_gpt_oss = device.type == "cuda", name == "marlin_mxfp4"
         shape = LayerShape(
             *((8, top_k, 512, 384) if on_gpu else (3, top_k, 256, 128)),
-            torch.bfloat16 if "fp4" in name or (on_gpu and name in FP8) else torch.float16,
+            torch.bfloat16
+            if "fp4" in name or (on_gpu and name in (*FP8, "int8"))
+            else torch.float16,
             GPT_OSS_SWIGLU if is_gpt_oss else Activation(),
             weight_on_input,
             name if name == "fp8_block" else "fp8" if name in FP8 else "packed",
@@ -76,6 +84,7 @@ class Quantised:
         )
         self.case, self.slots = replace(case, base=exact), TokenSlots(MAX_TOKENS, device)
         self.limit = FP8_TOLERANCE if name in FP8 else 1.5 * tolerance(shape.dtype)
+        self.limit = INT8_TOLERANCE if name == "int8" else self.limit
 
         experts = self.layer.experts
         support.check_experts(experts, weight_on_input)
@@ -110,7 +119,7 @@ class Quantised:
             self.check(self.layer(x, routing), x, routing)
 
 
-@pytest.mark.parametrize("name", [*FP8, "triton_int4"])
+@pytest.mark.parametrize("name", [*FP8, "int8", "triton_int4"])
 def test_on_triton(device, name):
     Quantised(name, device).check_each_size()
 
@@ -119,6 +128,22 @@ def test_on_triton(device, name):
 @pytest.mark.parametrize("name", ON_MARLIN)
 def test_on_marlin(name):
     Quantised(name, torch.device("cuda")).check_each_size()
+
+
+@pytest.mark.parametrize("name", [*FP8, "int8"])
+def test_tokens_that_the_host_quantises_after_it_has_gathered_them(device, name, mocker):
+    """As under data parallelism, where the input that it keeps holds only this rank's tokens."""
+    hosted = Quantised(name, device)
+    experts = hosted.layer.experts
+    experts.moe_config.moe_parallel_config.dp_size = 2
+    assert experts.expects_unquantized_inputs
+    context = experts._lora_context
+    context.gathered = mocker.Mock(take=lambda: hosted.slots.slots)
+    mocker.patch.object(type(context), "original_hidden_states", mocker.PropertyMock())
+    for tokens in (2, 24):
+        x, routing = hosted.case.batch(tokens)
+        assign(hosted.slots, routing)
+        hosted.check(hosted.layer(x, routing), x, routing)
 
 
 @pytest.mark.parametrize("tokens", [6, 64])

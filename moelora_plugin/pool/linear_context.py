@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
@@ -75,11 +76,15 @@ class LinearContext(ShardContext):
         first = self._slicing.first_output
         return derive_linear(self._layer, slot, by_slice, self.base, first, self.has_bias_inside)
 
+    def _groups(self, rows: int) -> TokenGroups:
+        """A host whose layers may get a share of the batch says which."""
+        return self.token_slots.groups
+
     def _plan(self, x: torch.Tensor) -> LinearPlan | None:
         """None for a batch with nothing to add."""
         if not (self._has_work(x) and (tokens := x.numel() // x.shape[-1])):
             return None
-        self._check_rows(tokens)
+        self._check_rows(tokens * self._groups(tokens).share[1])
         return self._plans[bisect.bisect_left(BATCH_SIZES, tokens, hi=len(BATCH_SIZES) - 1)]
 
     def begin(self, x: torch.Tensor) -> torch.Tensor | None:
@@ -97,7 +102,8 @@ class LinearContext(ShardContext):
             self._compile(kernel_rows(x), kernel_rows(out))
         if not (plan := self._plan(x)):
             return
-        rows, groups = kernel_rows(out), self.token_slots.groups
+        rows = kernel_rows(out)
+        groups = self._groups(len(rows))
         if begun is None or not plan.overlap:
             shrunk = self._shrink(plan, x)
         else:
@@ -117,7 +123,8 @@ class LinearContext(ShardContext):
     def _shrink(
         self, plan: LinearPlan, x: torch.Tensor, into: torch.Tensor | None = None
     ) -> torch.Tensor:
-        layer, rows, groups = self._layer, kernel_rows(x), self.token_slots.groups
+        layer, rows = self._layer, kernel_rows(x)
+        groups = self._groups(len(rows))
         shrunk = linear_path.new_shrunk(layer, plan, rows) if into is None else into
         linear_path.shrink(self.kernels, plan, layer, groups, self._own_inputs(rows), shrunk)
         if plan.overlap and rows.data_ptr() != x.data_ptr():
@@ -139,8 +146,8 @@ class LinearContext(ShardContext):
 
         Only a real call shows the dtypes and row strides, which the kernels are compiled for.
         """
-        layer, groups = self._layer, self.token_slots.groups
-        nobody = TokenGroups(groups.tokens, torch.zeros_like(groups.bounds))
+        layer, groups = self._layer, self._groups(len(x))
+        nobody = replace(groups, bounds=torch.zeros_like(groups.bounds))
         x, out = self._own_inputs(x)[:1], self._own_outputs(out)[:1]
         for plan in self._plans:
             shrunk = linear_path.new_shrunk(layer, plan, x)

@@ -7,15 +7,17 @@ import torch
 
 from moelora_kernels.linear.layer import TokenGroups
 
+_MOST_SHARES = 64  # a batch that ranks share out is padded to a multiple of their number
+
 
 class TokenSlots:
     def __init__(self, max_tokens: int, device: torch.device, grouped_slots: int = 0) -> None:
         """With `grouped_slots`, the number of slots, `groups` is kept up too."""
-        padded = -(-max_tokens // 4) * 4  # so that every part starts on 16 bytes
+        padded = -(-max_tokens // 4) * 4 + _MOST_SHARES  # every part starts on 16 bytes
         self._sizes = (padded, padded if grouped_slots else 0, grouped_slots + 1)
         self._buffer = torch.zeros(sum(self._sizes), dtype=torch.int32, device=device)
         slots, tokens, bounds = self._buffer.split(self._sizes)
-        self.slots = slots[:max_tokens].fill_(-1)
+        self.padded_slots, self.slots = slots.fill_(-1), slots[:max_tokens]
         self.groups = TokenGroups(tokens, bounds)
         self.adapters: set[int] = set()  # the ids in the batch
         self.tokens = 0  # in the batch

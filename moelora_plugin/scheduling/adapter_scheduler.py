@@ -7,7 +7,6 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import asdict
 from typing import Any
 
 from moelora_plugin.adapters.storage.files import TRIES
@@ -74,9 +73,9 @@ class AdapterScheduler:
             self.reads.enqueue(load)
         return outcome
 
-    def staged_digest(self, stage: str) -> bytes | None:
+    def staged(self, stage: str) -> Version | None:
         """None if there was nothing to read."""
-        return self._staged[stage][1].saved_digest if stage in self._staged else None
+        return self._staged[stage][1] if stage in self._staged else None
 
     def conclude(self, stage: str, is_agreed: bool, open_groups: Sequence[str]) -> Failure | None:
         """`open_groups` have begun on other engines, and keep the version that is replaced."""
@@ -111,19 +110,19 @@ class AdapterScheduler:
         self._offer(key)
         return True
 
+    def hold(self, version: Version) -> bool:
+        """Keeps it in the pool until `let_go`, even if it is replaced. False if it has no room."""
+        is_held = self.gpu_cache.claim(version.number, version.size)
+        version.bound += is_held
+        return is_held
+
+    def let_go(self, version: Version) -> None:
+        version.bound -= 1
+        self.gpu_cache.release(version.number)
+        self._trim()
+
     def statistics(self) -> dict[str, Any]:
-        gpu_cache, ranks = self.gpu_cache, range(1, len(self.gpu_cache.capacity))
-        return asdict(self._statistics) | {
-            "pool_bytes": gpu_cache.capacity[1:],
-            "pool_free_bytes": left(gpu_cache.capacity, gpu_cache.residents.values())[1:],
-            "pool_used_bytes": [
-                sum(size[r] for size in gpu_cache.residents.values()) for r in ranks
-            ],
-            "host_used_bytes": [sum(one.cpu_size[r] for one in self.cpu_cache) for r in ranks],
-            "resident_adapters": len(gpu_cache.residents),
-            "loaded_adapters": len(self.cpu_cache.current),
-            "evictions": gpu_cache.evictions,
-        }
+        return self._statistics.beside(self.gpu_cache, self.cpu_cache)
 
     # The life of a request
 

@@ -76,6 +76,6 @@ REPLACED_MIDWAY = Failure(
 UNLOADED = Failure("It was unloaded while this request waited, and does not exist any more.")
 CHECKPOINTED = Failure("The engine's workers are checkpointed while it sleeps. Call wake_up first.")
 FIXED_AT_START = (
-    "Under data parallelism, every rank holds the same adapters, and keeps them. Name them in "
-    "--lora-modules, or pass each to add_lora once: before vLLM 0.36, ahead of the first request."
+    "Under data parallelism, every rank holds the same adapters. Load them through the server or "
+    "an AsyncLLM, or else pass each once to every rank's add_lora, ahead of the first request."
 )

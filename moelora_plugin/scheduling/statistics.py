@@ -1,7 +1,12 @@
 """Counts and durations, for the host's metrics page."""
 
 import bisect
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from moelora_plugin.scheduling.capacity import left
+from moelora_plugin.scheduling.cpu_cache import CpuCache
+from moelora_plugin.scheduling.gpu_cache import GpuCache
 
 BUCKET_SECONDS = (0.001, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0)
 
@@ -24,3 +29,16 @@ class Statistics:
     host_evictions: int = 0
     load_seconds: Durations = field(default_factory=Durations)
     wait_seconds: Durations = field(default_factory=Durations)
+
+    def beside(self, gpu_cache: GpuCache, cpu_cache: CpuCache) -> dict[str, Any]:
+        """With what the caches hold now. Sizes are by rank."""
+        ranks, residents = range(1, len(gpu_cache.capacity)), gpu_cache.residents.values()
+        return asdict(self) | {
+            "pool_bytes": gpu_cache.capacity[1:],
+            "pool_free_bytes": left(gpu_cache.capacity, residents)[1:],
+            "pool_used_bytes": [sum(size[r] for size in residents) for r in ranks],
+            "host_used_bytes": [sum(one.cpu_size[r] for one in cpu_cache) for r in ranks],
+            "resident_adapters": len(residents),
+            "loaded_adapters": len(cpu_cache.current),
+            "evictions": gpu_cache.evictions,
+        }

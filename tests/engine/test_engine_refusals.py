@@ -43,8 +43,8 @@ def test_expert_parallelism_on_an_older_host(toys, start):
 def test_an_activation_that_the_kernels_lack():
     from moelora_patches.vllm.layers.support import describe_activation
 
-    with pytest.raises(RuntimeError, match=r"activation swiglustep.*MOELORA=0"):
-        describe_activation("swiglustep", None)
+    with pytest.raises(RuntimeError, match=r"activation a_later_one.*MOELORA=0"):
+        describe_activation("a_later_one", None)
 
 
 @needs("0.24")
@@ -60,12 +60,12 @@ class TestWhatOnlyGpusStartWith:
     @pytest.mark.parametrize(
         ("field", "value", "name"),
         [
-            ("sp_size", 2, "sequence-parallel MoE"),
-            ("enable_eplb", True, "expert load balancing"),
+            ("sp_size", 2, "sequence-parallel MoE without"),
+            ("enable_eplb", True, "expert LoRA under expert load balancing"),
         ],
     )
     def test_parallelism_that_moves_tokens_or_experts(self, engine, field, value, name):
-        with refused(f"expert LoRA under {name}"):
+        with refused(name):
             engine.call("on_workers", worker_probes.wrap_again_with_parallelism, field, value)
 
     @pytest.mark.parametrize(

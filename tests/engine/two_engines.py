@@ -53,11 +53,11 @@ def load_while_serving(prompt, paths, machines, options):
         }
         second = await client.ask_both(LoRARequest("second", 2, paths[1]))
         third = await load_adapter_async(engine, "third", 3, *in_memory(paths[2]))
-        errors |= {
-            "full": await _error_of(client.ask(LoRARequest("fourth", 4, paths[0]), 0)),
-            "replaced": await _error_of(load_adapter_async(engine, "x", 1, *in_memory(paths[1]))),
-            "removed": await _error_of(engine.remove_lora(1)),
-        }
+        errors["full"] = await _error_of(client.ask(LoRARequest("fourth", 4, paths[0]), 0))
+        await engine.remove_lora(2)
+        await load_adapter_async(engine, "third", 3, *in_memory(paths[1]))
+        second += await client.ask_both(third)
+        third = await load_adapter_async(engine, "third", 3, *in_memory(paths[2]))
         return [await client.ask_both(first), second, await client.ask_both(third)], errors
 
     async def run():

@@ -18,7 +18,10 @@ class OverHttp:
         return {"reserved": torch.cuda.memory_reserved()}
 
     def work_in_own_folder(self, folders):
-        work_in_own_folder(self, folders)
+        work_in_own_folder(self, folders.split(os.pathsep) if isinstance(folders, str) else folders)
+
+    def shares(self):
+        return {"shares": _moe_layers(self)[0].base_layer.moe_config.moe_parallel_config.sp_size}
 
     def start_counting_pauses(self):
         """Even a toy's read is due for a pause at every turn."""
@@ -165,7 +168,9 @@ def run_the_tower_in_torch(worker):
 def work_in_own_folder(worker, folders):
     """So that one relative path leads each rank to other files, as on several machines."""
     parallel = worker.vllm_config.parallel_config
-    os.chdir(folders[parallel.data_parallel_rank * parallel.world_size + worker.rank])
+    os.chdir(
+        folders[parallel.data_parallel_rank if parallel.data_parallel_size > 1 else worker.rank]
+    )
 
 
 def load_base_weights(worker, weights):

@@ -171,7 +171,8 @@ def main(architecture):
             torch.empty(size, dtype=fp8[0].dtype) for size in [(32, 512, 1024), (32, 1024, 256)]
         ]
         blocks = Fp8Scales(torch.empty(32, 4, 8), torch.empty(32, 8, 2), (128, 128))
-        persistent = LayerShape(32, 4, 1024, 256, shape.dtype, weights="fp8_block")
+        situ = Activation("situ", limit=25.0, alpha=4.0)
+        persistent = LayerShape(32, 4, 1024, 256, shape.dtype, situ, weights="fp8_block")
         cases.append((persistent, 8192, BaseWeights(*whole, scales=blocks)))
         cases.append((shape, 8192, BaseWeights(base.gate_up, base.down)))
     jobs = []

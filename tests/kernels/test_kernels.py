@@ -34,6 +34,8 @@ ACTIVATIONS = {
     "gelu_tanh": Activation("gelu_tanh"),
     "clamped": Activation(limit=0.8),
     "gpt_oss": replace(GPT_OSS_SWIGLU, limit=1.5),
+    "step": Activation("silu_step", limit=0.5),
+    "situ": Activation("situ", alpha=0.6),
     "relu2_ungated": Activation("relu2", gated=False),
 }
 

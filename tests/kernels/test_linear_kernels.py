@@ -1,6 +1,7 @@
 """The linear kernels, in Triton and in torch, against a float32 reference."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -64,6 +65,17 @@ def test_windows_of_wider_rows_and_fewer_rows_than_the_batch(device, kernels):
     case.check(case.add_to(out[window], kernels, SPLIT, x[window]), x[window], base[window])
     out[window] = base[window]
     assert torch.equal(out, base)
+
+
+@pytest.mark.parametrize("kernels", [TRITON, TORCH], ids=["triton", "torch"])
+def test_ranks_that_each_take_a_share_of_the_batch(device, kernels):
+    case = LinearCase.make(qkv(device), QKV_RANKS[:3], device)
+    x, base = case.batch(100)
+    padded_x, out = (torch.nn.functional.pad(one, (0, 0, 0, 2)) for one in (x, base))
+    for rank, (own_x, own_out) in enumerate(zip(padded_x.chunk(3), out.chunk(3), strict=True)):
+        case.token_slots.groups = replace(case.token_slots.groups, share=(rank, 3))
+        case.add_to(own_out, kernels, SPLIT, own_x)
+    case.check(out[:100], x, base)
 
 
 @pytest.mark.parametrize("kernels", [TRITON, TORCH], ids=["triton", "torch"])

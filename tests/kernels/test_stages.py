@@ -19,6 +19,8 @@ HOST_ACTIVATIONS = {
     "gelu_tanh": {},
     "swigluoai": {},
     "swigluoai_uninterleave": {"swiglu_limit": 1.0, "swiglu_alpha": 1.5, "swiglu_beta": 0.5},
+    "swiglustep": {"swiglu_limit": 0.5},
+    "situ": {"activation_situ_beta": 0.7, "activation_situ_linear_beta": 1.3},
     "relu2_no_mul": {},
     "gelu_no_mul": {},
 }
@@ -43,7 +45,8 @@ def hosted(device, plan, activation="silu", *, top_k=2, weight_on_input=False, *
 
     from moelora_patches.vllm.layers.support import describe_activation
 
-    settings = host.ApplyMoEActivationConfig(*config.values())
+    names = {"swiglu_limit": "clamp_limit", "swiglu_alpha": "alpha", "swiglu_beta": "beta"}
+    settings = host.ApplyMoEActivationConfig(**{names.get(k, k): v for k, v in config.items()})
     described = describe_activation(host.MoEActivation.from_str(activation), settings)
     shape = small_shape(device, activation=described, top_k=top_k, weight_on_input=weight_on_input)
     case = Case.make(shape, MIXED, device, bias=True)

@@ -94,6 +94,15 @@ def reference_activation(activation, gate_up):
         gate, up = gate_up[:, 0::2], gate_up[:, 1::2]
     else:
         gate, up = gate_up.chunk(2, 1)
+    if activation.function == "situ":
+        gate = activation.alpha * (gate / activation.alpha).tanh() * gate.sigmoid()
+        return gate * (
+            activation.limit * (up / activation.limit).tanh() if activation.limit else up
+        )
+    if activation.function == "silu_step":
+        return F.silu(gate).clamp(max=activation.limit) * up.clamp(
+            -activation.limit, activation.limit
+        )
     if activation.limit is not None:
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
     value = {

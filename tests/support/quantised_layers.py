@@ -6,7 +6,10 @@ from functools import partial
 import torch
 from vllm.model_executor.layers.fused_moe import config as configs
 from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
-from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonWNA16Experts
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import (
+    TritonExperts,
+    TritonWNA16Experts,
+)
 from vllm.model_executor.layers.quantization.utils import (
     marlin_utils_fp4,
     marlin_utils_fp8,
@@ -79,6 +82,17 @@ def _int4_on_triton(base):
     return _by_expert(base, TritonWNA16Experts, quantise, config)
 
 
+def _int8(base):
+    def quantise(weight):
+        scales = weight.float().abs().amax(1, keepdim=True) / 127
+        codes = (weight / scales).round()
+        return (codes * scales).T, codes.to(torch.int8), scales
+
+    scheme = {"a1_scale": None, "a2_scale": None, "per_act_token_quant": True}
+    config = partial(configs.int8_w8a8_moe_quant_config, **scheme, per_out_ch_quant=True)
+    return _by_expert(base, TritonExperts, quantise, config)
+
+
 def _fp8_static(base):
     def scale(largest):
         return torch.tensor(largest / 448, device=base.down.device)
@@ -91,6 +105,7 @@ FORMATS = {
     "fp8_static": _fp8_static,
     "fp8_channel": partial(as_fp8, scheme="channel"),
     "fp8_block": partial(as_fp8, scheme="block"),
+    "int8": _int8,
     "triton_int4": _int4_on_triton,
     "marlin_mxfp4": as_mxfp4,
     "marlin_awq": _awq,

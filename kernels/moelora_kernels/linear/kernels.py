@@ -42,6 +42,19 @@ def _find_tile(
     return slot.to(tl.int32), first_place.to(tl.int32), end_place.to(tl.int32)
 
 
+@triton.jit
+def _load_rows_of(
+    tokens: tl.tensor, mask: tl.tensor, count: tl.tensor, SHARE: tl.constexpr
+) -> tl.tensor:
+    """Each token's row in this share of the batch, or one past the last."""
+    if SHARE == 0:
+        row = tl.load(tokens, mask, count)
+    else:
+        row = tl.load(tokens, mask, -1) - SHARE * count
+        row = tl.where(row < 0, count, row)
+    return row.to(tl.int64)
+
+
 @triton.jit(do_not_specialize=["count"])
 def _shrink_tokens(
     x: tl.tensor,
@@ -55,6 +68,7 @@ def _shrink_tokens(
     ALIGN: tl.constexpr,
     SLOTS: tl.constexpr,
     KEYS: tl.constexpr,
+    SHARE: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
     K: tl.constexpr,
     SLICES: tl.constexpr,
@@ -78,7 +92,7 @@ def _shrink_tokens(
     if first >= end:
         return
     place = first + tl.arange(0, BLOCK_M)
-    token = tl.load(tokens + place, place < end, count).to(tl.int64)
+    token = _load_rows_of(tokens + place, place < end, count, SHARE)
     lane, k = tl.arange(0, UNITS * UNIT), tl.arange(0, BLOCK_K)
     SPAN: tl.constexpr = (K + SPLITS * BLOCK_K - 1) // (SPLITS * BLOCK_K) * BLOCK_K
     lanes = 0  # every slice's ranks, one after the other
@@ -105,10 +119,10 @@ def _shrink_tokens(
         tl.store(shrunk + at, total * scale[None, :], (token < count)[:, None] & live[None, :])
 
 
-def _layout(
-    shape: LinearShape, slots: int, slot_stride: int, row_stride: int, splits: int, max_rank: int
-) -> dict[str, int]:
+def _layout(shape: LinearShape, *sizes: int) -> dict[str, int]:
+    slots, slot_stride, row_stride, splits, max_rank, share = sizes
     return {
+        "SHARE": share,
         "SLOT_STRIDE": slot_stride,
         "ALIGN": shape.alignment,
         "SLOTS": slots,
@@ -120,13 +134,16 @@ def _layout(
     }
 
 
-def _sizes(layer: LinearLora, rows: torch.Tensor, shrunk: torch.Tensor) -> tuple[int, ...]:
+def _sizes(
+    layer: LinearLora, groups: TokenGroups, rows: torch.Tensor, shrunk: torch.Tensor
+) -> tuple[int, ...]:
     """What `_layout` takes after the shape."""
     _, splits, _, max_rank = shrunk.shape
-    return layer.slots, layer.table.stride(0), rows.stride(0), splits, max_rank
+    return layer.slots, layer.table.stride(0), rows.stride(0), splits, max_rank, groups.share[0]
 
 
-def _most_tiles(layer: LinearLora, tokens: int, rows: int) -> int:
+def _most_tiles(layer: LinearLora, groups: TokenGroups, count: int, rows: int) -> int:
+    tokens = count * groups.share[1]
     return min(tokens, tokens // rows + layer.slots)
 
 
@@ -150,8 +167,8 @@ def shrink_tokens(
 ) -> None:
     """shrunk[t, :, slice, :rank] sums to scale A x[t]. Nothing else of it is written."""
     tile, count = plan.shrink, x.shape[0]
-    programs = _most_tiles(layer, count, tile.rows) * plan.splits * tile.programs
-    launch = _shrink_launch(tile, layer.shape, *_sizes(layer, x, shrunk))
+    programs = _most_tiles(layer, groups, count, tile.rows) * plan.splits * tile.programs
+    launch = _shrink_launch(tile, layer.shape, *_sizes(layer, groups, x, shrunk))
     launch(programs, x, shrunk, count, groups.tokens, groups.bounds, layer.arena, layer.table)
 
 
@@ -183,6 +200,7 @@ def _expand_tokens(
     ALIGN: tl.constexpr,
     SLOTS: tl.constexpr,
     KEYS: tl.constexpr,
+    SHARE: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     SLICES: tl.constexpr,
@@ -210,7 +228,7 @@ def _expand_tokens(
     start, size = start // ALIGN * ALIGN, size // ALIGN * ALIGN  # as in `load_offset`
 
     place = first + tl.arange(0, BLOCK_M)
-    token = tl.load(tokens + place, place < end, count).to(tl.int64)
+    token = _load_rows_of(tokens + place, place < end, count, SHARE)
     entry = find_entry(table, slot, 0, part, SLOT_STRIDE)
     b_at, rank = load_offset(entry, first < end, B, ALIGN), load_rank(entry, first < end)
     vectors = find_entry(table, slot, 0, SLICES + part, SLOT_STRIDE)
@@ -270,6 +288,6 @@ def expand_tokens(
 ) -> None:
     """out[t, slice] += B sum(shrunk[t, :, slice]), in one pass over the slices that are adapted."""
     tile, count = plan.expand, out.shape[0]
-    programs = _most_tiles(layer, count, tile.rows) * _column_blocks(layer.shape, tile)
-    launch = _expand_launch(tile, layer.shape, *_sizes(layer, out, shrunk))
+    programs = _most_tiles(layer, groups, count, tile.rows) * _column_blocks(layer.shape, tile)
+    launch = _expand_launch(tile, layer.shape, *_sizes(layer, groups, out, shrunk))
     launch(programs, shrunk, out, count, groups.tokens, groups.bounds, layer.arena, layer.table)

@@ -25,6 +25,7 @@ from moelora_kernels.table import Target
 # How an entry's vectors are used. With the second, the layer's own output is dropped first.
 WITH_BASE, WITHOUT_BASE = 1, 2
 ROWS_ENTRY = 2
+WHOLE = 0, 1  # the share of a layer that gets every token of the batch
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class TokenGroups:
 
     tokens: torch.Tensor  # int32
     bounds: torch.Tensor  # int32 [slots + 1]
+    share: tuple[int, int] = WHOLE  # the rows are the first number's, of so many equal runs
 
 
 def replaced_rows(

@@ -34,6 +34,11 @@ def _nonlinearity(x: tl.tensor, FUNCTION: tl.constexpr, ALPHA: tl.constexpr) -> 
 
 
 @triton.jit
+def _soft_limit(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    return (2 * tl.sigmoid(x * (2 / LIMIT)) - 1) * LIMIT  # tanh, which Triton lacks
+
+
+@triton.jit
 def activate(
     gate: tl.tensor,
     up: tl.tensor,
@@ -43,7 +48,13 @@ def activate(
     ALPHA: tl.constexpr,
     BETA: tl.constexpr,
 ) -> tl.tensor:
-    if GATED:
+    if FUNCTION == "situ":
+        if LIMIT is not None:
+            up = _soft_limit(up, LIMIT)
+        y = _soft_limit(gate, ALPHA) * tl.sigmoid(gate) * up
+    elif FUNCTION == "silu_step":
+        y = tl.minimum(gate * tl.sigmoid(gate), LIMIT) * tl.minimum(tl.maximum(up, -LIMIT), LIMIT)
+    elif GATED:
         if LIMIT is not None:
             gate = tl.minimum(gate, LIMIT)
             up = tl.minimum(tl.maximum(up, -LIMIT), LIMIT)
@@ -63,11 +74,21 @@ def _nonlinearity_torch(x: torch.Tensor, activation: Activation) -> torch.Tensor
             return F.gelu(x, approximate="tanh")
         case "relu2":
             return F.relu(x).square()
+        case "silu_step":
+            return F.silu(x).clamp(max=activation.limit)
+        case "situ":
+            return activation.alpha * torch.tanh(x / activation.alpha) * torch.sigmoid(x)
 
 
 def activate_torch(gate: torch.Tensor, up: torch.Tensor, activation: Activation) -> torch.Tensor:
     if not activation.gated:
         return _nonlinearity_torch(up, activation)
     if (limit := activation.limit) is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        up = (
+            limit * torch.tanh(up / limit)
+            if activation.function == "situ"
+            else up.clamp(-limit, limit)
+        )
+        if activation.function not in ("situ", "silu_step"):
+            gate = gate.clamp(max=limit)
     return _nonlinearity_torch(gate, activation) * (up + activation.beta)

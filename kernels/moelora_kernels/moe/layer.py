@@ -22,10 +22,13 @@ WeightKind = Literal["plain", "fp8", "fp8_block", "packed"]
 class Activation:
     """Gated: f(min(gate, limit)) * (clamp(up, ±limit) + beta). Otherwise f(up).
 
-    `alpha` scales the argument of SiLU's sigmoid.
+    `alpha` scales the argument of SiLU's sigmoid. Two functions are only gated, and differ:
+
+    - "silu_step" limits the gate after SiLU.
+    - "situ" is alpha tanh(gate / alpha) sigmoid(gate), times limit tanh(up / limit).
     """
 
-    function: Literal["silu", "gelu", "gelu_tanh", "relu2"] = "silu"
+    function: Literal["silu", "gelu", "gelu_tanh", "relu2", "silu_step", "situ"] = "silu"
     gated: bool = True
     interleaved: bool = False  # gate and up rows alternate, in place of two halves
     limit: float | None = None

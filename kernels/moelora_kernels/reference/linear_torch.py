@@ -19,13 +19,13 @@ from moelora_kernels.table import entry_factors
 def _runs(
     layer: LinearLora, groups: TokenGroups, count: int
 ) -> Iterator[tuple[torch.Tensor, int, int, torch.Tensor, torch.Tensor, float]]:
-    """Tokens, slot, slice, A, B and scale, for each slot's share of the first `count` tokens."""
+    """Tokens, slot, slice, A, B and scale, for each slot's tokens among the `count` rows."""
     for slot, (first, end) in enumerate(itertools.pairwise(groups.bounds.tolist())):
-        tokens = groups.tokens[first:end].long()
+        tokens = groups.tokens[first:end].long() - groups.share[0] * count
         entries = layer.table[slot].flatten(0, 1)
         for part, outputs in enumerate(layer.shape.outputs if end > first else ()):
             factors = entry_factors(layer.arena, entries[part], layer.shape.inputs, outputs)
-            yield tokens[tokens < count], slot, part, *factors
+            yield tokens[(tokens >= 0) & (tokens < count)], slot, part, *factors
 
 
 def shrink_tokens(

@@ -77,7 +77,15 @@ class Admission:
         load = self._adapter_scheduler.load(
             key, source, replace=replace, keep=bool(payload), stage=label
         )
-        return self._answer(name, load, lambda: self._adapter_scheduler.staged_digest(label))
+        staged = self._adapter_scheduler.staged
+        return self._answer(name, load, lambda: (one := staged(label)) and one.saved_digest)
+
+    def make_room(self, label: str, key: int, replace: bool, spent: list[str]) -> Any:
+        """Whether it has room for what is staged, and the old versions that it no longer needs.
+
+        `spent` are those that no engine needs. An engine whose pool is its own makes room later.
+        """
+        return True, []
 
     def conclude(self, label: str, key: int, name: str, is_agreed: bool, groups: list[str]) -> None:
         self.workers.catch_up()

@@ -14,7 +14,8 @@ from moelora_patches.vllm.engine.workers import Workers
 from moelora_patches.vllm.versions import features
 from moelora_plugin.errors import SetupError
 
-_CALLS = ("statistics", "deliver", "load_delivered", "stage", "conclude", "close_groups")
+_JOINT_LOAD = ("stage", "make_room", "conclude")
+_CALLS = ("statistics", "deliver", "load_delivered", "close_groups", *_JOINT_LOAD)
 _POLL_SECONDS = 0.001
 
 

@@ -98,7 +98,7 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
     def bind(self, context: ExpertContext) -> None:
         self._host_experts._lora_context = context
         if self.gathers_tokens:
-            context.gathered = GatheredSlots(context.token_slots.slots)
+            context.gathered = GatheredSlots(context.token_slots)
             moe_parts.kernel(self.base_layer).prepare_finalize.set_lora_context(context.gathered)
 
     def set_lora(self, index: int, lora_a: Any, lora_b: Any) -> None:

@@ -5,12 +5,14 @@ nothing of one layer, one process or one pool size, and can be shared and cached
 """
 
 import weakref
+from dataclasses import replace
 from typing import Any
 
 import torch
 from vllm.distributed import tensor_model_parallel_all_reduce
 
-from moelora_kernels.linear.layer import LinearLora
+from moelora_kernels.linear.layer import LinearLora, TokenGroups
+from moelora_patches.vllm.layers import token_shares
 from moelora_plugin.pool import linear_context
 
 _by_handle: dict[int, "weakref.ref[Any]"] = {}
@@ -33,6 +35,13 @@ class LinearContext(linear_context.LinearContext):
 
     def _reduce(self, shrunk: torch.Tensor) -> torch.Tensor:
         return tensor_model_parallel_all_reduce(shrunk)
+
+
+class SequenceParallelContext(LinearContext):
+    """In an engine whose routers and shared experts get each rank's share of the batch."""
+
+    def _groups(self, rows: int) -> TokenGroups:
+        return replace(self.token_slots.groups, share=token_shares.share_of(rows, self.token_slots))
 
 
 def _new_tip(handle: torch.Tensor, x: torch.Tensor) -> list[torch.Tensor]:

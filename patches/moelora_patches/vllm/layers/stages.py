@@ -8,22 +8,32 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.fused_moe.utils import moe_kernel_quantize_input
 
 from moelora_kernels.launch.tiles import FusedPlan
 from moelora_kernels.moe.layer import Fp8Rows, Routing
 from moelora_kernels.moe.paths import begin_stages, run_fused
 from moelora_patches.patching import HostMethod
+from moelora_patches.vllm.layers import token_shares
 from moelora_patches.vllm.layers.backends.triton import readable_weights
 from moelora_plugin.pool import contexts
+from moelora_plugin.pool.token_slots import TokenSlots
 
 
 class GatheredSlots:
     """In the form in which the host sends slots along with the tokens of data-parallel ranks."""
 
-    def __init__(self, own: torch.Tensor) -> None:
-        meta = SimpleNamespace(token_lora_mapping=own)
+    def __init__(self, token_slots: TokenSlots) -> None:
+        self._token_slots, meta = token_slots, SimpleNamespace(token_lora_mapping=self)
         self.punica_wrapper = SimpleNamespace(token_mapping_meta=meta)
         self.local_token_lora_mapping: torch.Tensor | None = None  # the host writes this
+        self.rows = 0  # of this rank, in the last call
+
+    def __getitem__(self, rows: slice) -> torch.Tensor:
+        """The host asks for the first of the batch, also where it has a later share of it."""
+        self.rows = count = rows.stop
+        first = token_shares.share_of(count, self._token_slots)[0] * count
+        return self._token_slots.padded_slots[first : first + count]
 
     def take(self) -> torch.Tensor:
         slots, self.local_token_lora_mapping = self.local_token_lora_mapping, None
@@ -45,14 +55,27 @@ def _routing(experts: Any, context: ExpertContext, call: dict[str, Any]) -> Rout
     return experts._moelora_backend.routing(call, slots)
 
 
+def _quantises_late(experts: Any) -> bool:
+    """In `apply`, as it does with tokens that it has gathered from other ranks."""
+    return experts.quant_config.quant_dtype is not None and experts.expects_unquantized_inputs
+
+
 def _unquantised_input(context: ExpertContext, call: dict[str, Any]) -> torch.Tensor:
-    shape = context.layer.shape
-    if not shape.is_fp8:
-        return call["hidden_states"].contiguous()
-    if (x := context.original_hidden_states) is None:
+    if (given := call["hidden_states"]).itemsize > 1:
+        return given.contiguous()
+    if (x := context.original_hidden_states) is None or len(x) != len(given):
         raise RuntimeError("vLLM did not keep the unquantised input that the adapters need.")
     # The host keeps its input from before it applies the router weight.
-    return (x * call["topk_weights"].to(x.dtype) if shape.weight_on_input else x).contiguous()
+    is_weighted = context.layer.shape.weight_on_input
+    return (x * call["topk_weights"].to(x.dtype) if is_weighted else x).contiguous()
+
+
+def _quantised_input(experts: Any, call: dict[str, Any]) -> Fp8Rows:
+    values, scales = call["hidden_states"], call["a1q_scale"]
+    if values.itemsize > 1:
+        scheme = experts.quant_dtype, experts.per_act_token_quant, experts.block_shape
+        values, scales = moe_kernel_quantize_input(values, experts.a1_scale, *scheme)
+    return Fp8Rows(values, torch.atleast_2d(scales))
 
 
 def _scratch(workspace: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
@@ -63,9 +86,7 @@ def _apply_fused(
     experts: Any, context: ExpertContext, plan: FusedPlan, call: dict[str, Any]
 ) -> None:
     routing, shape = _routing(experts, context, call), context.layer.shape
-    quantised_x = None
-    if shape.is_fp8:
-        quantised_x = Fp8Rows(call["hidden_states"], torch.atleast_2d(call["a1q_scale"]))
+    quantised_x = _quantised_input(experts, call) if shape.is_fp8 else None
     run_fused(
         context.kernels,
         plan,
@@ -97,8 +118,9 @@ def decorate_apply(host_apply: HostMethod) -> HostMethod:
     def run_host(experts: Any, stages: Any, call: dict[str, Any]) -> Any:
         context, experts._moelora_stages = experts._lora_context, stages
         # With no context the host runs its fastest path, but on block FP8 that has no
-        # activation stage.
-        if stages is None or not context.layer.shape.is_fp8:
+        # activation stage. It also decides by the context whether the input is quantised yet.
+        is_late = context.gathered is not None and _quantises_late(experts)
+        if not is_late and (stages is None or not context.layer.shape.is_fp8):
             experts._lora_context = None
         try:
             return host_apply(experts, **call)
@@ -117,7 +139,7 @@ def decorate_apply(host_apply: HostMethod) -> HostMethod:
             )
         tokens, shape = len(call["hidden_states"]), context.layer.shape
         if context.on_call:
-            context.on_call(context.token_slots.tokens if context.gathered else tokens)
+            context.on_call(context.gathered.rows if context.gathered else tokens)
         if not _has_work(context, tokens):
             return run_host(experts, None, call)
         plan = context.plans[tokens]

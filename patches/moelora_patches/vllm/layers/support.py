@@ -34,7 +34,7 @@ def weight_kind(experts: Any) -> WeightKind:
         raise refusal(
             f"{config.weight_quant_dtype} weights with {config.quant_dtype} activations "
             f"on {type(experts).__name__}",
-            "Serve an unquantised, FP8 (e4m3fn) or weight-only quantised model",
+            "Serve an unquantised, FP8 (e4m3fn), dynamic INT8 or weight-only quantised model",
         )
     return kind
 
@@ -53,10 +53,11 @@ def _check_data_parallel(kernel: Any, parallel: Any) -> None:
             f"expert LoRA over the all-to-all backend {parallel.all2all_backend}",
             "Pass --all2all-backend allgather_reducescatter",
         )
-    if weight_kind(kernel.fused_experts) in ("fp8", "fp8_block"):
+    is_quantised = kernel.fused_experts.quant_config.quant_dtype is not None
+    if is_quantised and not (parallel.use_ep or features.GATHERS_UNQUANTISED_TOKENS):
         raise refusal(
-            "FP8 activations under data parallelism",
-            "Pass --moe-backend marlin",
+            f"quantised activations under data parallelism on vLLM {installed()}",
+            "Pass --enable-expert-parallel, or install 0.36 or later",
         )
 
 
@@ -89,16 +90,15 @@ def check_supported(layer: Any) -> None:
             f"experts that {method.__name__} runs without a modular kernel",
             "Serve another quantisation of the model",
         )
-    # Under these, the experts see tokens without their slots, or change places while serving.
-    for is_used, name in (
-        (
-            features.HAS_SEQUENCE_PARALLEL_FLAG and parallel.is_sequence_parallel,
-            "sequence-parallel MoE",
-        ),
-        (parallel.enable_eplb, "expert load balancing (EPLB)"),
+    # Under these, the experts change places while serving, or see tokens without their slots.
+    if parallel.enable_eplb:
+        raise refusal("expert LoRA under expert load balancing (EPLB)", "Turn it off")
+    if (
+        features.HAS_SEQUENCE_PARALLEL_FLAG
+        and parallel.is_sequence_parallel
+        and parallel.dp_size == 1
     ):
-        if is_used:
-            raise refusal(f"expert LoRA under {name}", "Turn it off")
+        raise refusal("sequence-parallel MoE without data parallelism", "Turn it off")
     if parallel.dp_size > 1:
         _check_data_parallel(kernel, parallel)
     if is_batch_invariant():
@@ -116,6 +116,14 @@ def describe_activation(activation: Any, config: Any) -> Activation:
             return GPT_OSS_SWIGLU
         case "swigluoai_uninterleave":
             return Activation(limit=config.clamp_limit, alpha=config.alpha, beta=config.beta)
+        case "swiglustep" if features.LIMITS_STEP_AS_CONFIGURED or config.clamp_limit in (None, 7):
+            limit = config.clamp_limit
+            return Activation("silu_step", limit=7.0 if limit is None else limit)
+        case "situ" if hasattr(config, "activation_situ_beta"):
+            limit = config.activation_situ_linear_beta or 0
+            return Activation(
+                "situ", limit=limit if limit > 0 else None, alpha=config.activation_situ_beta
+            )
         case "silu_no_mul" | "gelu_no_mul" | "gelu_tanh_no_mul" | "relu2_no_mul":
             return Activation(name.removesuffix("_no_mul"), gated=False)
     raise refusal(f"experts with the activation {name}", "Serve without expert LoRA")

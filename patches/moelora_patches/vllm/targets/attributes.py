@@ -200,6 +200,17 @@ TARGETS = (
     ),
     *_of("vllm.v1.worker.gpu_worker:Worker", "model_runner"),
     # Experts
+    *_of(f"{MOE}.utils", "moe_kernel_quantize_input"),
+    *_of("vllm.config:ParallelConfig", "use_sequence_parallel_moe"),
+    *_of("vllm.distributed.parallel_state", "get_dp_group GroupCoordinator.rank_in_group"),
+    *_of("vllm.forward_context", "get_forward_context DPMetadata.num_tokens_across_dp_cpu"),
+    *_of(f"{MOE}:TritonExperts", "a1_scale per_act_token_quant quant_dtype"),
+    *_of(f"{MOE}:TritonExperts", "expects_unquantized_inputs", since="0.35"),
+    *_of(
+        f"{MOE}.activation:ApplyMoEActivationConfig",
+        "activation_situ_beta activation_situ_linear_beta",
+        since="0.28",
+    ),
     *_of(f"{_LAYERS}.quantization.utils.marlin_utils", "marlin_moe_intermediate_size"),
     *_of(f"{MOE}", "UnquantizedFusedMoEMethod"),
     *_of(f"{MOE}", "MoERunner.routed_experts MoERunner.moe_config", since="0.24"),

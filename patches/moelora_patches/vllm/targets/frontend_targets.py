@@ -33,6 +33,10 @@ _ADD_REQUEST = PatchTarget(f"{_OFFLINE}.add_request", ("prompt", "lora_request")
 _ADD_REQUEST_ASYNC = PatchTarget(f"{_ASYNC}.add_request", ("prompt", "lora_request"))
 _ADD_ON_ENGINES = PatchTarget(f"{_CLIENTS}:AsyncMPClient.add_lora_async", ("lora_request",))
 _REMOVE_ON_ENGINES = PatchTarget(f"{_CLIENTS}:AsyncMPClient.remove_lora_async", ("lora_id",))
+_DP_MODE = PatchTarget(
+    "vllm.lora.dp_manager:resolve_dp_lora_mode", ("lora_config", "parallel_config"), since="0.36"
+)
+_DP_MANAGER = PatchTarget("vllm.lora.dp_manager:StaticDPLoRAManager", since="0.36")
 _OFFLINE_CALLS = (
     *(
         PatchTarget(f"{_LLM}.{name}")
@@ -44,7 +48,7 @@ _OFFLINE_CALLS = (
 TARGETS = (
     *(_PROCESS_OUTPUTS, _OFFLINE_ADD, _LOAD_ROUTE, _UNLOAD_ROUTE, _MODELS_LOGGER),
     *(_METRICS_ROUTE, _METRICS_REGISTRY, _NOTE_REQUEST, _ADD_REQUEST, _ADD_REQUEST_ASYNC),
-    *(_ADD_ON_ENGINES, _REMOVE_ON_ENGINES, *_OFFLINE_CALLS),
+    *(_ADD_ON_ENGINES, _REMOVE_ON_ENGINES, _DP_MODE, _DP_MANAGER, *_OFFLINE_CALLS),
     *(_ADD_LORA, _ADD_LORA_ASYNC, _REMOVE_LORA, _REMOVE_LORA_ASYNC),
     PatchTarget(f"{_CLIENTS}:SyncMPClient._send_input", ("request_type", "request")),
     PatchTarget("vllm.v1.engine:EngineCoreRequestType.UTILITY"),
@@ -76,6 +80,8 @@ def patch(patches: Patches) -> None:
         _ADD_ON_ENGINES: joint_loading.decorate_add_lora,
         _REMOVE_ON_ENGINES: joint_loading.decorate_remove_lora,
         _ADD_REQUEST_ASYNC: joint_loading.decorate_add_request,
+        _DP_MODE: joint_loading.decorate_mode,
+        _DP_MANAGER: joint_loading.without_static_manager,
     }
     replace_present(patches, decorators)
     grouping: dict[PatchTarget, HostMethod] = {

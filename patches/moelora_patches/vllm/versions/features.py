@@ -9,7 +9,6 @@ HAS_RUNNING_STATE = since("0.18")
 HAS_NOT_FOUND_ERROR = since("0.18")
 HAS_REQUEST_ERRORS = since("0.33")
 LISTS_OFFLINE_ADAPTERS = since("0.35")
-LOADS_ON_ALL_ENGINES_IN_TURN = since("0.36")
 
 # The LoRA manager and the model runner
 WRAPS_EACH_MODULE_ONCE = since("0.22")
@@ -27,6 +26,8 @@ HAS_SEQUENCE_PARALLEL_FLAG = since("0.16")
 HAS_EXPERT_PARALLEL_LORA = since("0.21")
 BUILDS_KERNEL_BEFORE_LORA = since("0.24")  # and so for quantised experts too
 GATHERS_SLOTS_WITH_TOKENS = since("0.35")
+GATHERS_UNQUANTISED_TOKENS = since("0.36")  # before, only under expert parallelism
+LIMITS_STEP_AS_CONFIGURED = since("0.35")
 
 # What the platform with no GPU stands in for
 FIRST_RUNNER_COUNTS_ADAPTERS = since("0.16")

@@ -14,7 +14,7 @@ from moelora_kernels.kernel_set import TORCH, TRITON
 from moelora_patches.vllm.layers import latent
 from moelora_patches.vllm.layers.experts import PooledMoELayer
 from moelora_patches.vllm.layers.linear_layers import PooledLinear, keep_stock
-from moelora_patches.vllm.layers.linear_ops import LinearContext
+from moelora_patches.vllm.layers.linear_ops import LinearContext, SequenceParallelContext
 from moelora_patches.vllm.layers.stages import ExpertContext
 from moelora_patches.vllm.layers.support import check_engine, refusal
 from moelora_patches.vllm.versions import features, lora_parts, moe_parts
@@ -61,6 +61,10 @@ class Manager(LRUCacheLoRAModelManager):
         self.on_built_adapter: Callable[[LoRAModel], None] | None = None
         self._passed_on: int | None = None  # the id of such an adapter, until it is "activated"
         check_engine(get_current_vllm_config())
+        parallel = get_current_vllm_config().parallel_config
+        self._is_sequence_parallel = (
+            features.GATHERS_SLOTS_WITH_TOKENS and parallel.use_sequence_parallel_moe
+        )
         super().__init__(*args, **kwargs)
 
         config = self.lora_config
@@ -189,12 +193,13 @@ class Manager(LRUCacheLoRAModelManager):
     def _bind_layers(self, pool: Pool) -> Bindings:
         kernels = TORCH if settings.cpu_mode() is settings.CpuMode.TORCH else TRITON
         bindings, rank = Bindings(pool, self.token_slots, kernels), self.lora_config.max_lora_rank
+        kind = SequenceParallelContext if self._is_sequence_parallel else LinearContext
         for name, slicing in self._slicings.items():
             if attention := self.latent_layers.get(name):
                 both = latent.Latent(attention, self.linear_layers[name])
                 bindings.bind_linear(name, both, slicing, rank, latent.LatentContext)
             else:
-                bindings.bind_linear(name, self.linear_layers[name], slicing, rank, LinearContext)
+                bindings.bind_linear(name, self.linear_layers[name], slicing, rank, kind)
         self.others.bind(bindings, rank)
         for name, layer in self.expert_layers.items():
             if self.supports_mm and not name.startswith(self.mm_mapping.language_model[0]):

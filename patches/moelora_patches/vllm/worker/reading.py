@@ -127,6 +127,9 @@ class Reader:
                 adapter.experts, manager.shards, dtype, linears=pooled, pin_memory=is_on_gpu
             )
         loaded.shard = _describe(loaded, heads, digest)
+        if self._has_peers:  # their shards act on our tokens too, so a change in any is a change
+            whole = hashlib.sha256(loaded.shard.digest + digest).digest()
+            loaded.shard = replace(loaded.shard, digest=whole)
         manager._create_merged_loras_inplace(loaded)
         _warn(name, adapter)
         return loaded

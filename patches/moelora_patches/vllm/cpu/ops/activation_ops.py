@@ -35,6 +35,12 @@ def swigluoai_and_mul(
     out.copy_(_clamped_swiglu(interleaved[..., 0::2], interleaved[..., 1::2], limit, alpha, 1.0))
 
 
+def situ_and_mul(out: Tensor, gate_up: Tensor, beta: float, linear_beta: float) -> None:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    up = (up / linear_beta).tanh() * linear_beta if linear_beta > 0 else up
+    out.copy_((gate / beta).tanh() * beta * gate.sigmoid() * up)
+
+
 def _clamped_swiglu(gate: Tensor, up: Tensor, limit: float, alpha: float, beta: float) -> Tensor:
     gate = gate.float().clamp(max=limit)
     return gate * torch.sigmoid(alpha * gate) * (up.float().clamp(-limit, limit) + beta)
@@ -52,5 +58,6 @@ OPS: list[Callable[..., object]] = [
     gelu_tanh_and_mul,
     silu_and_mul_with_clamp,
     swigluoai_and_mul,
+    situ_and_mul,
     rms_norm,
 ]

@@ -1,4 +1,4 @@
-"""vLLM's Triton experts. The fused path can read their weights, unless they are packed."""
+"""vLLM's Triton experts. The fused path can read their weights, unless they are integers."""
 
 from typing import Any
 
@@ -13,6 +13,8 @@ class Triton(ExpertsBackend):
         config = experts.quant_config
         if config.quant_dtype == torch.float8_e4m3fn:
             return "fp8_block" if config.block_shape else "fp8"
+        if config.quant_dtype == torch.int8:  # with fixed scales, the host has no place for LoRA
+            return "packed" if config.per_act_token_quant and config.a1_scale is None else None
         return "plain" if config.quant_dtype is None and config.w1_scale is None else None
 
 

@@ -11,6 +11,7 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
 
+from moelora_patches.vllm.layers.linear_ops import SequenceParallelContext
 from moelora_patches.vllm.versions import features
 from moelora_plugin.pool.head_context import HeadContext
 from moelora_plugin.pool.latent_context import LatentContext
@@ -83,6 +84,11 @@ def find_faults(
     calls: dict[str, list[int]] = defaultdict(list)
     heads = {name for name, one in contexts.items() if isinstance(one, HeadContext)}
     own_rows = heads | {name for name, one in contexts.items() if isinstance(one, LatentContext)}
+    may_share = {
+        name
+        for name, one in contexts.items()
+        if isinstance(one, SequenceParallelContext) or getattr(one, "gathered", None)
+    }
     kinds = EmbeddingContext, VocabParallelEmbeddingWithLoRA
     embeddings = [name for name, one in {**contexts, **stock}.items() if isinstance(one, kinds)]
     config, padding = runner.model_config, runner.parallel_config.tensor_parallel_size
@@ -115,9 +121,9 @@ def find_faults(
             for name in (*contexts, *stock):
                 if name not in calls:
                     faults.setdefault(name, UNCALLED)
-                elif name not in own_rows and any(
-                    not 0 <= n - tokens < padding for n in calls[name]
-                ):
-                    faults[name] = OTHER_ROWS
+                elif name not in own_rows:
+                    share = -(-tokens // padding) if name in may_share else None
+                    if any(not 0 <= n - tokens < padding and n != share for n in calls[name]):
+                        faults[name] = OTHER_ROWS
     paused = (n for n, one in contexts.items() if getattr(one, "has_met_other_ids", False))
     return faults | dict.fromkeys(paused, OTHER_ROWS)
