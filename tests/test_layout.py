@@ -87,7 +87,7 @@ def test_what_serving_takes_from_vllm_is_a_declared_target():
     used = {name for tree in trees for name in names_taken_from_the_host(tree)}
     assert len(used) > 80
     ours = {name for name in used if name.lstrip("_").startswith("moelora")} | {"linear_names"}
-    ours |= {"has_met_other_ids"}
+    ours |= {"gathered", "has_met_other_ids"}
     ours |= {"lora_embeddings", "__func__"}  # of RL frameworks' requests, and of methods
     assert " ".join(sorted(used - declared - of_torch - of_models - ours)) == ""
 

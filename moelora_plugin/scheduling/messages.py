@@ -78,6 +78,7 @@ class Shard:
     digest: bytes
     saved_digest: bytes = b""  # of the whole adapter as it was saved, if others read it too
     location: str = ""
+    is_shared: bool = False  # other engines must know it by `saved_digest`
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,8 @@ class Version:
         self.cpu_size = (1, *(shard.cpu_bytes for shard in shards))
         self.digest = hashlib.sha256(b"".join(shard.digest for shard in shards)).hexdigest()
         self.saved_digest = shards[0].saved_digest
+        # For KV blocks. That of the files is the same for any way of sharding them.
+        self.cache_key = self.saved_digest.hex() if shards[0].is_shared else self.digest
         locations = {shard.location for shard in shards}
         self.location = locations.pop() if len(locations) == 1 else ""
         self.confirmed_by = number  # the last read that found these weights

@@ -13,6 +13,7 @@ from vllm import outputs
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
+from moelora_patches.vllm.engine import kv_transfer
 from moelora_patches.vllm.engine.requests import VersionRequest, group_of, reloads, source_of
 from moelora_patches.vllm.engine.workers import Workers
 from moelora_patches.vllm.versions import features
@@ -148,6 +149,9 @@ class Admission:
                 return False
             workers.exchange()
         assert lease.version is not None
+        if failure := kv_transfer.check_adapter(request, lease.version.cache_key):
+            self._fail(request, lease.source.name, failure)
+            return False
         self._bind(request, lease, lease.version)
         return True
 
@@ -169,7 +173,7 @@ class Admission:
         is_changed = not isinstance(request.lora_request, VersionRequest)
         if is_changed:
             name, number = lease.source.name, version.number
-            request.lora_request = VersionRequest(name, number, version.digest, key=lease.key)
+            request.lora_request = VersionRequest(name, number, version.cache_key, key=lease.key)
         if self._scheduler.lora_config.enable_tower_connector_lora:
             for index, feature in enumerate(request.mm_features):  # streamed input adds more
                 if not feature.identifier.startswith(version.digest):

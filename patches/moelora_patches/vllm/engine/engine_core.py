@@ -8,8 +8,10 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.engine.core import EngineCoreProc
 
 from moelora_patches.patching import HostMethod
+from moelora_patches.vllm.engine import kv_transfer
 from moelora_patches.vllm.engine.admission import Admission
 from moelora_patches.vllm.engine.data_parallel import DataParallelAdmission
+from moelora_patches.vllm.engine.requests import VersionRequest
 from moelora_patches.vllm.engine.workers import Workers
 from moelora_patches.vllm.versions import features
 from moelora_plugin.errors import SetupError
@@ -94,6 +96,9 @@ def decorate_sleep(host_sleep: HostMethod) -> HostMethod:
 def decorate_add_request(host_add_request: HostMethod) -> HostMethod:
     @functools.wraps(host_add_request)
     def add_request(core: Any, request: Any, *arguments: Any, **options: Any) -> None:
+        if request.lora_request and core.scheduler.connector is not None:
+            # They are made again once the version is known. Some connectors would look these up.
+            request.block_hashes.clear()
         host_add_request(core, request, *arguments, **options)
         # Else it was aborted at once, or only adds input to a request that streams it.
         is_new = core.scheduler.requests.get(request.request_id) is request
@@ -152,6 +157,9 @@ def decorate_free_request(host_free: HostMethod) -> HostMethod:
     def free_request(scheduler: Any, request: Any, *arguments: Any, **options: Any) -> Any:
         if request.lora_request and (admission := existing_admission(scheduler)):
             admission.leave(request)
-        return host_free(scheduler, request, *arguments, **options)
+        freed = host_free(scheduler, request, *arguments, **options)
+        if isinstance(request.lora_request, VersionRequest):
+            kv_transfer.note_adapter(freed, request.lora_request.lora_path)
+        return freed
 
     return free_request

@@ -48,7 +48,8 @@ TARGETS = (
     *_of("vllm.engine.arg_utils:EngineArgs", "max_cpu_loras"),
     *_of("vllm.distributed.parallel_state:GroupCoordinator", "cpu_group world_size"),
     *_of("vllm.config.compilation:CUDAGraphCaptureDefaults", "max_prefill_tokens", since="0.35"),
-    *_of("vllm.config:VllmConfig", "speculative_config"),
+    *_of("vllm.config:VllmConfig", "kv_transfer_config speculative_config"),
+    *_of("vllm.config:KVTransferConfig", "kv_connector kv_connector_extra_config"),
     *_of("vllm.config:VllmConfig", "use_v2_model_runner", since="0.22", before="0.34"),
     *_of("vllm.config:ParallelConfig", "enable_batch_sharded_sampling", since="0.29"),
     # The front end and the engine core
@@ -97,8 +98,8 @@ TARGETS = (
     *_of("vllm.v1.request:Request", "get_hash_new_full_blocks", before="0.16"),
     *_of(
         "vllm.v1.request:Request",
-        "block_hashes client_index is_finished lora_request mm_features request_id status "
-        "take_events",
+        "block_hashes client_index is_finished kv_transfer_params lora_request mm_features "
+        "request_id status take_events",
     ),
     *_of("vllm.v1.request:RequestStatus", "FINISHED_ABORTED FINISHED_ERROR PREEMPTED WAITING"),
     *_of(

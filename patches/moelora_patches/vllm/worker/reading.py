@@ -81,7 +81,7 @@ def _describe(loaded: PooledAdapter, heads: dict[str, Any], saved_digest: bytes)
 
 class Reader:
     def __init__(self, manager: Manager, has_peers: bool, is_only_reader: bool) -> None:
-        """Its peers are other engines that serve the same tokens, each with its own caller."""
+        """Its peers are other engines that serve the same tokens, or share their KV blocks."""
         self._manager, self._has_peers, self._is_only_reader = manager, has_peers, is_only_reader
         self._model = RunningModel(manager)  # not on a reading thread: a weight sync changes it
 
@@ -127,9 +127,9 @@ class Reader:
                 adapter.experts, manager.shards, dtype, linears=pooled, pin_memory=is_on_gpu
             )
         loaded.shard = _describe(loaded, heads, digest)
-        if self._has_peers:  # their shards act on our tokens too, so a change in any is a change
+        if self._has_peers and digest:  # a change in any of their shards is a change for us
             whole = hashlib.sha256(loaded.shard.digest + digest).digest()
-            loaded.shard = replace(loaded.shard, digest=whole)
+            loaded.shard = replace(loaded.shard, digest=whole, is_shared=True)
         manager._create_merged_loras_inplace(loaded)
         _warn(name, adapter)
         return loaded

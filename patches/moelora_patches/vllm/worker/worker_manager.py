@@ -15,7 +15,7 @@ from vllm.lora.lora_model import LoRAModel
 from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 
-from moelora_patches.vllm.engine import cpu_limits
+from moelora_patches.vllm.engine import cpu_limits, kv_transfer
 from moelora_patches.vllm.engine.requests import VersionRequest, reloads, source_of
 from moelora_patches.vllm.versions import features
 from moelora_patches.vllm.versions.lora_parts import gpu_sync_allowed
@@ -82,6 +82,8 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
         super().__init__(vllm_config, *args, **kwargs)
         self._workers = vllm_config.parallel_config.world_size
         self._is_own_engine = vllm_config.parallel_config.distributed_executor_backend == _TORCHRUN
+        kv_transfer.check_connector(vllm_config)
+        self._shares_blocks = kv_transfer.has_connector(vllm_config)
         self._cpu_bytes = cpu_limits.most_bytes(vllm_config)
         self._held: dict[int, PooledAdapter] = {}  # by the version's number
         self._arriving: set[int] = set()
@@ -105,6 +107,7 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
     @cached_property
     def _reader(self) -> Reader:
         has_peers = self.serves_other_engines() or (self._is_own_engine and self._workers > 1)
+        has_peers |= self._shares_blocks
         return Reader(self._adapter_manager, has_peers, self._workers == 1 and not has_peers)
 
     @cached_property
