@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from moelora_kernels.launch.tiles import GemmTile, LinearPlan, PairTile, RowTile, ShrinkTile
-from moelora_kernels.linear import absorbed, by_token
+from moelora_kernels.linear import absorbed, by_token, head_rows
 from moelora_kernels.linear import kernels as linear
 from moelora_kernels.linear.layer import LinearLora, TokenGroups
 from moelora_kernels.moe import fp8, fused, shrink, sort, staged, staged_sorted, total
@@ -54,7 +54,8 @@ class Kernels:
     # Linear layers
     shrink_tokens: Callable[[LinearLora, TokenGroups, Tensor, Tensor, LinearPlan], None]
     expand_tokens: Callable[[LinearLora, TokenGroups, Tensor, Tensor, LinearPlan], None]
-    # Embeddings, norms and latent attention
+    # Embeddings, heads, norms and latent attention
+    replace_logits: Callable[[LinearLora, TokenGroups, Tensor, Tensor | None, Tensor], None]
     embed_tokens: Callable[[LinearLora, Tensor, Tensor, int, Tensor], None]
     scale_tokens: Callable[[LinearLora, Tensor, Tensor], None]
     absorb_tokens: Callable[[LinearLora, TokenGroups, Tensor, Tensor, bool], None]
@@ -75,6 +76,7 @@ TRITON = Kernels(
     fused.down_rows,
     linear.shrink_tokens,
     linear.expand_tokens,
+    head_rows.replace_logits,
     by_token.embed_tokens,
     by_token.scale_tokens,
     absorbed.absorb_tokens,
@@ -94,6 +96,7 @@ TORCH = Kernels(
     sorted_torch.down_rows,
     linear_torch.shrink_tokens,
     linear_torch.expand_tokens,
+    linear_torch.replace_logits,
     linear_torch.embed_tokens,
     linear_torch.scale_tokens,
     linear_torch.absorb_tokens,

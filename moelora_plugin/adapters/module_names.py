@@ -6,14 +6,14 @@ import re
 _TRUNK = re.compile(
     r"(?:(?:model|language_model|llm|backbone)\.)*"
     r"(?=layers\.[0-9]+(?:\.|$)|"
-    r"(?:embed_tokens|embeddings|embedding|lm_head|unembed_tokens|norm|norm_f)$)"
+    r"(?:embed_tokens|(?:word_)?embeddings?|lm_head|unembed_tokens|norm|norm_f)$)"
 )
 _LAYER = r"^(layers\.[0-9]+)"
 _RENAMES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (r"^unembed_tokens$", "lm_head"),
-        (r"^embeddings?$", "embed_tokens"),
+        (r"^(?:word_)?embeddings?$", "embed_tokens"),
         (rf"{_LAYER}\.(?:block_sparse_moe|feed_forward|ffn|moe)(?=\.|$)", r"\1.mlp"),
         (rf"{_LAYER}$", r"\1.mlp"),  # experts that hang on the layer itself
         (rf"{_LAYER}\.attn\.", r"\1.self_attn."),

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from moelora_kernels.kernel_set import Kernels
-from moelora_kernels.linear.layer import ROWS_ENTRY, LinearLora
+from moelora_kernels.linear.layer import LinearLora
 from moelora_kernels.moe.layer import BaseWeights, LayerShape, LoraLayer
 from moelora_kernels.moe.paths import compile_plan
 from moelora_plugin.adapters.ranks import RankLimits
@@ -14,7 +14,6 @@ from moelora_plugin.adapters.shards.linear_shard import LinearShard, Slicing
 from moelora_plugin.adapters.shards.packing import PackedAdapter
 from moelora_plugin.pool.arena import Pool
 from moelora_plugin.pool.contexts import ExpertContext, LayerContext
-from moelora_plugin.pool.head_context import HeadContext
 from moelora_plugin.pool.linear_context import LinearContext, ShardContext
 from moelora_plugin.pool.token_slots import TokenSlots
 from moelora_plugin.tuning.plans import PlanTable
@@ -36,8 +35,11 @@ class PooledExperts(PooledLayer, Protocol):
 class Bindings:
     """One in each worker. A host passes its own subclass of a context as `kind`."""
 
-    def __init__(self, pool: Pool, token_slots: TokenSlots, kernels: Kernels) -> None:
+    def __init__(
+        self, pool: Pool, token_slots: TokenSlots, kernels: Kernels, is_invariant: bool = False
+    ) -> None:
         self._pool, self._tokens, self.kernels = pool, token_slots, kernels
+        self._is_invariant = is_invariant
         self.contexts: dict[str, LayerContext] = {}
         self.plans: dict[LayerShape, PlanTable] = {}
         self._linears: dict[str, tuple[ShardContext, LinearShard]] = {}
@@ -54,8 +56,6 @@ class Bindings:
         shard, pool = slicing.shard, self._pool
         lora = LinearLora(shard.shape, pool.arena, pool.tables[name], shard.highest_rank(max_rank))
         context = kind(lora, slicing, self._tokens, self.kernels)
-        if isinstance(context, HeadContext):
-            context.find_rows = partial(pool.entry, layer=name, index=ROWS_ENTRY)
         self._linears[name] = context, shard
         self._bind(name, layer, context)
 
@@ -71,8 +71,8 @@ class Bindings:
         table = self._pool.tables[name]
         lora = LoraLayer(shape, arena, table, limits.fused_gate_up_rank, limits.rank)
         if (plans := self.plans.get(shape)) is None:
-            plans = PlanTable(shape, limits.rank, len(slots), arena.device, only_fused=only_fused)
-            self.plans[shape] = plans
+            sizes = shape, limits.rank, len(slots), arena.device
+            plans = self.plans[shape] = PlanTable(*sizes, only_fused, self._is_invariant)
             # The host's warm-up meets only some batch sizes, and so only some plans.
             if arena.is_cuda:
                 plans.compile(
@@ -82,6 +82,8 @@ class Bindings:
 
     def _bind(self, name: str, layer: PooledLayer, context: LayerContext) -> None:
         self.contexts[name] = context
+        if self._is_invariant:
+            context.make_invariant()
         layer.bind(context)
 
     def mark_adapted(self, names: Set[str]) -> None:

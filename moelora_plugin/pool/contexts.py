@@ -17,6 +17,9 @@ class LayerContext:
         self.has_graphs_without_adapters = True  # or one graph serves batches with and without
         self.on_call: Callable[[int], None] | None = None  # takes the number of this rank's rows
 
+    def make_invariant(self) -> None:
+        """From now on, a token's bits do not depend on its batch."""
+
 
 class ExpertContext(LayerContext):
     def __init__(
@@ -28,3 +31,7 @@ class ExpertContext(LayerContext):
     ) -> None:
         super().__init__(token_slots, kernels)
         self.layer, self.plans = layer, plans
+        self.runs_without_adapters = False
+
+    def make_invariant(self) -> None:
+        self.runs_without_adapters = True  # the host's kernels round otherwise

@@ -16,7 +16,7 @@ from moelora_plugin.adapters.shards.vectors import Vectors
 from moelora_plugin.pool.contexts import LayerContext
 from moelora_plugin.pool.derived import BaseLinear, Derived, derive_linear
 from moelora_plugin.pool.token_slots import TokenSlots
-from moelora_plugin.tuning.linear_rule import BATCH_SIZES, linear_plan
+from moelora_plugin.tuning.linear_rule import BATCH_SIZES, invariant_plans, linear_plan
 
 
 def kernel_rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -71,6 +71,9 @@ class LinearContext(ShardContext):
         self._plans = [linear_plan(layer, size) for size in BATCH_SIZES]
         one = torch.empty(1, device="meta")
         self._shrunk_rows = {p.splits: linear_path.new_shrunk(layer, p, one) for p in self._plans}
+
+    def make_invariant(self) -> None:
+        self._plans = invariant_plans(self._layer)
 
     def derive(self, slot: int, by_slice: Mapping[int, Vectors]) -> Derived:
         first = self._slicing.first_output

@@ -9,6 +9,25 @@ from moelora_plugin.scheduling.cpu_cache import CpuCache
 from moelora_plugin.scheduling.gpu_cache import GpuCache
 
 BUCKET_SECONDS = (0.001, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0)
+BY_RANK = {
+    "pool_used_bytes": "GPU memory that resident adapters take.",
+    "pool_free_bytes": "GPU memory of the pool that no adapter takes.",
+    "host_used_bytes": "CPU memory that loaded adapters take.",
+}
+GAUGES = {
+    "resident_adapters": "Adapters in the pool.",
+    "loaded_adapters": "Adapters in CPU memory, apart from replaced and removed ones.",
+}
+COUNTERS = {
+    "loads": "Adapters read into CPU memory.",
+    "refusals": "Loads, pins and requests refused for their adapter.",
+    "evictions": "Adapters evicted from the pool to make room.",
+    "host_evictions": "Adapters dropped from CPU memory to make room.",
+}
+HISTOGRAMS = {
+    "load_seconds": "From asking for an adapter until every worker has read it.",
+    "wait_seconds": "From a request's turn in the queue until its adapter is ready.",
+}
 
 
 @dataclass

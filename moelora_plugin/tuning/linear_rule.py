@@ -1,6 +1,7 @@
 """Tiles for a linear layer, derived from its shape. The constants come from sweeps on an H100."""
 
 import functools
+from dataclasses import replace
 
 from triton import cdiv, next_power_of_2
 
@@ -30,3 +31,9 @@ def _plan(shape: LinearShape, max_rank: int, size: int) -> LinearPlan:
 def linear_plan(layer: LinearLora, tokens: int) -> LinearPlan:
     size = next((size for size in BATCH_SIZES if tokens <= size), BATCH_SIZES[-1])
     return _plan(layer.shape, layer.max_rank, size)
+
+
+def invariant_plans(layer: LinearLora) -> list[LinearPlan]:
+    """For each of the batch sizes, with the same tiles and so the same bits."""
+    tiles = linear_plan(layer, BATCH_SIZES[1])
+    return [replace(tiles, overlap=linear_plan(layer, size).overlap) for size in BATCH_SIZES]

@@ -23,6 +23,8 @@ _Tile = TypeVar("_Tile", ShrinkTile, GemmTile)
 _SORTED_FROM = 32
 # From this many, the persistent GEMM's tall tiles are full enough to win.
 _PERSISTENT_FROM = {"plain": 64, "fp8_block": 128}
+# Batch invariance takes the tiles for this many: 64 rows, between those of decoding and prefill.
+_INVARIANT_PAIRS = 32
 
 # By the rows of a tile: for gate_up, then for down.
 _SHRINKS = {
@@ -157,6 +159,24 @@ def fused_plan(query: PlanQuery) -> FusedPlan:
         shrink_down=shrink_down,
         down=fitted(down, 1, shape.width, shape.hidden),
     )
+
+
+def invariant_plan(query: PlanQuery) -> Plan:
+    """The same order of sums at every batch size, whatever adapters share a tile.
+
+    Each step of an expand takes one unit, and so adds only zeros to the rows of other slots.
+    """
+    shape = query.shape
+    fixed = replace(query, tokens=max(1, _INVARIANT_PAIRS * shape.experts // shape.top_k))
+    if query.may_fuse:
+        fused = fused_plan(fixed)
+        gate_up, down = replace(fused.gate_up, units=1), replace(fused.down, units=1)
+        return replace(fused, gate_up=gate_up, down=down, sort_block=_sort_block(query))
+    if query.may_sort:
+        plan = sorted_plan(fixed)
+        activate, add_down = replace(plan.activate, units=1), replace(plan.add_down, units=1)
+        return replace(plan, activate=activate, add_down=add_down, sort_block=_sort_block(query))
+    return staged_plan(fixed)
 
 
 def _fusing_wins(query: PlanQuery) -> bool:

@@ -29,12 +29,15 @@ class PlanTable:
         max_tokens: int,
         device: torch.device,
         only_fused: bool = False,
+        is_invariant: bool = False,
     ) -> None:
         """`only_fused` is for a host whose GEMMs have no stages to decorate."""
         self._rule = plan_rule.fused_plan if only_fused else plan_rule.moelora_kernel_plan
         card, buckets = Card.of(device), range((max_tokens - 1).bit_length() + 1)
         self._queries = [PlanQuery(shape, 1 << bucket, max_rank, card) for bucket in buckets]
         ask = plugin_manager().hook.moelora_kernel_plan
+        if is_invariant:  # tuned plans differ by batch size
+            ask = self._rule = plan_rule.invariant_plan
         self._plans: list[Plan] = [ask(query=query) for query in self._queries]
         for bucket, plan in enumerate(self._plans):
             if only_fused and not isinstance(plan, FusedPlan):

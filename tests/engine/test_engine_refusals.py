@@ -12,13 +12,6 @@ def refused(what):
     return pytest.raises(EngineError, match=f"SetupError: moelora does not serve {what}.*MOELORA=0")
 
 
-@needs("0.22")
-def test_batch_invariance(toys, start):
-    variables = {"VLLM_BATCH_INVARIANT": "1"}
-    with refused("VLLM_BATCH_INVARIANT"), start(toys("qwen3_moe"), "torch", variables=variables):
-        pass
-
-
 @pytest.mark.parametrize(
     ("name", "fault"),
     [

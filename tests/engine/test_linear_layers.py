@@ -96,18 +96,10 @@ def test_latent_attention_gets_no_layer_that_works_in_each_step():
     assert wrapper_module(base).startswith("moelora_patches.")
 
 
-@pytest.mark.parametrize("reason", ["tower", "batch invariance"])
-def test_the_host_keeps_some_layers(monkeypatch, reason):
-    from vllm import envs
-
+def test_the_host_keeps_a_towers_layers():
     from moelora_patches.vllm.layers.linear_layers import keep_stock
 
-    base = LinearCase("column", TORCH).base
-    if reason == "tower":
-        keep_stock(base)
-    else:
-        monkeypatch.setitem(vars(envs), "VLLM_BATCH_INVARIANT", True)
-        monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")  # older releases read it themselves
+    keep_stock(base := LinearCase("column", TORCH).base)
     assert wrapper_module(base).startswith("vllm.lora.")
 
 

@@ -128,7 +128,11 @@ _WHOLE = {
 
 
 # These also have norms whose weights are not all 1.
-_VARIANTS = {"normed": {}, "tied": {"tie_word_embeddings": True}}
+_VARIANTS = {
+    "normed": {},
+    "tied": {"tie_word_embeddings": True},
+    "ungrouped": {"num_key_value_heads": 4},
+}
 
 
 def make_model(name, path):

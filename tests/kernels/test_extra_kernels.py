@@ -15,6 +15,7 @@ from moelora_plugin.adapters.shards.linear_shard import LinearShard, Slice, Slic
 from moelora_plugin.adapters.shards.packing import pack
 from moelora_plugin.pool.arena import Pool
 from moelora_plugin.pool.binding import Bindings
+from moelora_plugin.pool.head_context import LogitsContext
 from moelora_plugin.pool.linear_context import LinearContext
 from moelora_plugin.pool.token_contexts import EmbeddingContext, NormContext
 from moelora_plugin.pool.token_slots import TokenSlots
@@ -111,6 +112,24 @@ def test_embedding(kernels, device, own):
     bases = weight, torch.cat([other[:15], weight[15:]]), weight.index_copy(0, some, other[some])
     changed = [base + 0.7 * (one.b @ one.a).T for base, one in zip(bases, adapters, strict=True)]
     layer.check(out, [one[ids] * is_own for one in (weight, *changed)], dtype)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_heads_replaced_rows(kernels, device, has_bias):
+    torch.manual_seed(0)
+    dtype, own, some = small_shape(device).dtype, range(10, 150), torch.arange(1, 160, 2)
+    (weight, other), x = torch.randn(2, 160, 40) / 6, torch.randn(TOKENS, 40)
+    bias = torch.randn(len(own)) * has_bias
+    extras = {"weight": other}, {"weight": other[some], "tokens": some}, {"weight": other[:146]}
+    adapters = [*({"layer": factors(0, 40, 160, **one)} for one in extras), {}]
+    shard = LinearShard(range(40), (Slice(160, own),), (), dtype, tokens=own)
+    layer = Layer(shard, LogitsContext, adapters, kernels, device)
+    weights = weight, other, weight.index_copy(0, some, other[some]), other, weight
+    each = [x @ one[10:150].T + bias for one in weights]
+    padded = torch.nn.functional.pad(each[0], (0, 4), value=3).to(device, dtype)
+    layer.context.replace_rows(x.to(device, dtype), padded, bias.to(padded) if has_bias else None)
+    assert (padded[:, -4:] == 3).all() and (padded[layer.turns == 3, 136:140] < -9000).all()
+    layer.check(padded[:, :136], [one[:, :136] for one in each], dtype)
 
 
 @pytest.mark.parametrize(("offset", "heads"), [(0.0, ()), (1.0, (30,))])

@@ -124,7 +124,7 @@ def _obey(connection):
             except Exception as error:
                 answer = RuntimeError(repr(error))
             if hasattr(answer, "success"):  # its class is not for the tests' process to import
-                answer = answer.success, answer.error_message
+                answer = answer.success, getattr(answer, "error_message", "")
             connection.send(answer)
 
 

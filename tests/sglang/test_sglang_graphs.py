@@ -60,7 +60,7 @@ class Served:
 
         self.routing, self.case = routing, Case.make(SHAPE, ADAPTERS, torch.device("cuda", 0))
         self.block, config = sparse_block(routing, self.case.base)
-        model = RunningModel(torch.nn.ModuleDict({"moe": self.block.experts}), config)
+        model = RunningModel(torch.nn.ModuleDict({"moe": self.block.experts}), config, SHAPE.dtype)
         self.layers = PooledLayers(model, self.case.pool, RankLimits(16, 32), len(IDS), max(TOKENS))
         self.block.experts.register_forward_pre_hook(self._keep_choice)
 

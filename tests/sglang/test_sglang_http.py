@@ -6,9 +6,11 @@ import shutil
 import socket
 import sysconfig
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from hanging import hanging
 from launching import TIMEOUT_SECONDS, end, launch, tail
 from parity import NEW_TOKENS, TOP_LOGPROBS, Toy, assert_matches_peft, matches
 from server import Server
@@ -48,7 +50,8 @@ def server(toy, tmp_path):
     arguments = [command, "serve", "--port", str(port), "--admin-api-key", ADMIN_KEY]
     for name, value in options.items():
         arguments += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
-    arguments += ["--lora-paths", f"fused={toy.adapter_path('fused')}"]
+    arguments += ["--enable-metrics", "--lora-paths", f"fused={toy.adapter_path('fused')}"]
+    variables["MOELORA_READ_TIMEOUT"] = "5"
     process = launch(arguments, "torch", log := tmp_path / "server.log", variables)
     try:
         server = SglangServer(port, "sglang serve", log, process.pid)
@@ -85,6 +88,20 @@ def test_adapters_come_and_go_and_bad_ones_leave_it_serving(toy, server, tmp_pat
     assert "bad" not in server.models()
     assert server.request("/generate", input_ids=late.prompt, lora_path="bad")[0] == 400
     assert_matches_peft(server, [*first, late])
+
+    figures = server.metrics()
+    counts = [
+        figures[f"moelora_{name}"] for name in ("loads_total", "refusals_total", "loaded_adapters")
+    ]
+    assert counts == [2, 4, 2] and figures["moelora_pool_used_bytes"] > 0
+
+    # Requests are served while a read hangs.
+    hung = shutil.copytree(late.path, tmp_path / "hung")
+    with hanging(hung / "adapter_model.safetensors"), ThreadPoolExecutor(1) as client:
+        load = client.submit(server.load, "hung", hung)
+        time.sleep(0.5)
+        assert_matches_peft(server, [*first, late])
+        assert not load.done() and "MOELORA_READ_TIMEOUT" in load.result()[1]
 
     assert server.unload("late")[0] == 200
     assert server.unload("late")[0] == 400

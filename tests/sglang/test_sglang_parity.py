@@ -1,7 +1,9 @@
 """Qwen3-MoE through real SGLang against float32 transformers and PEFT."""
 
+import copy
 import dataclasses
 import json
+import re
 import shutil
 from importlib.metadata import version
 from pathlib import Path
@@ -10,6 +12,7 @@ import pytest
 from parity import Toy, assert_matches_peft
 from safetensors.torch import load_file, save_file
 from sglang_engine import start
+from toy_adapters import EXTRAS
 
 from moelora_plugin.compat import is_since
 
@@ -31,6 +34,7 @@ def toy(tmp_path_factory):
 def engine(request, toy, tmp_path_factory):
     options = {"lora_paths": {name: toy.adapter_path(name) for name in AT_START}, SLOTS: 3}
     folder = tmp_path_factory.mktemp("engine")
+    options["variables"] = {"SGLANG_LOGPROB_CHUNK_SIZE": "16"}  # of a prompt's rows
     with start(toy.path, folder, **options, **LAYOUTS[request.param]) as engine:
         assert "moelora replaced the LoRA manager, for 2 MoE layers" in engine.log.read_text()
         yield engine
@@ -54,6 +58,40 @@ def test_load_and_unload(toy, engine):
         # Beside a pin, only two of these fit at a time.
         assert_matches_peft(engine, [toy.case(other) for other in AT_START[:3]])
         assert engine.call("unload_lora_adapter", lora_name="late")[0]
+
+
+def test_what_peft_trains_beside_lora_pairs(toy, engine):
+    names = [one for one in EXTRAS if not re.search("kv_b|norm|biases", one)]
+    for name in names:
+        assert engine.call("load_lora_adapter", lora_name=name, lora_path=toy.adapter_path(name))[0]
+    # Only three fit at a time, so these are several mixed batches.
+    cases = [
+        toy.case(name, 10 + 9 * (n % 3)) for n, name in enumerate([*names, None, "per_expert"])
+    ]
+    assert_matches_peft(engine, cases)
+    assert_matches_peft(engine, [toy.case("whole_head"), toy.case(None), toy.case("rows_and_head")])
+    call = {"lora_name": "norms", "lora_path": toy.adapter_path("whole_norms")}
+    assert "Serve it on vLLM" in engine.call("load_lora_adapter", **call)[1]
+
+
+def update_weight(engine, key, weight):
+    engine.call("begin_weight_update")
+    assert engine.call("update_weights_from_tensor", named_tensors=[(key, weight)])[0]
+    engine.call("end_weight_update")
+
+
+def test_dora_follows_an_update_of_the_base_weights(toy, engine):
+    key, model = "model.layers.0.self_attn.o_proj.weight", copy.deepcopy(toy.model("dora"))
+    weight = model.base_model.model.get_parameter(key.replace(".weight", ".base_layer.weight"))
+    original, path = weight.data.clone(), toy.adapter_path("dora")
+    assert engine.call("load_lora_adapter", lora_name="synced", lora_path=path)[0]
+    try:
+        for weight.data in (original, original.roll(1, 0) * 2):
+            update_weight(engine, key, weight.data)
+            case = dataclasses.replace(toy.case_against(model, "dora"), adapter="synced")
+            assert_matches_peft(engine, [case])
+    finally:
+        update_weight(engine, key, original)
 
 
 def test_load_from_tensors(toy, engine):

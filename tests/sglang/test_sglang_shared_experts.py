@@ -69,8 +69,8 @@ def engine(request, toy, tmp_path_factory):
     options = {"lora_paths": {name: toy.adapter_path(name) for name in names}}
     folder = tmp_path_factory.mktemp("engine")
     with start(toy.path, folder, **options, **LAYOUTS[request.param]) as engine:
-        # Attention's alone, so the shared expert is fused.
-        assert "for 2 MoE layers and 4 linear layers" in engine.log.read_text()
+        # Attention's and the routers alone, so the shared expert is fused.
+        assert "for 2 MoE layers and 6 linear layers" in engine.log.read_text()
         yield engine
 
 

@@ -62,11 +62,14 @@ def test_a_model_that_scales_its_experts_itself(verify, tmp_path):
 
 def test_the_engines_refusal_is_one_line(verify, toy, tmp_path):
     base = type(toy.model(None)).from_pretrained(toy.path, dtype=torch.float32)
-    adapted = get_peft_model(base, LoraConfig(r=4, target_modules=["lm_head"]))
+    adapted = get_peft_model(
+        base, LoraConfig(target_modules=["q_proj"], modules_to_save=["model.norm"])
+    )
+    adapted.base_model.model.model.norm.modules_to_save["default"].weight.data *= 2
     adapted.save_pretrained(tmp_path, save_embedding_layers=False)
     status, output, errors = verify(toy, tmp_path)
     assert (status, output) == (1, ""), errors
-    assert errors.startswith("moelora: refuses the adapter: ") and "'lm_head'" in errors
+    assert errors.startswith("moelora: refuses the adapter: ") and "Serve it on vLLM" in errors
 
 
 def test_it_never_scores_the_hosts_own_lora(verify, toy, monkeypatch):

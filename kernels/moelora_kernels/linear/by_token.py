@@ -64,9 +64,11 @@ def _embed_tokens(
         return
     n += tl.arange(0, BLOCK_N)
     outputs = out + token.to(tl.int64) * N + n
-    total = tl.load(outputs, (n < N) & (place < 0), 0.0).to(tl.float32)
-    replaced = arena + load_offset(rows, True, B, ALIGN) + place.to(tl.int64) * N
-    total += tl.load(replaced + n, (n < N) & (place >= 0), 0.0).to(tl.float32)
+    if place < 0:
+        total = tl.load(outputs, n < N, 0.0).to(tl.float32)
+    else:
+        replaced = arena + load_offset(rows, True, B, ALIGN) + place.to(tl.int64) * N
+        total = tl.load(replaced + n, n < N, 0.0).to(tl.float32)
     a_at, b_at = tl.load(entry + A), load_offset(entry, True, B, ALIGN)
     for first in range(0, rank, UNIT):
         r = first + tl.arange(0, UNIT).to(tl.int64)

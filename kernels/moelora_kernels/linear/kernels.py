@@ -22,7 +22,7 @@ _WITHOUT_BASE = tl.constexpr(WITHOUT_BASE)
 
 
 @triton.jit
-def _find_tile(
+def find_tile(
     bounds: tl.tensor,
     tile: tl.tensor,
     SLOTS: tl.constexpr,
@@ -86,7 +86,7 @@ def _shrink_tokens(
     """
     await_previous(CHAINED)
     program, split = tl.program_id(0) % PROGRAMS, tl.program_id(0) // PROGRAMS % SPLITS
-    slot, first, end = _find_tile(
+    slot, first, end = find_tile(
         bounds, tl.program_id(0) // (PROGRAMS * SPLITS), SLOTS, KEYS, BLOCK_M
     )
     if first >= end:
@@ -142,7 +142,7 @@ def _sizes(
     return layer.slots, layer.table.stride(0), rows.stride(0), splits, max_rank, groups.share[0]
 
 
-def _most_tiles(layer: LinearLora, groups: TokenGroups, count: int, rows: int) -> int:
+def most_tiles(layer: LinearLora, groups: TokenGroups, count: int, rows: int) -> int:
     tokens = count * groups.share[1]
     return min(tokens, tokens // rows + layer.slots)
 
@@ -167,7 +167,7 @@ def shrink_tokens(
 ) -> None:
     """shrunk[t, :, slice, :rank] sums to scale A x[t]. Nothing else of it is written."""
     tile, count = plan.shrink, x.shape[0]
-    programs = _most_tiles(layer, groups, count, tile.rows) * plan.splits * tile.programs
+    programs = most_tiles(layer, groups, count, tile.rows) * plan.splits * tile.programs
     launch = _shrink_launch(tile, layer.shape, *_sizes(layer, groups, x, shrunk))
     launch(programs, x, shrunk, count, groups.tokens, groups.bounds, layer.arena, layer.table)
 
@@ -216,7 +216,7 @@ def _expand_tokens(
     Grid: tiles of BLOCK_M tokens x BLOCKS of BLOCK_N columns.
     """
     RANKS: tl.constexpr = UNIT if MAX_RANK == UNIT else 2 * UNIT  # in one step
-    slot, first, end = _find_tile(bounds, tl.program_id(0) // BLOCKS, SLOTS, KEYS, BLOCK_M)
+    slot, first, end = find_tile(bounds, tl.program_id(0) // BLOCKS, SLOTS, KEYS, BLOCK_M)
     block, part, start, size = tl.program_id(0) % BLOCKS, 0, 0, OUTPUTS[0]
     for earlier in tl.static_range(SLICES - 1):
         blocks = (OUTPUTS[earlier] + BLOCK_N - 1) // BLOCK_N
@@ -288,6 +288,6 @@ def expand_tokens(
 ) -> None:
     """out[t, slice] += B sum(shrunk[t, :, slice]), in one pass over the slices that are adapted."""
     tile, count = plan.expand, out.shape[0]
-    programs = _most_tiles(layer, groups, count, tile.rows) * _column_blocks(layer.shape, tile)
+    programs = most_tiles(layer, groups, count, tile.rows) * _column_blocks(layer.shape, tile)
     launch = _expand_launch(tile, layer.shape, *_sizes(layer, groups, out, shrunk))
     launch(programs, shrunk, out, count, groups.tokens, groups.bounds, layer.arena, layer.table)

@@ -15,7 +15,6 @@ int32 numbers and of the rows, their count, and 1 if they are the first rows and
 
 import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +24,8 @@ from moelora_kernels.table import Target
 # How an entry's vectors are used. With the second, the layer's own output is dropped first.
 WITH_BASE, WITHOUT_BASE = 1, 2
 ROWS_ENTRY = 2
+# The logit of a token that an adapter's head was cut off before. It stays finite when it is scaled.
+NEVER = -1e4
 WHOLE = 0, 1  # the share of a layer that gets every token of the batch
 
 
@@ -72,14 +73,3 @@ class TokenGroups:
     tokens: torch.Tensor  # int32
     bounds: torch.Tensor  # int32 [slots + 1]
     share: tuple[int, int] = WHOLE  # the rows are the first number's, of so many equal runs
-
-
-def replaced_rows(
-    arena: torch.Tensor, entry: Sequence[int], length: int
-) -> tuple[torch.Tensor | None, torch.Tensor]:
-    """Views of their numbers, if they have any, and of the rows."""
-    numbers_at, rows_at, count, are_first = entry
-    rows = arena[rows_at : rows_at + count * length].view(count, length)
-    if are_first or not count:
-        return None, rows
-    return arena[numbers_at : numbers_at + count * 4 // arena.itemsize].view(torch.int32), rows

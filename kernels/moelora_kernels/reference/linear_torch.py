@@ -1,17 +1,17 @@
 """Torch twins of the kernels in `linear`, with the same signatures."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from moelora_kernels.launch.tiles import LinearPlan
 from moelora_kernels.linear.layer import (
+    NEVER,
     ROWS_ENTRY,
     WITHOUT_BASE,
     LinearLora,
     TokenGroups,
-    replaced_rows,
 )
 from moelora_kernels.table import entry_factors
 
@@ -58,6 +58,17 @@ def _vectors(layer: LinearLora, slot: int, part: int) -> tuple[int, torch.Tensor
     return use, gain, bias
 
 
+def _replaced_rows(
+    arena: torch.Tensor, entry: Sequence[int], length: int
+) -> tuple[torch.Tensor | None, torch.Tensor]:
+    """Views of their numbers, if they have any, and of the rows."""
+    numbers_at, rows_at, count, are_first = entry
+    rows = arena[rows_at : rows_at + count * length].view(count, length)
+    if are_first or not count:
+        return None, rows
+    return arena[numbers_at : numbers_at + count * 4 // arena.itemsize].view(torch.int32), rows
+
+
 def embed_tokens(
     layer: LinearLora, slots: torch.Tensor, ids: torch.Tensor, first_id: int, out: torch.Tensor
 ) -> None:
@@ -65,7 +76,7 @@ def embed_tokens(
     for slot in slots[slots >= 0].unique().tolist():
         tokens = (slots == slot) & (numbers >= 0) & (numbers < layer.shape.inputs)
         entries, own, total = layer.table[slot, 0], numbers[tokens], out[tokens].float()
-        replaced, rows = replaced_rows(layer.arena, entries[ROWS_ENTRY].tolist(), size)
+        replaced, rows = _replaced_rows(layer.arena, entries[ROWS_ENTRY].tolist(), size)
         if len(rows):
             replaced = torch.arange(len(rows), device=out.device) if replaced is None else replaced
             places = torch.searchsorted(replaced, own).clamp(max=len(rows) - 1)
@@ -94,3 +105,20 @@ def absorb_tokens(
         else:
             change = torch.einsum("thk,rk,rhn->thn", rows, a, by_head[..., -out.shape[2] :])
         out[tokens] = (out[tokens] + scale * change).to(out.dtype)
+
+
+def replace_logits(
+    layer: LinearLora,
+    groups: TokenGroups,
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+) -> None:
+    for tokens, slot, *_ in _runs(layer, groups, len(x)):
+        entry = layer.table[slot, 0, ROWS_ENTRY].tolist()
+        numbers, rows = _replaced_rows(layer.arena, entry, x.shape[1])
+        if len(rows) and numbers is None:
+            out[tokens], numbers = NEVER, torch.arange(len(rows), device=out.device)
+        if numbers is not None:
+            logits = x[tokens].float() @ rows.float().T + (0 if bias is None else bias[numbers])
+            out[tokens[:, None], numbers] = logits.to(out.dtype)

@@ -1,5 +1,9 @@
 """A plugin of the tests, under which SGLang's CPU engine computes what its GPU engine does."""
 
+import importlib
+import os
+import sys
+
 import fusing_glm
 import torch
 import torch.nn.functional as F
@@ -7,11 +11,19 @@ import torch.nn.functional as F
 
 def base_experts(layer, x, choice, config):
     """SGLang's own torch code leaves out the routed scale, and cannot take an expert map."""
+    from sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe import swiglu_gpt_oss_sigmoid_alpha
+
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert, (gate_up, down) in enumerate(zip(layer.w13_weight, layer.w2_weight, strict=True)):
         tokens, places = (choice.topk_ids == expert).nonzero().T
-        gate, up = F.linear(x[tokens], gate_up).chunk(2, 1)
-        rows = F.linear(F.silu(gate) * up, down).float()
+        both = F.linear(x[tokens], gate_up)
+        if config.gemm1_alpha is None:
+            gate, up = both.chunk(2, 1)
+            rows = F.linear(F.silu(gate) * up, down).float()
+        else:
+            limits = config.gemm1_alpha, config.gemm1_clamp_limit
+            hidden = swiglu_gpt_oss_sigmoid_alpha(both + layer.w13_weight_bias[expert], *limits)
+            rows = F.linear(hidden.to(x.dtype), down) + layer.w2_weight_bias[expert]
         out.index_add_(0, tokens, rows * choice.topk_weights[tokens, places, None])
     return (out * (config.routed_scaling_factor or 1)).to(x.dtype)
 
@@ -35,6 +47,15 @@ def over_gloo(host_init):
     return init
 
 
+def speculate_in_triton():
+    """As on an XPU, for which SGLang has Triton forms of its compiled kernels."""
+    sys.modules["sgl_kernel.speculative"] = importlib.import_module("sgl_kernel")
+    names = "cache_locs", "eagle", "reconstruct_tree", "spec_tree"
+    for name in (*(f"speculative.{one}" for one in names), "kvcache.cache_move"):
+        module = importlib.import_module(f"sglang.kernels.ops.{name}")
+        module._is_cpu, module._is_xpu = False, True
+
+
 def install():
     from sglang.srt.distributed.parallel_state import GroupCoordinator
     from sglang.srt.layers.moe import fused_moe_native
@@ -43,7 +64,11 @@ def install():
 
     # It would pad the config's sizes for Intel's kernels.
     model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
+    # It replaces torch's GPU kernels, and finds no GPU.
+    model_runner.ModelRunner.maybe_enable_batch_invariant_mode = lambda runner: None
     GroupCoordinator.__init__ = over_gloo(GroupCoordinator.__init__)
     fused_moe_native.moe_forward_native = base_experts
     llada2.block_topk_triton = route_in_blocks
     fusing_glm.install()
+    if os.environ.get("TEST_SPECULATES"):
+        speculate_in_triton()

@@ -43,7 +43,7 @@ class Contenders:
         self._slot_adapters = list(range(1, slots + 1))
 
         config = SimpleNamespace(moe_intermediate_size=shape.width, model_type="qwen3_moe")
-        model = RunningModel(torch.nn.ModuleDict({_NAME: ours}), config)
+        model = RunningModel(torch.nn.ModuleDict({_NAME: ours}), config, shape.dtype)
         shards = {_NAME: model.experts[_NAME].shard}
         packed = pack({_NAME: adapter}, shards, shape.dtype)
         pool = Pool(shards, slots, slots * len(packed.data), shape.dtype, device)

@@ -17,16 +17,24 @@ from moelora_plugin.pool.contexts import ExpertContext
 _SCALED_OUTSIDE = ("glm4_moe", "deepseek_v2", "deepseek_v3")
 
 
+def _activation(config: Any) -> Activation:
+    if config.gemm1_alpha is None:
+        return Activation(config.activation)
+    limit, is_interleaved = config.gemm1_clamp_limit, config.gate_up_interleaved
+    return Activation(interleaved=is_interleaved, limit=limit, alpha=config.gemm1_alpha, beta=1.0)
+
+
 class Experts:
     def __init__(self, host: Any, model_config: Any) -> None:
         check_experts(host)
         self._host, config = host, host.moe_runner_config
-        (experts, hidden, width), activation = host.w2_weight.shape, Activation(config.activation)
+        (experts, hidden, width), activation = host.w2_weight.shape, _activation(config)
         self.shape = LayerShape(
             experts, config.top_k, hidden, width, host.w2_weight.dtype, activation
         )
         # Not from the weights, which the host may pad.
-        whole_width = model_config.moe_intermediate_size
+        whole_width = getattr(model_config, "moe_intermediate_size", 0)
+        whole_width = whole_width or model_config.intermediate_size
         shared = host.num_fused_shared_experts  # every rank has it, after its routed ones
         routed, own, family = host.num_experts - shared, experts - shared, model_config.model_type
         self.has_shared_expert = bool(shared)
@@ -46,7 +54,9 @@ class Experts:
 
     @property
     def base_weights(self) -> BaseWeights:
-        return BaseWeights(self._host.w13_weight, self._host.w2_weight)
+        host = self._host
+        biases = (getattr(host, f"{name}_weight_bias", None) for name in ("w13", "w2"))
+        return BaseWeights(host.w13_weight, host.w2_weight, *biases)
 
     def bind(self, context: ExpertContext) -> None:
         host_core, tokens = self._host.run_moe_core, context.token_slots
@@ -56,7 +66,8 @@ class Experts:
             if context.on_call:
                 context.on_call(x.shape[0])
             # One CUDA graph serves batches with and without adapters.
-            has_work = tokens.adapters or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+            has_work = tokens.adapters or context.runs_without_adapters
+            has_work = has_work or (x.is_cuda and torch.cuda.is_current_stream_capturing())
             if not (has_work and x.shape[0]):
                 return host_core(dispatch_output=dispatch_output)
             weights = choice.topk_weights.float().contiguous()

@@ -13,7 +13,13 @@ from moelora_plugin import settings
 from moelora_plugin.errors import SetupError
 
 # SGLang's models each scale and combine their experts in a way of their own.
-_MODELS = ("Qwen3MoeForCausalLM", "Glm4MoeForCausalLM", "LLaDA2MoeModelLM")
+_MODELS = (
+    *("Qwen2MoeForCausalLM", "Qwen3MoeForCausalLM", "Glm4MoeForCausalLM", "GptOssForCausalLM"),
+    *("MixtralForCausalLM", "OlmoeForCausalLM", "GraniteMoeForCausalLM", "LLaDA2MoeModelLM"),
+)
+
+# These verify as many tokens for each request, and their drafts call no layer of the target.
+_DRAFTS = ("NONE", "NGRAM", "EAGLE", "EAGLE3")
 
 
 def _refuse_any(*cases: tuple[object, str, str]) -> None:
@@ -30,6 +36,7 @@ def check_engine(runner: Any) -> None:
     all_to_all, quantisation = get_moe_a2a_backend().value, runner.model_config.quantization
     is_known = model in _MODELS or settings.allows_unsupported()
     is_wide = runner.dtype == torch.float32 and torch.device(runner.device).type != "cpu"
+    drafts = runner.spec_algorithm.name
     is_dense_split = parallel.moe_dense_tp_size == 1 and parallel.tp_size > 1
     _refuse_any(
         (not is_known, f"the model {model}", f"Set {settings.OPT_IN}=1 to try it"),
@@ -41,14 +48,14 @@ def check_engine(runner: Any) -> None:
         # Dense MLPs would see one rank's share of the tokens.
         (is_dense_split, "--moe-dense-tp-size 1", "Drop it"),
         (parallel.pp_size > 1, "pipeline parallelism", "Turn it off"),
-        (not runner.spec_algorithm.is_none(), "speculative decoding", "Turn it off"),
+        (drafts not in _DRAFTS, f"{drafts} speculative decoding", "Choose NGRAM or EAGLE"),
         (get_lora().enable_lora_overlap_loading, "--enable-lora-overlap-loading", "Drop it"),
         (options.init_expert_location != "trivial", "--init-expert-location", "Drop it"),
         *(
             (getattr(options, name), f"--{name.replace('_', '-')}", "Drop it")
             for name in (
                 *("enable_eplb", "ep_num_redundant_experts", "enable_two_batch_overlap"),
-                *("enable_torch_compile", "enable_deterministic_inference"),
+                "enable_torch_compile",
             )
         ),
     )
@@ -63,9 +70,8 @@ def check_experts(layer: Any) -> None:
         and backend in ("auto", "triton")
         and not getattr(layer, "use_intel_amx_backend", False)
     )
-    has_extras = config.gemm1_alpha or config.gemm1_clamp_limit or config.swiglu_limit
-    has_extras = has_extras or config.no_combine or config.apply_router_weight_on_input
-    has_extras = has_extras or getattr(layer, "w13_weight_bias", None) is not None
+    has_extras = config.swiglu_limit or config.no_combine or config.apply_router_weight_on_input
+    has_extras = has_extras or (config.gemm1_alpha is None) != (config.gemm1_clamp_limit is None)
     _refuse_any(
         (not is_plain, f"the experts runner {backend}", "Pass --moe-runner-backend triton"),
         (
@@ -75,7 +81,7 @@ def check_experts(layer: Any) -> None:
         ),
         (
             has_extras or not config.is_gated or config.activation not in ("silu", "gelu"),
-            "experts other than plain gated SiLU or GELU ones",
+            "experts other than GPT-OSS's, or plain gated SiLU or GELU ones",
             "Serve this model on vLLM",
         ),
     )

@@ -16,12 +16,22 @@ _INIT_MANAGER = PatchTarget(f"{_RUNNER}.init_lora_manager")
 _DLLM_RESOLUTION = PatchTarget(f"{_SRT}.arg_groups.dllm_hook:declare_resolution")
 _DLLM_LOGGER = PatchTarget(f"{_SRT}.arg_groups.dllm_hook:logger")
 _DLLM_ADMISSION = PatchTarget(f"{_SRT}.dllm.mixin.scheduler:SchedulerDllmMixin._fetch_waiting_reqs")
+_INPUTS = PatchTarget(f"{_SRT}.managers.scheduler:Scheduler.process_input_requests")
 _RESOLVE = PatchTarget(f"{_SRT}.managers.tokenizer_manager:TokenizerManager._resolve_lora_path")
 _REFERENCE = PatchTarget(f"{_SRT}.managers.tokenizer_control_mixin:LoRARef")
 
 # What we replace, what we call, and then what the host asks of a manager.
 TARGETS = (
     *(_INIT_MANAGER, _DLLM_RESOLUTION, _DLLM_LOGGER, _DLLM_ADMISSION, _RESOLVE, _REFERENCE),
+    _INPUTS,
+    *(
+        PatchTarget(f"{_SRT}.managers.io_struct:{name}ReqInput")
+        for name in ("LoadLoRAAdapter", "ReleaseMemoryOccupation", "ResumeMemoryOccupation")
+    ),
+    PatchTarget(f"{_SRT}.layers.logits_processor:LogitsProcessor._compute_lm_head"),
+    PatchTarget(
+        f"{_SRT}.layers.vocab_parallel_embedding:VocabParallelEmbedding._embed_local_shard"
+    ),
     *(
         PatchTarget(f"{_SRT}.runtime_context:get_{part}")
         for part in ("lora", "parallel", "schedule")
@@ -80,12 +90,13 @@ def apply() -> None:
     version = compat.installed_version("sglang")
     require([target for target in TARGETS if target.is_in(version)], compat.remedy("sglang"))
     from moelora_patches.quiet import WithoutWarning
-    from moelora_patches.sglang.engine import diffusion, second_reads
+    from moelora_patches.sglang.engine import diffusion, loads, second_reads
 
     _patches.replace(_INIT_MANAGER, lambda _: _init_lora_manager)
     _patches.replace(_DLLM_RESOLUTION, _decorate_resolution)
     _patches.replace(_DLLM_LOGGER, lambda host: WithoutWarning(host, "Currently LoRA is not"))
     _patches.replace(_DLLM_ADMISSION, diffusion.decorate_admission)
+    _patches.replace(_INPUTS, loads.decorate_inputs)
     _patches.replace(_RESOLVE, second_reads.decorate_resolve)
     _patches.replace(_REFERENCE, second_reads.decorate_reference)
 

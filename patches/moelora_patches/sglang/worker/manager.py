@@ -2,7 +2,8 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -15,6 +16,8 @@ from sglang.srt.runtime_context import get_lora, get_parallel, get_schedule
 from moelora_patches.sglang.engine.second_reads import is_second_read
 from moelora_patches.sglang.layers.pooled_layers import PooledLayers
 from moelora_patches.sglang.layers.support import check_engine
+from moelora_patches.sglang.worker.metrics import Metrics
+from moelora_patches.sglang.worker.reads import Reads, from_every_rank
 from moelora_patches.sglang.worker.running_model import RunningModel
 from moelora_plugin import settings
 from moelora_plugin.adapters.loading import Adapter
@@ -23,6 +26,7 @@ from moelora_plugin.adapters.shards.packing import PackedAdapter, largest_adapte
 from moelora_plugin.adapters.storage.files import SavedAdapter, copy_for_serving
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.pool.arena import Pool
+from moelora_plugin.pool.loader import beside_steps
 from moelora_plugin.scheduling import refusals
 from moelora_plugin.scheduling.capacity import Capacity, fits, left
 from moelora_plugin.scheduling.gpu_cache import GpuCache
@@ -32,7 +36,16 @@ from moelora_plugin.terminal import printable
 
 logger = logging.getLogger("sglang.moelora")
 
-_Read = tuple[Adapter, bytes]  # and the digest of its files
+
+@dataclass(frozen=True)
+class _Read:
+    """This rank's shard, or why there is none."""
+
+    packed: PackedAdapter | str
+    digest: bytes = b""  # of the files
+    layers: frozenset[str] = frozenset()
+    warnings: Sequence[str] = ()
+    started: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -60,26 +73,39 @@ class Manager:
         self._unloaded: list[int] = []
         self._numbers = itertools.count(1)
         self._batch: object = None
+        self._is_asleep = False
 
-        self._model = model = RunningModel(runner.model, runner.model_config.hf_text_config)
-        self._shards = {name: one.shard for name, one in model.experts.items()}
-        self._shards |= model.linear_shards
-        first = [(ref, self._read_at_start(ref)) for ref in options.lora_paths or ()]
+        self._host_model = runner.model
+        self._model = model = RunningModel(
+            runner.model, runner.model_config.hf_text_config, self._dtype
+        )
+        self._shards = {name: one.shard for name, one in (model.experts | model.others).items()}
+        first = [(ref, self._open_at_start(ref)) for ref in options.lora_paths or ()]
         self._max_rank = options.max_lora_rank or max(
             least_rank_limit(one) for _, (one, _) in first
         )
         limits, _ = expert_rank_limits(self._max_rank, None)
         own = slots * largest_adapter(self._shards, limits, self._max_rank) * self._dtype.itemsize
-        pool_bytes = settings.pool_bytes() or max(self._from_every_rank(own))
+        pool_bytes = settings.pool_bytes() or max(from_every_rank(own))
         self._gpu_cache = GpuCache((slots, pool_bytes), self._carry_out)
         device = next(runner.model.parameters()).device
         elements = pool_bytes // self._dtype.itemsize
         self._pool = Pool(self._shards, slots, elements, self._dtype, device)
-        self._layers = PooledLayers(model, self._pool, limits, slots, _most_tokens(runner))
+        is_invariant = runner.server_args.enable_deterministic_inference
+        self._layers = PooledLayers(
+            model, self._pool, limits, slots, _most_tokens(runner), is_invariant
+        )
+        self._layers.loaded = lambda: _layers_of(self._loaded.values())
         self._layers.guard(runner.model)
-        for ref, read in first:
-            if not (result := self._load(ref, partial(lambda one: one, read))).success:
+        self.reads = Reads(self._read_file, device)
+        has_metrics = (
+            runner.server_args.enable_metrics and get_parallel().tp_group.rank_in_group == 0
+        )
+        self._metrics = Metrics() if has_metrics else None
+        for ref, opened in first:
+            if not (result := self._load(ref, self._pack(partial(tuple, opened)))).success:
                 raise AdapterError(result.error_message)
+        self._publish()
         logger.info(
             "moelora replaced the LoRA manager, for %d MoE layers and %d linear layers; "
             "%s kernels; adapter pool %.2f GiB.",
@@ -87,77 +113,106 @@ class Manager:
             self._pool.arena.nbytes / 2**30,
         )
 
-    # Loading. Every tensor-parallel rank gets each call.
+    # Reading, on any thread
 
-    @staticmethod
-    def _from_every_rank(value: Any) -> list[Any]:
-        group = get_parallel().tp_group
-        return group.all_gather_object(value) if group.world_size > 1 else [value]
-
-    def _read(self, saved: SavedAdapter, digest: bytes = b"") -> _Read:
+    def _open(self, saved: SavedAdapter, digest: bytes = b"") -> tuple[Adapter, bytes]:
         adapter = self._model.read(saved)
         if adapter.heads:
             raise AdapterError("It has a classifier head, which moelora serves only on vLLM.")
         return adapter, digest
 
-    def _read_file(self, ref: Any) -> _Read:
+    def _open_file(self, ref: Any) -> tuple[Adapter, bytes]:
         files = copy_for_serving(ref.lora_path)
-        return self._read(files.parse(), files.digest())
+        digest = files.digest()
+        with beside_steps():
+            return self._open(files.parse(), digest)
 
-    def _read_at_start(self, ref: Any) -> _Read:
+    def _open_at_start(self, ref: Any) -> tuple[Adapter, bytes]:
         try:
-            return self._read_file(ref)
+            return self._open_file(ref)
         except AdapterError as error:
             raise AdapterError(refusal_message(ref.lora_name, error)) from None
+
+    def _pack(self, opening: Callable[[], Any]) -> _Read:
+        started = time.monotonic()
+        try:
+            (adapter, digest), pins = opening(), self._pool.arena.is_cuda
+            check_ranks(adapter, self._max_rank, None)
+            with beside_steps():
+                linears = adapter.linears
+                packed = pack(
+                    adapter.experts, self._shards, self._dtype, linears=linears, pin_memory=pins
+                )
+        except Exception as error:  # or the other ranks would wait for ever
+            return _Read(str(error) if isinstance(error, AdapterError) else repr(error))
+        layers = {
+            name
+            for name, one in self._model.others.items()
+            if not linears.keys().isdisjoint((name, *one.shard.parts))
+        }
+        layers = layers.union(adapter.experts)
+        return _Read(packed, digest, frozenset(layers), adapter.findings.warnings, started)
+
+    def _read_file(self, ref: Any) -> _Read:
+        return self._pack(partial(self._open_file, ref))
+
+    # Loading. Every tensor-parallel rank gets each call.
 
     def _result(self, error: str = "") -> Any:
         loaded = {ref.lora_name: ref.lora_path for ref in self.lora_refs.values()}
         return LoRAUpdateOutput(success=not error, error_message=error, loaded_adapters=loaded)
 
-    def _load(self, ref: Any, read: Callable[[], _Read]) -> Any:
-        """On every rank, or on none."""
-        outcome: int | str
-        digest = b""
-        try:
-            if any(one.lora_name == ref.lora_name for one in self.lora_refs.values()):
-                # SGLang looks for these two words when requests race to load an adapter again.
-                raise AdapterError("That name is already loaded. Unload it first.")
-            (adapter, digest), is_on_gpu = read(), self._pool.arena.is_cuda
-            if is_second_read(ref) and digest != self._digests.get(ref.lora_name):
-                raise AdapterError(
-                    "It had to be read again, and its files now hold other weights than those "
-                    "that were loaded. Restore them, or load the new ones."
-                )
-            check_ranks(adapter, self._max_rank, None)
-            packed = pack(
-                adapter.experts,
-                self._shards,
-                self._dtype,
-                linears=adapter.linears,
-                pin_memory=is_on_gpu,
+    def _fault(self, ref: Any, read: _Read) -> str | None:
+        if any(one.lora_name == ref.lora_name for one in self.lora_refs.values()):
+            # SGLang looks for these two words when requests race to load an adapter again.
+            return "That name is already loaded. Unload it first."
+        if isinstance(read.packed, str):
+            return read.packed
+        if is_second_read(ref) and read.digest != self._digests.get(ref.lora_name):
+            return (
+                "It had to be read again, and its files now hold other weights than those "
+                "that were loaded. Restore them, or load the new ones."
             )
-            outcome = packed.nbytes
-        except Exception as error:  # or the other ranks would wait for ever
-            outcome = str(error) if isinstance(error, AdapterError) else repr(error)
-        outcomes, digests = zip(*self._from_every_rank((outcome, digest)), strict=True)
-        reason = next((one for one in outcomes if isinstance(one, str)), None)
+        if bypassed := read.layers & self._layers.bypassed:
+            return f"SGLang's CUDA graphs bypass {min(bypassed)}. Train without that module."
+        return None
+
+    def _load(self, ref: Any, read: _Read) -> Any:
+        """On every rank, or on none."""
+        packed = read.packed
+        own = self._fault(ref, read), getattr(packed, "nbytes", 0), read.digest
+        faults, sizes, digests = zip(*from_every_rank(own), strict=True)
+        reason, size = next(filter(None, faults), None), (1, max(sizes))
         if not reason and len(set(digests)) > 1:
             reason = refusals.DIFFERENT_SAVES.message
-        if reason := reason or self._lack_of_room((1, max(outcomes)), ref.pinned):
+        if reason := reason or self._lack_of_room(size, ref.pinned):
             logger.error("%s", printable(message := refusal_message(ref.lora_name, reason)))
+            self._publish(refusals=1)
             return self._result(message)
-        for sentence in adapter.findings.warnings:
+        for sentence in read.warnings:
             logger.warning("Adapter %r: %s", ref.lora_name, sentence)
-        layers = {
-            name
-            for name, shard in self._model.linear_shards.items()
-            if not adapter.linears.keys().isdisjoint((name, *shard.parts))
-        }
-        size, names = (1, max(outcomes)), frozenset(layers.union(adapter.experts))
-        self._loaded[ref.lora_id] = loaded = _Loaded(next(self._numbers), packed, size, names)
+        assert isinstance(packed, PackedAdapter)
+        self._loaded[ref.lora_id] = loaded = _Loaded(next(self._numbers), packed, size, read.layers)
         self._gpu_cache.set_pin(loaded.number, size if ref.pinned else None)
-        self.lora_refs[ref.lora_id], self._digests[ref.lora_name] = ref, digest
+        self.lora_refs[ref.lora_id], self._digests[ref.lora_name] = ref, read.digest
+        if self._metrics:
+            self._metrics.load_seconds.observe(time.monotonic() - read.started)
+        self._publish(loads=1)
         return self._result()
+
+    def _publish(self, **counted: int) -> None:
+        if self._metrics:
+            self._metrics.publish(
+                self._gpu_cache, [one.size for one in self._loaded.values()], counted
+            )
+
+    def note_sleep(self, is_asleep: bool) -> None:
+        if is_asleep != self._is_asleep:
+            self._is_asleep = is_asleep
+            self._model.base_copies.note_sleep(self._host_model, is_asleep)
+
+    def note_new_base_weights(self) -> None:
+        self._layers.bindings.forget_derived()
 
     def _lack_of_room(self, size: Capacity, is_pinned: bool) -> str | None:
         """Every loaded adapter must fit beside the pinned ones, or its requests would starve."""
@@ -172,7 +227,7 @@ class Manager:
         return None
 
     def load_lora_adapter(self, lora_ref: Any) -> Any:
-        return self._load(lora_ref, partial(self._read_file, lora_ref))
+        return self._load(lora_ref, self.reads.result(lora_ref))
 
     def load_lora_adapter_from_tensors(
         self, lora_ref: Any, tensors: Any, config_dict: Any, added_tokens_config: Any = None
@@ -181,7 +236,9 @@ class Manager:
             return self._result(
                 refusal_message(lora_ref.lora_name, "It adds tokens. Leave them out.")
             )
-        return self._load(lora_ref, partial(self._read, SavedAdapter(config_dict, tensors)))
+        return self._load(
+            lora_ref, self._pack(partial(self._open, SavedAdapter(config_dict, tensors)))
+        )
 
     def unload_lora_adapter(self, lora_ref: Any) -> Any:
         """It leaves the pool before the next batch, on the stream of the steps."""
@@ -189,6 +246,7 @@ class Manager:
         if adapter := self._loaded.pop(lora_ref.lora_id, None):
             self._gpu_cache.set_pin(adapter.number, None)
             self._unloaded.append(adapter.number)
+        self._publish()
         return self._result()
 
     # Scheduling
@@ -210,6 +268,7 @@ class Manager:
         needed, gpu_cache = self._adapters(new_loras), self._gpu_cache
         if needed.keys() == self._claimed.keys() and not self._unloaded:
             return
+        evictions = gpu_cache.evictions
         for number in self._claimed:
             gpu_cache.release(number)
         while self._unloaded:
@@ -221,6 +280,7 @@ class Manager:
                 raise RuntimeError("SGLang made a batch whose adapters do not fit in the pool.")
             if number in gpu_cache.arriving:  # the step follows the copy on its stream
                 gpu_cache.arrive(number)
+        self._publish(evictions=gpu_cache.evictions - evictions)
 
     def _carry_out(self, order: Command) -> None:
         match order:
@@ -228,7 +288,10 @@ class Manager:
                 self._pool.place(slot := self._by_slot.index(None), self._claimed[number].packed)
                 self._by_slot[slot] = number
             case Evict(number):
-                self._pool.release(slot := self._by_slot.index(number))
+                slot = self._by_slot.index(number)
+                adapter: list[object] = [self._pool.adapter_in(slot)]
+                self._pool.release(slot)
+                self.reads.dispose_of(adapter)
                 self._by_slot[slot] = None
 
     # A step
@@ -237,12 +300,14 @@ class Manager:
         if not any(keys := forward_batch.lora_ids):
             return self.reset_lora_batch()
         numbers = [self._loaded[key].number if key else 0 for key in keys]
-        is_decode = forward_batch.forward_mode.is_decode()
-        lengths = [1] * len(keys) if is_decode else list(forward_batch.extend_seq_lens_cpu)
+        lengths = _tokens_by_request(forward_batch)
         if (batch := (numbers, lengths, list(self._by_slot))) != self._batch:
-            adapted = frozenset[str]().union(*(one.layers for one in self._adapters(keys).values()))
+            adapted = _layers_of(self._adapters(keys).values())
             self._layers.assign(np.repeat(numbers, lengths).tolist(), self._by_slot, adapted)
             self._batch = batch
+        if self._model.head:
+            self._model.head.follow(forward_batch, numbers, self._by_slot)
+        self._layers.bindings.derive(self._by_slot.index(number) for number in set(numbers) - {0})
 
     def reset_lora_batch(self) -> None:
         self._layers.assign([], self._by_slot, frozenset())
@@ -253,6 +318,18 @@ class Manager:
 
     def init_decode_cuda_graph_batch_info(self, *sizes: int, **named: int) -> None:
         """Our buffers never move."""
+
+
+def _tokens_by_request(batch: Any) -> list[int]:
+    if batch.forward_mode.is_decode():
+        return [1] * len(batch.lora_ids)
+    if batch.forward_mode.is_target_verify():
+        return [batch.spec_info.draft_token_num] * len(batch.lora_ids)
+    return list(batch.extend_seq_lens_cpu)
+
+
+def _layers_of(adapters: Iterable[_Loaded]) -> frozenset[str]:
+    return frozenset[str]().union(*(one.layers for one in adapters))
 
 
 def _most_tokens(runner: Any) -> int:

@@ -3,9 +3,14 @@
 from typing import Any
 
 import torch
+from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from sglang.srt.runtime_context import get_parallel
 
+from moelora_patches.base_copies import BaseCopies, own_tokens
 from moelora_patches.sglang.layers import linears
+from moelora_patches.sglang.layers.ends import Embedding, Head
 from moelora_patches.sglang.layers.experts import Experts
 from moelora_patches.sglang.layers.shared_expert import FusedSharedExpert
 from moelora_plugin.adapters.base_model import ExpertLayer, LinearLayer, left_out, unknown_layer
@@ -14,25 +19,42 @@ from moelora_plugin.adapters.module_names import by_standard_name, standard_name
 from moelora_plugin.adapters.storage.files import SavedAdapter
 
 
-class RunningModel:
-    is_tied = False
+def _is_sharded_plainly(module: Any) -> bool:
+    """By tokens, over the ranks that get the same batch."""
+    if not isinstance(module, VocabParallelEmbedding) or module.weight.itemsize == 1:
+        return False
+    is_whole = module.num_embeddings == module.org_vocab_size and len(own_tokens(module)) > 0
+    return is_whole and module.tp_size in (1, get_parallel().tp_size)
 
-    def __init__(self, model: torch.nn.Module, config: Any) -> None:
-        modules = dict(model.named_modules())
-        self.experts = {
-            name: Experts(one, config) for name, one in modules.items() if isinstance(one, FusedMoE)
-        }
-        self.linears = {name: one for name, one in modules.items() if type(one) in linears.CLASSES}
-        self.linear_shards = {
-            name: linears.shard_of(name, one) for name, one in self.linears.items()
-        }
+
+class RunningModel:
+    def __init__(self, model: torch.nn.Module, config: Any, dtype: torch.dtype) -> None:
+        modules = self._modules = dict(model.named_modules(remove_duplicate=False))
+        self.is_tied: bool = getattr(config, "tie_word_embeddings", False)
+        self.base_copies = BaseCopies()
+        self.experts: dict[str, Experts] = {}
+        self.linears: dict[str, linears.Linear | linears.BareRouter] = {}
+        self.ends: dict[str, Embedding | Head] = {}
+        for name, module in model.named_modules():
+            if isinstance(module, FusedMoE):
+                self.experts[name] = Experts(module, config)
+            elif type(module) in linears.CLASSES:
+                self.linears[name] = linears.Linear(name, module)
+            elif type(module).__name__ in linears.BARE_ROUTERS:
+                self.linears[name] = linears.BareRouter(name, module, dtype)
+            elif type(module) is VocabParallelEmbedding and _is_sharded_plainly(module):
+                self.ends[name] = Embedding(name, module)
+        processor, head = modules.get("logits_processor"), modules.get("lm_head")
+        self.head: Head | None = None
+        if type(processor) is LogitsProcessor and _is_sharded_plainly(head):
+            self.head = self.ends["lm_head"] = Head("lm_head", processor, head)
+
         self._blocks = {name.rpartition(".")[0]: name for name in self.experts}
-        self._linears: dict[str, LinearLayer] = {}
-        for name, shard in self.linear_shards.items():
-            sizes = [one.size for one in shard.slices]
-            outputs = {name: sum(sizes), **dict(zip(shard.parts, sizes, strict=False))}
-            inputs = self.linears[name].input_size
-            self._linears |= {one: LinearLayer(one, inputs, size) for one, size in outputs.items()}
+        self._owners = {
+            one.name: owner for owner in self.linears.values() for one in owner.layers()
+        }
+        self._linears = {one.name: one for owner in self.linears.values() for one in owner.layers()}
+        self._linears |= {name: one.layer for name, one in self.ends.items()}
         self._shared = [
             FusedSharedExpert(name, one.geometry)
             for name, one in self.experts.items()
@@ -40,7 +62,13 @@ class RunningModel:
         ]
         for shared in self._shared:
             self._linears |= shared.linear_layers()
-        self._by_standard_name = by_standard_name([*self._blocks, *self._linears])
+        self._by_standard_name = by_standard_name([*modules])
+        self._by_standard_name |= by_standard_name([*self._blocks, *self._linears])
+
+    @property
+    def others(self) -> dict[str, Any]:
+        """All that take adapters, but the experts."""
+        return self.linears | self.ends
 
     def read(self, saved: SavedAdapter) -> Adapter:
         """With every factor under the name of the layer that applies it."""
@@ -58,11 +86,17 @@ class RunningModel:
         return ExpertLayer(name, self.experts[name].geometry)
 
     def linear_layer(self, saved: str) -> LinearLayer:
-        if (layer := self._linears.get(self._own_name(saved))) is None:
-            if standard_name(saved) in ("embed_tokens", "lm_head"):
-                raise left_out(saved, "Serve it on vLLM, or train without the embeddings and head")
+        if (layer := self._linears.get(name := self._own_name(saved))) is None:
+            if hasattr(self._modules.get(name), "weight"):
+                raise left_out(saved, "Serve it on vLLM, or train without that module")
             raise unknown_layer(saved)
         return layer
 
     def holds(self, saved: str, leaf: str, tensor: torch.Tensor) -> bool:
-        return False
+        module, copies = self._modules.get(name := self._own_name(saved)), self.base_copies
+        if leaf == "weight" and isinstance(module, VocabParallelEmbedding):
+            return copies.is_embedding(module, tensor)
+        if leaf == "weight" and isinstance(owner := self._owners.get(name), linears.Linear):
+            is_sized = tensor.shape[:1] == (self._linears[name].outputs,)
+            return is_sized and copies.is_linear(owner.host, owner.name, owner.shard, name, tensor)
+        return copies.is_tensor(module, leaf, tensor)

@@ -115,7 +115,8 @@ def _refuse_what_needs_a_gpu(config: "VllmConfig") -> None:
         "latent attention (MLA) before 0.35": model.use_mla
         and not features.HAS_CPU_LATENT_ATTENTION,
         "Mamba or linear-attention layers": _is_recurrent(model),
-        "speculative decoding": config.speculative_config is not None,
+        "speculative decoding, except with MOELORA_CPU=interpret": bool(config.speculative_config)
+        and cpu_mode() is CpuMode.TORCH,
     }
     for feature, wanted in lacking.items():
         if wanted:

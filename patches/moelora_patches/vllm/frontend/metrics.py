@@ -16,28 +16,15 @@ from prometheus_client.registry import Collector
 
 from moelora_patches.patching import HostMethod
 from moelora_patches.vllm.frontend.routes import ask_every_engine
-from moelora_plugin.scheduling.statistics import BUCKET_SECONDS
+from moelora_plugin.scheduling.statistics import (
+    BUCKET_SECONDS,
+    BY_RANK,
+    COUNTERS,
+    GAUGES,
+    HISTOGRAMS,
+)
 
 _PATIENCE_SECONDS = 1.0  # then the scrape gets the last figures
-_BY_RANK = {
-    "pool_used_bytes": "GPU memory that resident adapters take.",
-    "pool_free_bytes": "GPU memory of the pool that no adapter takes.",
-    "host_used_bytes": "CPU memory that loaded adapters take.",
-}
-_GAUGES = {
-    "resident_adapters": "Adapters in the pool.",
-    "loaded_adapters": "Adapters in CPU memory, apart from replaced and removed ones.",
-}
-_COUNTERS = {
-    "loads": "Adapters read into CPU memory.",
-    "refusals": "Loads, pins and requests refused for their adapter.",
-    "evictions": "Adapters evicted from the pool to make room.",
-    "host_evictions": "Adapters dropped from CPU memory to make room.",
-}
-_HISTOGRAMS = {
-    "load_seconds": "From asking for an adapter until every worker has read it.",
-    "wait_seconds": "From a request's turn in the queue until its adapter is ready.",
-}
 
 
 class _Figures(Collector):
@@ -50,19 +37,19 @@ class _Figures(Collector):
         engines = [(str(index), figures) for index, figures in enumerate(self.by_engine)]
         if not engines:
             return
-        for name, text in _BY_RANK.items():
+        for name, text in BY_RANK.items():
             by_rank = GaugeMetricFamily(f"moelora_{name}", text, labels=["engine", "rank"])
             for engine, figures in engines:
                 for rank, value in enumerate(figures[name]):
                     by_rank.add_metric([engine, str(rank)], value)
             yield by_rank
-        for kind, texts in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+        for kind, texts in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
             for name, text in texts.items():
                 family = kind(f"moelora_{name}", text, labels=["engine"])
                 for engine, figures in engines:
                     family.add_metric([engine], figures[name])
                 yield family
-        for name, text in _HISTOGRAMS.items():
+        for name, text in HISTOGRAMS.items():
             histogram = HistogramMetricFamily(f"moelora_{name}", text, labels=["engine"])
             for engine, figures in engines:
                 bounds = [*map(str, BUCKET_SECONDS), "+Inf"]

@@ -16,7 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from moelora_patches.vllm.layers.embedding import own_tokens
+from moelora_patches.base_copies import own_tokens
 from moelora_patches.vllm.versions import features
 from moelora_plugin.adapters.shards.linear_shard import LinearShard, Slicing
 from moelora_plugin.pool.head_context import HeadContext
@@ -96,7 +96,7 @@ class Head:
         def replace_rows(logits: torch.Tensor) -> torch.Tensor:
             if ungathered:
                 x, bias = ungathered.pop()
-                context.replace_rows(x, logits, bias, _first_token.get())
+                context.replace(x, logits, bias, _first_token.get())
             return logits
 
         def get_logits(hidden_states: torch.Tensor, lm_head: Any, *rest: Any, **named: Any) -> Any:

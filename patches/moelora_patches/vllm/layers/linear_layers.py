@@ -14,7 +14,7 @@ from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 
 from moelora_patches.vllm.layers.linear_ops import LinearContext
 from moelora_patches.vllm.layers.linear_slicing import HostLinear
-from moelora_patches.vllm.versions.lora_parts import apply_skips_lora, is_batch_invariant
+from moelora_patches.vllm.versions.lora_parts import apply_skips_lora
 
 _NO_SLOT_WEIGHTS = "moelora's pool holds this layer's adapters. Load them through the LoRA manager."
 
@@ -36,8 +36,7 @@ class PooledLinear(BaseLinearLayerWithLoRA):
         model_config: Any = None,
     ) -> bool:
         """Where the host would pick one of `replaces`, and so not a wrapper for one model."""
-        # Our kernels' order of sums changes with the batch size.
-        if is_batch_invariant() or hasattr(source_layer, "_moelora_keeps_stock"):
+        if hasattr(source_layer, "_moelora_keeps_stock"):
             return False
         # A model that brings LoRA classes of its own also reads the buffers of the host's.
         if any(

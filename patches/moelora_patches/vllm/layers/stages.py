@@ -111,6 +111,8 @@ def _has_work(context: ExpertContext, tokens: int) -> bool:
     if context.token_slots.adapters:
         context.token_slots.check(tokens)
         return True
+    if context.runs_without_adapters:
+        return True
     return not context.has_graphs_without_adapters and torch.cuda.is_current_stream_capturing()
 
 

@@ -7,7 +7,6 @@ from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from moelora_kernels.moe.layer import GPT_OSS_SWIGLU, Activation, WeightKind
 from moelora_patches.vllm.layers.backends.interface import ExpertsBackend, backend_of
 from moelora_patches.vllm.versions import features, moe_parts
-from moelora_patches.vllm.versions.lora_parts import is_batch_invariant
 from moelora_patches.vllm.versions.release import installed
 from moelora_plugin.errors import SetupError
 
@@ -101,8 +100,6 @@ def check_supported(layer: Any) -> None:
         raise refusal("sequence-parallel MoE without data parallelism", "Turn it off")
     if parallel.dp_size > 1:
         _check_data_parallel(kernel, parallel)
-    if is_batch_invariant():
-        raise refusal("VLLM_BATCH_INVARIANT=1: its kernels change with the batch size", "Unset it")
 
 
 def describe_activation(activation: Any, config: Any) -> Activation:

@@ -11,6 +11,7 @@ from vllm.lora.lora_model import LoRAModel
 from vllm.lora.model_manager import LRUCacheLoRAModelManager
 
 from moelora_kernels.kernel_set import TORCH, TRITON
+from moelora_patches.base_copies import BaseCopies
 from moelora_patches.vllm.layers import latent
 from moelora_patches.vllm.layers.experts import PooledMoELayer
 from moelora_patches.vllm.layers.linear_layers import PooledLinear, keep_stock
@@ -18,7 +19,6 @@ from moelora_patches.vllm.layers.linear_ops import LinearContext, SequenceParall
 from moelora_patches.vllm.layers.stages import ExpertContext
 from moelora_patches.vllm.layers.support import check_engine, refusal
 from moelora_patches.vllm.versions import features, lora_parts, moe_parts
-from moelora_patches.vllm.worker.base_copies import BaseCopies
 from moelora_patches.vllm.worker.checks import calls, graphs, layouts
 from moelora_patches.vllm.worker.checks.linear_shards import LinearShards
 from moelora_patches.vllm.worker.other_layers import OtherLayers
@@ -192,7 +192,8 @@ class Manager(LRUCacheLoRAModelManager):
 
     def _bind_layers(self, pool: Pool) -> Bindings:
         kernels = TORCH if settings.cpu_mode() is settings.CpuMode.TORCH else TRITON
-        bindings, rank = Bindings(pool, self.token_slots, kernels), self.lora_config.max_lora_rank
+        bindings = Bindings(pool, self.token_slots, kernels, lora_parts.is_batch_invariant())
+        rank = self.lora_config.max_lora_rank
         kind = SequenceParallelContext if self._is_sequence_parallel else LinearContext
         for name, slicing in self._slicings.items():
             if attention := self.latent_layers.get(name):

@@ -1,4 +1,7 @@
-"""Compare an adapter's copy of a base tensor with the one that is served. Runs on any thread."""
+"""Compare an adapter's copy of a base tensor with the one that is served. Runs on any thread.
+
+Both hosts give their layers the same attributes.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -6,17 +9,20 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from moelora_patches.vllm.layers.embedding import own_tokens
 from moelora_plugin.adapters.base_model import spans_vocabulary
 from moelora_plugin.adapters.canonical import LinearFactors
 from moelora_plugin.adapters.shards.linear_shard import LinearShard
 
 _COMPARED_ROWS = 512  # at a time, since little GPU memory is free
 _MOST_VECTOR_ELEMENTS = 1 << 16
+_PLAIN = "UnquantizedLinearMethod"
 _PRIME = 2**31 - 1
+
+
+def own_tokens(module: Any) -> range:
+    rows = module.shard_indices
+    return range(rows.org_vocab_start_index, rows.org_vocab_end_index)
 
 
 def _own_rows(module: Any) -> torch.Tensor | None:
@@ -53,7 +59,7 @@ class BaseCopies:
         """Just before the weights are given back, and once they are there again."""
         kept: dict[Any, torch.Tensor] = {}
         for module in model.modules() if is_asleep else ():
-            rows = _own_rows(module) if isinstance(module, VocabParallelEmbedding) else None
+            rows = _own_rows(module) if hasattr(module, "shard_indices") else None
             if rows is not None and len(rows):
                 kept[module] = torch.cat([*_checksums(rows)])
             for one in itertools.chain(module.parameters(False), module.buffers(False)):
@@ -85,7 +91,7 @@ class BaseCopies:
         self, linear: Any, name: str, shard: LinearShard, part: str, saved: torch.Tensor
     ) -> bool:
         """`saved` is the weight of `part`, which is the layer `name` or is merged into it."""
-        is_plain = type(linear.quant_method) is UnquantizedLinearMethod and self._kept is None
+        is_plain = type(linear.quant_method).__name__ == _PLAIN and self._kept is None
         if not is_plain or saved.ndim != 2 or saved.shape[1] != linear.input_size:
             return False
         # Its rows go where those of a B would.
