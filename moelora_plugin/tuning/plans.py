@@ -35,7 +35,7 @@ class PlanTable:
         self._rule = plan_rule.fused_plan if only_fused else plan_rule.moelora_kernel_plan
         card, buckets = Card.of(device), range((max_tokens - 1).bit_length() + 1)
         self._queries = [PlanQuery(shape, 1 << bucket, max_rank, card) for bucket in buckets]
-        ask = plugin_manager().hook.moelora_kernel_plan
+        ask: Callable[..., Plan] = plugin_manager().hook.moelora_kernel_plan
         if is_invariant:  # tuned plans differ by batch size
             ask = self._rule = plan_rule.invariant_plan
         self._plans: list[Plan] = [ask(query=query) for query in self._queries]

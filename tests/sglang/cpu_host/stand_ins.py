@@ -54,6 +54,10 @@ def speculate_in_triton():
     for name in (*(f"speculative.{one}" for one in names), "kvcache.cache_move"):
         module = importlib.import_module(f"sglang.kernels.ops.{name}")
         module._is_cpu, module._is_xpu = False, True
+    names = "ngram_worker", "eagle_utils"  # Triton's attention needs the masks that a GPU gets
+    for name in (*(f"speculative.{one}" for one in names), "mem_cache.allocation"):
+        importlib.import_module(f"sglang.srt.{name}")._is_cpu = False
+    torch.cuda.synchronize = lambda: None
 
 
 def install():

@@ -29,9 +29,8 @@ class Experts:
         check_experts(host)
         self._host, config = host, host.moe_runner_config
         (experts, hidden, width), activation = host.w2_weight.shape, _activation(config)
-        self.shape = LayerShape(
-            experts, config.top_k, hidden, width, host.w2_weight.dtype, activation
-        )
+        top_k = config.top_k or model_config.num_experts_per_tok  # 0.5 omits OLMoE's
+        self.shape = LayerShape(experts, top_k, hidden, width, host.w2_weight.dtype, activation)
         # Not from the weights, which the host may pad.
         whole_width = getattr(model_config, "moe_intermediate_size", 0)
         whole_width = whole_width or model_config.intermediate_size

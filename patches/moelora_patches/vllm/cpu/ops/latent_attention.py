@@ -47,7 +47,7 @@ class TorchLatentBackend(CPUMLABackend):
 # The metadata asks this class, whatever the backend.
 mla_attention.MLACommonBackend.get_supported_head_sizes = (
     TorchLatentBackend.get_supported_head_sizes
-)  # type: ignore[method-assign]
+)
 
 
 def _gather(*, seq_starts: Tensor, **given: Any) -> None:
