@@ -78,7 +78,7 @@ hosts:
         note: Two processes; linear and round-robin placement
       - name: Data parallel
         cpu: *latest
-        note: Two processes, with and without expert parallelism; adapters cannot be replaced
+        note: Two processes; on 0.36 also four, with tensor, expert and sequence parallelism
       - {name: Expert load balancing, note: Refused at start}
 
     # `moelora compat --frameworks` drives the newest vLLM with each one's own code, on the CPU.
@@ -110,6 +110,11 @@ hosts:
     families:
       - {name: Qwen3-MoE, model_type: qwen3_moe, cpu: &both ["0.5.23", "1.0.1"], gpu: &one ["1.0.1"]}
       - {name: GLM-4 MoE, model_type: glm4_moe, cpu: *both, note: Shared expert fused and separate}
+      - {name: Qwen2-MoE, model_type: qwen2_moe, cpu: *both}
+      - {name: GPT-OSS, model_type: gpt_oss, cpu: *both, note: Unquantised}
+      - {name: Mixtral, model_type: mixtral, cpu: *both}
+      - {name: OLMoE, model_type: olmoe, cpu: *both}
+      - {name: Granite MoE, model_type: granitemoe, cpu: *both}
       - {name: LLaDA2, model_type: llada2_moe, cpu: *both, gpu: *one, note: Grouped and block routing}
     layouts:
       - {name: One device, cpu: *both, gpu: *one}
