@@ -27,7 +27,8 @@ sanitize: $(READY)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
 		--kernel-name 'regex=^_(shrink|activate|total|sort|gemm|sum|expand|quantise|embed|scale|absorb|replace)' \
 		$(BIN)/python -m pytest -m gpu tests/kernels/test_kernels.py \
-		tests/kernels/test_linear_kernels.py tests/kernels/test_extra_kernels.py
+		tests/kernels/test_linear_kernels.py tests/kernels/test_extra_kernels.py \
+		tests/kernels/test_expert_dora.py
 
 lint: $(READY)
 	$(BIN)/ruff check

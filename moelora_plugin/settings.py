@@ -10,6 +10,7 @@ from moelora_plugin.errors import SetupError
 HOSTS = {"vllm": "vLLM", "sglang": "SGLang"}  # by distribution
 OPT_IN = "MOELORA_ALLOW_UNSUPPORTED"
 NORMS = "MOELORA_NORMS"
+EXPERT_DORA = "MOELORA_EXPERT_DORA"
 _ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off")
 
@@ -52,6 +53,11 @@ def allows_unsupported() -> bool:
 def serves_norms(default: bool) -> bool:
     """Whether adapters may bring norms of their own, for which every norm takes one more kernel."""
     return _switch(NORMS, default)
+
+
+def serves_expert_dora(default: bool) -> bool:
+    """Whether experts may have DoRA, for which a CUDA graph gives up the fused kernels."""
+    return _switch(EXPERT_DORA, default)
 
 
 def cpu_mode() -> CpuMode:

@@ -10,7 +10,7 @@ from moelora_kernels.launch.tiles import GemmTile, LinearPlan, PairTile, RowTile
 from moelora_kernels.linear import absorbed, by_token, head_rows
 from moelora_kernels.linear import kernels as linear
 from moelora_kernels.linear.layer import LinearLora, TokenGroups
-from moelora_kernels.moe import fp8, fused, shrink, sort, staged, staged_sorted, total
+from moelora_kernels.moe import fp8, fused, gain, shrink, sort, staged, staged_sorted, total
 from moelora_kernels.moe.layer import BaseWeights, Fp8Rows, LoraLayer, Routing
 from moelora_kernels.reference import linear_torch, sorted_torch, staged_torch
 
@@ -38,6 +38,7 @@ class Kernels:
     shrink_pairs: Callable[[LoraLayer, Routing, Tensor, Tensor, PairTile], None]
     activate_pairs: Callable[[LoraLayer, Routing, Tensor, Tensor, Tensor, PairTile], Tensor]
     total_pairs: Callable[[LoraLayer, Routing, Tensor, Tensor, Tensor, PairTile], None]
+    scale_pairs: Callable[[LoraLayer, Routing, Tensor, bool], None]
     # On sorted rows: both paths, then the staged one, then the fused one
     sort_pairs: Callable[[LoraLayer, Routing, int, int], _Order]
     shrink_rows: _ShrinkRows
@@ -66,6 +67,7 @@ TRITON = Kernels(
     staged.shrink_pairs,
     staged.activate_pairs,
     staged.total_pairs,
+    gain.scale_pairs,
     sort.sort_pairs,
     shrink.shrink_rows,
     total.sum_rows,
@@ -86,6 +88,7 @@ TORCH = Kernels(
     staged_torch.shrink_pairs,
     staged_torch.activate_pairs,
     staged_torch.total_pairs,
+    staged_torch.scale_pairs,
     sorted_torch.sort_pairs,
     sorted_torch.shrink_rows,
     staged_torch.sum_rows,

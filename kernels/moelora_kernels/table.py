@@ -3,6 +3,8 @@
 `arena` is one flat tensor. `table[slot, expert, target]` is four int64 words: the arena offsets
 of A [rank, in] and of B, stored transposed as [rank, out]; the rank, 0 for absent; and the bits
 of a float32 scale. With B transposed, every row is aligned at any rank, with no padding.
+
+An expert with DoRA has 1 above the scale's bits. Its B has one more row, which is the gain less 1.
 """
 
 import struct
@@ -31,8 +33,8 @@ A = tl.constexpr(A_WORD)
 B = tl.constexpr(B_WORD)
 
 
-def scale_bits(scale: float) -> int:
-    return struct.unpack("i", struct.pack("f", scale))[0]
+def scale_word(scale: float, has_gain: bool = False) -> int:
+    return struct.unpack("q", struct.pack("fi", scale, has_gain))[0]
 
 
 def table_arguments(layer: LoraLayer) -> dict[str, object]:
@@ -74,6 +76,11 @@ def load_scale(entry: tl.tensor, present: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_has_gain(entry: tl.tensor, present: tl.tensor) -> tl.tensor:
+    return tl.load(entry + 3, present, 0) >> 32 != 0
+
+
+@triton.jit
 def load_rows(
     source: tl.tensor,
     row_offsets: tl.tensor,
@@ -95,7 +102,7 @@ def entry_factors(
     a_at, b_at, rank, bits = entry.tolist()
     a = arena[a_at : a_at + rank * inputs].view(rank, inputs)
     b = arena[b_at : b_at + rank * outputs].view(rank, outputs)
-    return a.float(), b.float(), struct.unpack("f", struct.pack("i", bits))[0]
+    return a.float(), b.float(), struct.unpack("fi", struct.pack("q", bits))[0]
 
 
 def read_factors(

@@ -26,6 +26,7 @@ class Unserved(Enum):
 class ExpertLayer:
     name: str
     geometry: ExpertGeometry
+    dora_fault: str | None = None  # why it cannot take DoRA, with the remedy
 
 
 @dataclass(frozen=True)

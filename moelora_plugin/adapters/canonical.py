@@ -51,6 +51,7 @@ class Factors:
     b: Matrices  # [len(experts) or 1, out, rank]
     scale: float
     source: str | list[str]  # the module's name in the file, or one for each expert
+    magnitudes: list[torch.Tensor] | None = None  # DoRA's, for each expert, which has its own B
 
     @property
     def rank(self) -> int:

@@ -2,6 +2,7 @@
 
 from moelora_kernels.table import Target
 from moelora_plugin.adapters.canonical import ExpertGeometry, Factors
+from moelora_plugin.adapters.config.fields import MERGE
 from moelora_plugin.adapters.formats.interface import Context
 from moelora_plugin.adapters.tensor_keys import ABSENT, SavedModule, half_a_module
 from moelora_plugin.errors import AdapterError
@@ -44,12 +45,24 @@ def _check_factors(all_factors: list[Factors], geometry: ExpertGeometry) -> None
 def read_layer(modules: list[SavedModule], context: Context) -> list[Factors]:
     formats = [one for some in plugin_manager().hook.moelora_adapter_formats() for one in some]
     factors: list[Factors] = []
+    for module in modules:
+        if module.magnitude is not None and module.magnitude.shape != module.b.shape[-2:-1]:
+            raise AdapterError(
+                f"{module.describe()} has DoRA of shape {tuple(module.magnitude.shape)}, where "
+                "each row of B needs one value. Save the adapter again, whole."
+            )
     for reader in formats:
         claimed: list[SavedModule] = []
         left: list[SavedModule] = []
         for module in modules:
             (claimed if reader.claims(module) else left).append(module)
-        factors += reader.read(claimed, context) if claimed else []
+        read = reader.read(claimed, context) if claimed else []
+        if context.config.uses_dora and any(one.magnitudes is None for one in read):
+            raise AdapterError(
+                f"{claimed[0].name!r} has DoRA, which moelora reads only with one module for "
+                f"each expert. {MERGE}"
+            )
+        factors += read
         modules = left
     for module in modules:
         if module.a is ABSENT or module.b is ABSENT:

@@ -22,17 +22,21 @@ _OTHER_BASE = "Serve the base model that it was trained on."
 
 def check_config_agrees(saved: SortedTensors, config: PeftConfig) -> None:
     """PEFT would fill in what the file lacks, and drop what the config does not announce."""
+    if config.has_lora_bias and saved.experts:
+        raise AdapterError(
+            f"The adapter has {EXTRAS['lora_bias']} (lora_bias) on routed experts, where moelora "
+            f"serves only LoRA and DoRA. {MERGE}"
+        )
+    experts = [one for block in saved.experts.values() for one in block]
     for leaf, field, is_set in (
         ("magnitude", "use_dora", config.uses_dora),
         ("lora_bias", "lora_bias", config.has_lora_bias),
     ):
-        if is_set and saved.experts:
-            raise AdapterError(
-                f"The adapter has {EXTRAS[leaf]} ({field}) on routed experts, where moelora "
-                f"serves only plain LoRA. {MERGE}"
-            )
         having = {name for name, tensors in saved.others.items() if leaf in tensors}
         paired = {one.name for one in saved.linears if leaf == "magnitude" or not one.is_embedding}
+        if leaf == "magnitude":
+            having |= {one.name for one in experts if one.magnitude is not None}
+            paired |= {one.name for one in experts if is_set}
         if odd := having ^ (paired if is_set else set()):
             raise AdapterError(
                 f"adapter_config.json has {field} = {str(is_set).lower()}, but {min(odd)!r} "

@@ -53,6 +53,8 @@ def read_adapter(
                 raise _served_twice(block, experts.name)
             if experts.geometry.activation.gated and f"{block}.experts.w3" in saved.placeholders:
                 raise empty_factors(f"{block}.experts.w3")
+            if config.uses_dora and experts.dora_fault:
+                raise AdapterError(f"{block!r} has DoRA on routed experts. {experts.dora_fault}")
             context = Context(experts.geometry, config, adapter.findings)
             adapter.experts[experts.name] = read_layer(modules, context)
         elif experts is Unserved.EXCLUDED:

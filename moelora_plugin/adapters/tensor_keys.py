@@ -56,6 +56,7 @@ class SavedModule(NamedTuple):
     a: torch.Tensor
     b: torch.Tensor
     is_embedding: bool
+    magnitude: torch.Tensor | None = None  # DoRA's, in an expert
 
     @property
     def block(self) -> str:
@@ -150,8 +151,12 @@ def sort_tensors(tensors: Mapping[str, torch.Tensor]) -> SortedTensors:
                 raise empty_factors(name)
             found.placeholders.append(name)
         elif not is_embedding and (match := _EXPERTS.search(name)):
-            cut = match.start()
-            found.experts[name[:cut]].append(SavedModule(name, name[cut + 1 :], a, b, False))
+            cut, magnitude = match.start(), found.others.get(name, {}).pop("magnitude", None)
+            found.experts[name[:cut]].append(
+                SavedModule(name, name[cut + 1 :], a, b, False, magnitude)
+            )
+            if not found.others.get(name, True):
+                del found.others[name]
         else:
             found.linears.append(SavedModule(name, name, a, b, is_embedding))
     return found

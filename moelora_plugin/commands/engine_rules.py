@@ -20,7 +20,7 @@ from moelora_plugin.commands.arguments import DEFAULT_LORA_RANK, LORA_RANKS
 from moelora_plugin.commands.config_model import ConfigModel
 from moelora_plugin.compat import sweep_result
 from moelora_plugin.errors import AdapterError
-from moelora_plugin.settings import NORMS
+from moelora_plugin.settings import EXPERT_DORA, NORMS
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,11 @@ def needs_tower_flag(adapter: Adapter) -> bool:
 
 def needed_variables(adapter: Adapter) -> list[str]:
     weights = (one.extras.weight for one in adapter.linears.values())
-    return [f"{NORMS}=1"] if any(one is not None and one.ndim == 1 for one in weights) else []
+    needs = {
+        NORMS: any(one is not None and one.ndim == 1 for one in weights),
+        EXPERT_DORA: any(one.magnitudes for layer in adapter.experts.values() for one in layer),
+    }
+    return [f"{name}=1" for name, is_needed in needs.items() if is_needed]
 
 
 def is_classifier(adapter: Adapter) -> bool:

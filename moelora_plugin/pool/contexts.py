@@ -32,6 +32,12 @@ class ExpertContext(LayerContext):
         super().__init__(token_slots, kernels)
         self.layer, self.plans = layer, plans
         self.runs_without_adapters = False
+        self.has_gains = False  # an adapter in the batch may have DoRA here
+        self.unfused_plans = plans  # for such a batch: a gain goes between the host's kernels
+
+    @property
+    def plans_in_use(self) -> PlanTable | dict[int, Plan]:
+        return self.unfused_plans if self.has_gains else self.plans
 
     def make_invariant(self) -> None:
         self.runs_without_adapters = True  # the host's kernels round otherwise

@@ -129,8 +129,10 @@ def test_fully_sharded(toys, start):
 )
 def test_tied_weights(toys, start, mode, options):
     toy = toys("qwen3_moe-tied")
-    with start(toy, mode, variables=WITH_NORMS, **ROOMY | options) as engine:
-        assert_matches_peft(engine, mixed(toy, [one for one in EVERY_KIND if one != "biases"]))
+    names = [*(one for one in EVERY_KIND if one != "biases"), "per_expert_dora"]
+    variables = WITH_NORMS | {"MOELORA_EXPERT_DORA": "1"}
+    with start(toy, mode, variables=variables, **ROOMY | options) as engine:
+        assert_matches_peft(engine, mixed(toy, names))
 
 
 @needs("0.35")
@@ -153,10 +155,12 @@ def test_tied_weights(toys, start, mode, options):
 def test_latent_attention(toys, start, family, mode, options):
     toy, names = toys(family), ["kv_b", None, "kv_b_and_others"]
     options = options | PREFIX_CACHING | {"max_num_batched_tokens": 32}
-    variables = FORKED_RANKS | {"MOELORA_NORMS": "0"}
+    variables = FORKED_RANKS | {"MOELORA_NORMS": "0", "MOELORA_EXPERT_DORA": "0"}
     with start(toy, mode, variables=variables, **options) as engine:
         with pytest.raises(EngineError, match="MOELORA_NORMS=1"):
             engine.add("norms", toy.adapter_path("final_norm"))
+        with pytest.raises(EngineError, match="MOELORA_EXPERT_DORA=1"):
+            engine.add("dora", toy.adapter_path("per_expert_sparse_dora"))
         assert_matches_peft(engine, [toy.case("kv_b")])  # a prefill, and then decoding
         # Prompts are cut into chunks, which share steps with each other and with decoding.
         cases = [

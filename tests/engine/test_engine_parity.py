@@ -142,6 +142,7 @@ def test_tensor_parallel(toys, start, is_fully_sharded):
         assert len(engine.call("on_workers", "moe_layer_classes")) == 2
         engine.assert_moelora_serves()
         check_mixed_batch_and_swaps(engine, toy)
+        assert_matches_peft(engine, [toy.case("per_expert_dora"), toy.case("fused")])
         if is_fully_sharded:  # two ranks are at hand, so try the classes that this model lacks
             whole = ("variable", "replicated", "router", "column, not parallel")
             cut = [kind for kind in KINDS if not kind.startswith(whole)]
@@ -170,6 +171,7 @@ def test_expert_parallel(toys, start, placement, is_fully_sharded, mode):
         cases = [toy.case(None), toy.case("per_expert_sparse"), toy.case("fused_with_attention")]
         assert_matches_peft(engine, cases)
         assert_matches_peft(engine, [*cases, toy.case("shared_and_routed", LONG_PROMPT)])
+        assert_matches_peft(engine, [toy.case("per_expert_sparse_dora")])
 
 
 @pytest.mark.full_matrix

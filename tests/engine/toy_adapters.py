@@ -104,6 +104,8 @@ def _saved(model, config, path):
             # Whatever its rank and scale, the change is half the size of the weight.
             std = 0.5 / layer.r["default"] ** 0.5 / layer.scaling["default"]
             torch.nn.init.normal_(b, std=std)
+            for magnitude in layer.lora_magnitude_vector.parameters():
+                magnitude.data *= 0.5 + torch.rand_like(magnitude)
     adapted.save_pretrained(path, save_embedding_layers=False)
     return adapted.eval()
 
@@ -151,6 +153,8 @@ def _per_expert(adapter, model, path):
     settings = {
         "per_expert": plain | patterns,
         "per_expert_plain": plain,
+        "per_expert_dora": plain | patterns | {"use_dora": True},
+        "per_expert_sparse_dora": {"r": 2, "target_modules": some_experts, "use_dora": True},
         "per_expert_sparse": {"r": 2, "target_modules": some_experts},
     }
     config = LoraConfig(**settings[adapter])

@@ -111,7 +111,7 @@ def launch_linear(layer, bucket, tokens, offset=0):
 
 
 def launch_others(arena, table, slots, tokens):
-    """An embedding, a head, a norm, and both sides of latent attention."""
+    """An embedding, a head, a norm, DoRA on experts, and both sides of latent attention."""
 
     def layer(inputs, outputs):
         return LinearLora(LinearShape(inputs, (outputs,), arena.dtype), arena, table, 128)
@@ -120,6 +120,9 @@ def launch_others(arena, table, slots, tokens):
     TRITON.embed_tokens(layer(25136, 2880), slots, slots[:tokens], 25136, out)
     TRITON.replace_logits(layer(2880, 25136), groups, out, None, arena.new_empty((tokens, 25136)))
     TRITON.scale_tokens(layer(0, 2880), slots, out)
+    experts = LoraLayer(LayerShape(32, 1, 2880, 1440, arena.dtype), arena, table, 32, 16)
+    for down in (False, True):
+        TRITON.scale_pairs(experts, Routing(slots[:tokens, None], out, slots), out, down)
     latent, head = arena.new_empty((tokens, 16, 512)), arena.new_empty((tokens, 16, 128))
     TRITON.absorb_tokens(layer(512, 16 * 256), groups, head, latent, True)
     TRITON.absorb_tokens(layer(512, 16 * 256), groups, latent, head, False)
@@ -208,7 +211,7 @@ def main(architecture):
     assert launches == expected, "a direct launch differs from Triton's"
     assert not parsed & {"_gemm", "_sort_pairs", "_shrink_rows", "_shrink_tokens", "_expand_tokens"}
     assert not [compiled[key].name for key in compiled.keys() - warm], "compiled after the warm-up"
-    assert len({kernel.name for kernel in compiled.values()}) == 14 + 2 * (architecture == 90)
+    assert len({kernel.name for kernel in compiled.values()}) == 15 + 2 * (architecture == 90)
     for kernel in compiled.values():
         assert kernel.metadata.shared <= card.shared_bytes, f"{kernel.name} needs too much memory"
         ptx = kernel.asm["ptx"]

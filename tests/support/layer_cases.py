@@ -197,7 +197,10 @@ class Case:
             if expert in factors.experts:
                 at = factors.experts.index(expert)
                 a, b = (f[at % len(f)].to(self.device).float() for f in (factors.a, factors.b))
-                parts[factors.target] += factors.scale * b @ a
+                weight = parts[factors.target]
+                weight += factors.scale * b @ a
+                if factors.magnitudes:
+                    weight *= (factors.magnitudes[at].to(weight) / weight.norm(dim=1))[:, None]
         return gate_up, down
 
     def reference(self, x, routing, *, adapted=True):
@@ -231,7 +234,7 @@ class Case:
             )
         return out
 
-    def run(self, kernels, plan, x, routing):
+    def run(self, kernels, plan, x, routing, has_gains=False):
         shape, base = self.shape, self.base
         out, hidden, rows = (
             x.new_full(size, torch.nan)
@@ -245,7 +248,7 @@ class Case:
                 scratch["quantised_x"] = Fp8Rows(*to_fp8(x, rows_alike, columns)[:2])
             run_fused(kernels, plan, self.layer, base, routing, x, **scratch)
             return out
-        stages = begin_stages(kernels, plan, self.layer, routing, x)
+        stages = begin_stages(kernels, plan, self.layer, routing, x, has_gains)
         inputs = x.repeat_interleave(shape.top_k, 0)
         stages.activate(self._host_gemm(inputs, routing, base.gate_up, base.gate_up_bias), hidden)
         rows = self._host_gemm(hidden, routing, base.down, base.down_bias)

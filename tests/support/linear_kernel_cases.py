@@ -7,7 +7,7 @@ from layer_cases import draw, relative_error, tolerance
 
 from moelora_kernels.linear import linear_path
 from moelora_kernels.linear.layer import LinearLora
-from moelora_kernels.table import ENTRY_SHAPE, scale_bits
+from moelora_kernels.table import ENTRY_SHAPE, scale_word
 from moelora_plugin.pool.token_slots import TokenSlots
 
 
@@ -36,7 +36,7 @@ class LinearCase:
                     a, b = draw(rank, shape.inputs, dtype=dtype), draw(outputs, rank, dtype=dtype)
                     scale = 0.5 + float(torch.rand(()))
                     factors[slot, part] = a.to(device), b.to(device), scale
-                    words = [store(a), store(b.T), rank, scale_bits(scale)]
+                    words = [store(a), store(b.T), rank, scale_word(scale)]
                     table[slot].flatten(0, 1)[part] = torch.tensor(words)
         largest = max(map(max, ranks))
         layer = LinearLora(shape, torch.cat(pieces).to(device), table.to(device), largest)

@@ -25,6 +25,7 @@ class StagedPass(ABC):
     layer: LoraLayer
     routing: Routing
     x: torch.Tensor
+    has_gains: bool  # an adapter may have DoRA
 
     def __post_init__(self) -> None:
         self._shrunk_hidden: torch.Tensor | None = None
@@ -48,12 +49,16 @@ class StagedPass(ABC):
         with EXPERTS_SIDE.beside(self.x.device):
             shrunk = self._shrink()
         EXPERTS_SIDE.join(self.x.device)
+        if self.has_gains:
+            self.kernels.scale_pairs(self.layer, self.routing, gate_up, False)
         self._shrunk_hidden = self._activate(gate_up, shrunk, hidden)
 
     def total(self, rows: torch.Tensor, out: torch.Tensor) -> None:
         """`out` may share memory with `hidden`, which is no longer read. `rows` may change."""
         if self._shrunk_hidden is None:
             raise RuntimeError("The host reached its sum without calling its activation stage.")
+        if self.has_gains:
+            self.kernels.scale_pairs(self.layer, self.routing, rows, True)
         self._total(rows, self._shrunk_hidden, out)
         self.finished = True
 
@@ -108,10 +113,11 @@ def begin_stages(
     layer: LoraLayer,
     routing: Routing,
     x: torch.Tensor,
+    has_gains: bool = False,
 ) -> StagedPass:
     if isinstance(plan, SortedPlan):
-        return _Sorted(kernels, layer, routing, x, plan)
-    return _ByPair(kernels, layer, routing, x, plan)
+        return _Sorted(kernels, layer, routing, x, has_gains, plan)
+    return _ByPair(kernels, layer, routing, x, has_gains, plan)
 
 
 def run_fused(

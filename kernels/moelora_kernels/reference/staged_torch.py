@@ -79,6 +79,19 @@ def total_pairs(
     sum_rows(routing, totals, out)
 
 
+def scale_pairs(layer: LoraLayer, routing: Routing, rows: torch.Tensor, down: bool) -> None:
+    rows = rows.view(routing.pairs, -1)
+    parts = {Target.DOWN: rows}
+    if not down:
+        parts = dict(zip(Target, layer.shape.activation.split(rows, 1), strict=False))
+    for slot, expert, pairs in _runs(layer, routing):
+        for target, part in parts.items():
+            _, b_at, rank, scale = layer.table[slot, expert, target].tolist()
+            if scale >> 32:
+                gain = layer.arena[b_at + rank * part.shape[1] :][: part.shape[1]].float()
+                part[pairs] = (part[pairs] * (1 + gain)).to(part.dtype)
+
+
 def sum_rows(routing: Routing, rows: torch.Tensor, out: torch.Tensor) -> None:
     by_token = rows.view(*routing.experts.shape, out.shape[1]).float()
     out.copy_(by_token.where(routing.experts[..., None] >= 0, 0).sum(1))

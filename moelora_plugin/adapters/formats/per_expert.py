@@ -44,6 +44,7 @@ class PerExpert:
                 [module.name for _, module in members],
                 context,
                 self.known_rows(context),
+                [one.magnitude for _, one in members if one.magnitude is not None] or None,
             )
         ]
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from moelora_kernels.moe.layer import Activation
 from moelora_kernels.table import Target
 from moelora_plugin.adapters.canonical import Factors, Matrices
@@ -29,6 +31,12 @@ def _split_gate_up(b: Matrices, rows: Activation) -> tuple[Matrices, Matrices]:
     return [gate for gate, _ in halves], [up for _, up in halves]
 
 
+def _own_half(
+    magnitudes: list[torch.Tensor] | None, rows: Activation, target: Target
+) -> list[torch.Tensor] | None:
+    return magnitudes and [rows.split(one, 0)[target] for one in magnitudes]
+
+
 def projection_factors(
     projection: str,
     experts: Sequence[int],
@@ -38,6 +46,7 @@ def projection_factors(
     source: str | list[str],
     context: Context,
     known_rows: Verdict | None = None,
+    magnitudes: list[torch.Tensor] | None = None,
 ) -> list[Factors]:
     """Two factors for a fused gate_up; else one.
 
@@ -51,7 +60,7 @@ def projection_factors(
         )
     if projection != FUSED:
         target = (_GATED if geometry.activation.gated else _UNGATED)[projection]
-        return [Factors(target, experts, a, b, scale, source)]
+        return [Factors(target, experts, a, b, scale, source, magnitudes)]
     if not len(b) or len(b[0]) != 2 * geometry.width:
         raise AdapterError(
             f"{name!r} does not fit this model, whose gate and up projections have "
@@ -62,8 +71,8 @@ def projection_factors(
     if rows and is_interleaved != geometry.activation.interleaved:
         order = "gate and up interleaved" if is_interleaved else "gate rows first"
         context.findings.layout(order, rows.evidence)
-    gate, up = _split_gate_up(b, Activation(interleaved=is_interleaved))
+    saved = Activation(interleaved=is_interleaved)
     return [
-        Factors(Target.GATE, experts, a, gate, scale, source),
-        Factors(Target.UP, experts, a, up, scale, source),
+        Factors(target, experts, a, half, scale, source, _own_half(magnitudes, saved, target))
+        for target, half in zip((Target.GATE, Target.UP), _split_gate_up(b, saved), strict=True)
     ]

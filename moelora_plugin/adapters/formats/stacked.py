@@ -20,7 +20,7 @@ class Stacked:
 
     def read(self, modules: list[SavedModule], context: Context) -> list[Factors]:
         geometry, factors = context.geometry, []
-        for name, local_name, a, b, _ in modules:
+        for name, local_name, a, b, *_ in modules:
             if len(a) == len(b):
                 context.findings.layout("stacked", "3D factors, under the projection's name")
             else:

@@ -14,7 +14,7 @@ from moelora_kernels.table import (
     RANK_WORD,
     SCALE_WORD,
     Target,
-    scale_bits,
+    scale_word,
 )
 from moelora_plugin.adapters.canonical import (
     ExpertGeometry,
@@ -24,6 +24,7 @@ from moelora_plugin.adapters.canonical import (
 )
 from moelora_plugin.adapters.pacing import give_way
 from moelora_plugin.adapters.ranks import RankLimits
+from moelora_plugin.adapters.shards.expert_dora import DoraJob, ExpertDora
 from moelora_plugin.adapters.shards.interface import Job, Weights
 from moelora_plugin.adapters.shards.matrix_store import Buffer, MatrixStore, NotFiniteError, aligned
 from moelora_plugin.adapters.values import check_scale, not_finite
@@ -72,9 +73,26 @@ class ExpertShard:
         layer = weights.experts.get(name, ())
         for factors in layer:
             check_scale(factors.name(), factors.scale, dtype)
-        groups = [[f for f in layer if (f.target is Target.DOWN) == down] for down in (False, True)]
-        words = A_WORD, B_WORD
-        return [_ExpertJob(one, word, self, table) for one in groups if one for word in words]
+        plain = [factors for factors in layer if factors.magnitudes is None]
+        jobs: list[Job] = [
+            _ExpertJob(group, word, self, table)
+            for down in (False, True)
+            for word, some in ((A_WORD, layer), (B_WORD, plain))
+            if (group := [f for f in some if (f.target is Target.DOWN) == down])
+        ]
+        for factors in layer:
+            if factors.magnitudes is not None and (local := self.own_experts(factors)):
+                is_down = factors.target is Target.DOWN
+                rows, outputs = (
+                    (slice(None), self.hidden) if is_down else (self.columns, self.width)
+                )
+                jobs.append(DoraJob(ExpertDora.of(factors, local, rows, outputs, dtype), table))
+        return jobs
+
+    def own_experts(self, factors: Factors) -> dict[int, int]:
+        """This rank's number for each of its places in `factors`."""
+        local = self.local_expert
+        return {at: local[expert] for at, expert in enumerate(factors.experts) if expert in local}
 
 
 @dataclass(frozen=True)
@@ -129,14 +147,15 @@ class _ExpertJob:
         return offsets
 
     def run(self, buffer: Buffer) -> None:
-        store, local = MatrixStore(buffer, self.length), self.shard.local_expert
+        store = MatrixStore(buffer, self.length)
         stored: dict[tuple[int, ...], list[int]] = {}  # a fused gate_up has one A: read it once
         for factors in self.factors:
-            if kept := [index for index, expert in enumerate(factors.experts) if expert in local]:
+            if kept := list(local := self.shard.own_experts(factors)):
                 identity = (id(self.side(factors)), *kept)
                 if identity not in stored:
                     stored[identity] = self._store(store, factors, kept, buffer.data.dtype)
-                entries = [local[factors.experts[index]] for index in kept], factors.target
+                entries = list(local.values()), factors.target
                 self.table[*entries, self.word] = stored[identity]
                 self.table[*entries, RANK_WORD] = factors.rank
-                self.table[*entries, SCALE_WORD] = scale_bits(factors.scale)
+                has_gain = factors.magnitudes is not None
+                self.table[*entries, SCALE_WORD] = scale_word(factors.scale, has_gain)

@@ -15,7 +15,7 @@ from moelora_kernels.table import (
     RANK_WORD,
     SCALE_WORD,
     Target,
-    scale_bits,
+    scale_word,
 )
 from moelora_plugin.adapters.canonical import (
     LinearFactors,
@@ -211,7 +211,7 @@ class _LinearJob:
             words = self.table[entry]
             words[A_WORD] = store(shared, a, f"{factors.source}.lora_A")
             words[B_WORD] = store(MatrixStore(buffer, len(b)), b.T, f"{factors.source}.lora_B")
-            words[RANK_WORD], words[SCALE_WORD] = factors.rank, scale_bits(factors.scale)
+            words[RANK_WORD], words[SCALE_WORD] = factors.rank, scale_word(factors.scale)
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import chain, repeat
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from moelora_plugin.adapters.canonical import (
     LinearFactors,
 )
 from moelora_plugin.adapters.ranks import RankLimits
+from moelora_plugin.adapters.shards.expert_dora import DoraJob, ExpertDora
 from moelora_plugin.adapters.shards.interface import Job, Shards, Weights
 from moelora_plugin.adapters.shards.linear_shard import LinearShard
 from moelora_plugin.adapters.shards.matrix_store import Buffer
@@ -50,10 +51,19 @@ class PackedAdapter:
     digest: bytes  # equal for equal factors
     # By layer and slice. `data` has only the room for what the pool derives from them.
     vectors: Mapping[str, Mapping[int, Vectors]] = field(default_factory=dict)
+    expert_dora: Mapping[str, Sequence[ExpertDora]] = field(default_factory=dict)  # by layer
 
     @property
     def nbytes(self) -> int:
         return self.data.nbytes
+
+    @property
+    def cpu_bytes(self) -> int:
+        return self.nbytes + sum(one.nbytes for some in self.expert_dora.values() for one in some)
+
+    @property
+    def needs_base_weights(self) -> bool:
+        return bool(self.vectors or self.expert_dora)
 
 
 def _run_side_by_side(jobs: list[Job], run: Callable[[Job], None]) -> None:
@@ -70,7 +80,7 @@ def _run_side_by_side(jobs: list[Job], run: Callable[[Job], None]) -> None:
         torch.set_num_threads(torch_threads)  # the default for threads to come
 
 
-def _digest(table: np.ndarray, buffer: Buffer, vectors: Iterable[Vectors]) -> bytes:
+def _digest(table: np.ndarray, buffer: Buffer, vectors: Iterable[Vectors | ExpertDora]) -> bytes:
     offsets = table[table[..., RANK_WORD] > 0][:, [A_WORD, B_WORD]]
     ranks_and_scales = table[..., [RANK_WORD, SCALE_WORD]].tobytes()
     trained = b"".join(one.digest() for one in vectors)
@@ -87,10 +97,12 @@ def pack(
 ) -> PackedAdapter:
     table = np.zeros((sum(shard.table_rows for shard in shards.values()), *ENTRY_SHAPE), np.int64)
     weights, jobs, first = Weights(experts, linears or {}), list[Job](), 0
-    vectors = {}
+    vectors, dora = {}, {}
     for name, shard in shards.items():
-        jobs += shard.jobs(name, weights, table[first : first + shard.table_rows], dtype)
+        jobs += (added := shard.jobs(name, weights, table[first : first + shard.table_rows], dtype))
         first += shard.table_rows
+        if found := [job.dora for job in added if isinstance(job, DoraJob)]:
+            dora[name] = found
         if isinstance(shard, LinearShard) and (own := shard.vectors(name, weights.linears)):
             vectors[name] = own
 
@@ -98,8 +110,11 @@ def pack(
     elements = sum(job.most_elements(alignment) for job in jobs)
     buffer = Buffer(cpu_memory.reserve(elements, dtype), alignment)
     _run_side_by_side(jobs, lambda job: job.run(buffer))
-    digest = _digest(table, buffer, (one for some in vectors.values() for one in some.values()))
-    packed = PackedAdapter(buffer.data[: buffer.used], torch.from_numpy(table), digest, vectors)
+    trained = chain[Vectors | ExpertDora](
+        *(some.values() for some in vectors.values()), *dora.values()
+    )
+    data, digest = buffer.data[: buffer.used], _digest(table, buffer, trained)
+    packed = PackedAdapter(data, torch.from_numpy(table), digest, vectors, dora)
     if pin_memory:
         cpu_memory.pin(packed.data, packed)
     return packed

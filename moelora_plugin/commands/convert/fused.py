@@ -7,6 +7,7 @@ from moelora_plugin.adapters.canonical import ExpertGeometry, Factors, LinearFac
 from moelora_plugin.commands.config_model import ConfigModel, is_transposed
 from moelora_plugin.commands.convert.padding import Padded, padded, unchanged
 from moelora_plugin.commands.convert.peft_file import PeftFile
+from moelora_plugin.errors import AdapterError
 
 
 def _at_scale(stack: Padded, scale: float) -> torch.Tensor:
@@ -54,6 +55,8 @@ def saved_name(name: str, model: ConfigModel) -> str:
 
 
 def write_experts(file: PeftFile, name: str, layer: list[Factors], model: ConfigModel) -> None:
+    if layer[0].magnitudes:
+        raise AdapterError("PEFT has no DoRA for fused experts. Convert it --to per-expert.")
     geometry, module = model.geometries[name], model.skeleton.get_submodule(name)
     parameters = {"down_proj": _single(padded(layer, Target.DOWN, geometry))}
     if geometry.activation.gated:

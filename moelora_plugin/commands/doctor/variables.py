@@ -14,6 +14,7 @@ _READERS = (
     settings.read_timeout,
     settings.allows_unsupported,
     lambda: settings.serves_norms(default=False),
+    lambda: settings.serves_expert_dora(default=False),
 )
 
 

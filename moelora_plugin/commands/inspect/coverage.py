@@ -55,6 +55,9 @@ def extras(adapter: Adapter) -> dict[str, list[str]]:
         for kind in factors.extras.kinds:
             has_rows = kind == "weight" and factors.extras.tokens is not None
             found["token rows" if has_rows else EXTRAS[kind]].add(_place(name)[1])
+    for layer in adapter.experts.values():
+        for one in (one for one in layer if one.magnitudes):
+            found[EXTRAS["magnitude"]].add(f"experts.{one.target.name.lower()}")
     return {kind: sorted(projections) for kind, projections in found.items()}
 
 

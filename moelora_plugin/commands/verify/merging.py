@@ -49,7 +49,10 @@ def merge(loaded: Any, adapter: Adapter, model: ConfigModel) -> Any:
         for factors in layer:
             for index, expert in enumerate(factors.experts):
                 a, b = factors.pair(index)
-                weights[factors.target][expert] += factors.scale * b.float() @ a.float()
+                weight = weights[factors.target][expert]
+                weight += factors.scale * b.float() @ a.float()
+                if factors.magnitudes:
+                    weight *= (factors.magnitudes[index] / weight.float().norm(dim=1))[:, None]
     for name, pair in adapter.linears.items():
         _merge_linear(loaded.get_submodule(name), pair)
     return loaded

@@ -83,7 +83,7 @@ class RunningModel:
     def expert_layer(self, saved_block: str) -> ExpertLayer:
         if (name := self._blocks.get(self._own_name(saved_block))) is None:
             raise unknown_layer(f"{saved_block}.experts")
-        return ExpertLayer(name, self.experts[name].geometry)
+        return ExpertLayer(name, self.experts[name].geometry, "Serve it on vLLM.")
 
     def linear_layer(self, saved: str) -> LinearLayer:
         if (layer := self._linears.get(name := self._own_name(saved))) is None:

@@ -5,6 +5,9 @@ vLLM tells its MoE wrappers apart by class name, so these keep the stock names.
 
 from typing import Any
 
+import torch
+from vllm.config import CUDAGraphMode, get_current_vllm_config
+from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.lora import layers as stock
 
 from moelora_kernels.moe.layer import BaseWeights, LayerShape
@@ -17,12 +20,18 @@ from moelora_patches.vllm.layers.support import (
     served_backend,
     weight_kind,
 )
-from moelora_patches.vllm.versions import moe_parts
+from moelora_patches.vllm.versions import lora_parts, moe_parts
+from moelora_plugin import settings
 from moelora_plugin.adapters.canonical import ExpertGeometry
+from moelora_plugin.adapters.config.fields import MERGE
 from moelora_plugin.adapters.shards.expert_shard import ExpertShard
 
 _MXFP4_BLOCK = 32
 _NO_SLOT_WEIGHTS = "moelora's pool holds expert adapters. Load them through the LoRA manager."
+
+
+def has_cuda_graphs() -> bool:
+    return get_current_vllm_config().compilation_config.cudagraph_mode != CUDAGraphMode.NONE
 
 
 class PooledMoELayer(stock.FusedMoEWithLoRA):
@@ -48,8 +57,8 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
     ) -> None:
         routed, config = moe_parts.routed(self.base_layer), self.base_layer.moe_config
         host_experts, experts = self._host_experts, len(routed.w2_weight)
-        settings = moe_parts.activation_settings(host_experts)
-        activation = describe_activation(routed.activation, settings)
+        options = moe_parts.activation_settings(host_experts)
+        activation = describe_activation(routed.activation, options)
         hidden, width = served_backend(type(host_experts)).padded_sizes(
             host_experts, routed.w13_weight, routed.w2_weight, activation.gated
         )
@@ -91,6 +100,21 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
             return None
         routed = moe_parts.routed(self.base_layer)
         return readable_weights(self._host_experts, routed.w13_weight, routed.w2_weight)
+
+    def dora_fault(self) -> str | None:
+        """Why these experts cannot take DoRA, with the remedy."""
+        if (base := self.base_weights) is None:
+            return f"It needs the lengths of rows that this quantisation hides. {MERGE}"
+        if base.gate_up_bias is not None or base.down_bias is not None:
+            return f"moelora has none for experts with biases. {MERGE}"
+        if self.gathers_tokens or lora_parts.is_batch_invariant():
+            return f"moelora has none under data parallelism or batch invariance. {MERGE}"
+        if not settings.serves_expert_dora(default=not has_cuda_graphs()):
+            return f"Set {settings.EXPERT_DORA}=1, which under CUDA graphs slows every adapter."
+        return None
+
+    def sum_over_width(self, partial: torch.Tensor) -> torch.Tensor:
+        return tensor_model_parallel_all_reduce(partial) if self.tp_size > 1 else partial
 
     def set_mapping(self, punica_wrapper: Any) -> None:
         self.punica_wrapper = punica_wrapper

@@ -13,7 +13,7 @@ from vllm.lora.model_manager import LRUCacheLoRAModelManager
 from moelora_kernels.kernel_set import TORCH, TRITON
 from moelora_patches.base_copies import BaseCopies
 from moelora_patches.vllm.layers import latent
-from moelora_patches.vllm.layers.experts import PooledMoELayer
+from moelora_patches.vllm.layers.experts import PooledMoELayer, has_cuda_graphs
 from moelora_patches.vllm.layers.linear_layers import PooledLinear, keep_stock
 from moelora_patches.vllm.layers.linear_ops import LinearContext, SequenceParallelContext
 from moelora_patches.vllm.layers.stages import ExpertContext
@@ -39,7 +39,7 @@ class PooledAdapter(LoRAModel):
     """`loras` holds only the modules that stay stock."""
 
     packed: PackedAdapter | None = None
-    linear_names: frozenset[str]  # of the pooled layers, or their parts, that it adapts
+    linear_names: frozenset[str]  # of the pooled layers, or their parts; also experts with DoRA
     shard: Shard
 
 
@@ -55,6 +55,7 @@ class Manager(LRUCacheLoRAModelManager):
         self._second_names: set[str] = set()
         self.linear_shards = LinearShards()
         self.unserved: dict[str, str] = {}  # by layer: why no adapter may have it
+        self.dora_faults: dict[str, str | None] = {}  # by layer of experts
         self.latent_layers: dict[str, Any] = {}  # the attention of each kv_b_proj
         self.base_copies = BaseCopies()
         # Takes an adapter that someone else has read, unless the host is adding its warm-up ones.
@@ -209,8 +210,10 @@ class Manager(LRUCacheLoRAModelManager):
                     "Drop --enable-tower-connector-lora",
                 )
             bindings.bind_experts(name, layer, self.rank_limits, ExpertContext)
+            if not self.dora_faults.setdefault(name, layer.dora_fault()):
+                bindings.admit_dora(name, layer, in_every_batch=has_cuda_graphs())
         classes = sorted({type(layer).__name__ for layer in self.expert_layers.values()})
-        plans = dict.fromkeys(table.describe() for table in bindings.plans.values())
+        plans = bindings.describe_plans()
         logger.info(
             "moelora replaced %d MoE LoRA layers%s, %d linear LoRA layers and the LoRA manager; "
             "%s kernels%s; adapter pool %.2f GiB; %d LoRA layers stay stock.",

@@ -75,7 +75,8 @@ def _describe(loaded: PooledAdapter, heads: dict[str, Any], saved_digest: bytes)
         digest.update(repr((name, *tensor.shape)).encode())
         digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
     pooled = loaded.packed.nbytes if loaded.packed else 0
-    held = pooled + sum(one.nbytes for one in tensors.values())
+    held = loaded.packed.cpu_bytes if loaded.packed else 0
+    held += sum(one.nbytes for one in tensors.values())
     return Shard(pooled, held, digest.digest(), saved_digest)
 
 
@@ -126,6 +127,7 @@ class Reader:
             loaded.packed = pack(
                 adapter.experts, manager.shards, dtype, linears=pooled, pin_memory=is_on_gpu
             )
+            loaded.linear_names |= loaded.packed.expert_dora.keys()
         loaded.shard = _describe(loaded, heads, digest)
         if self._has_peers and digest:  # a change in any of their shards is a change for us
             whole = hashlib.sha256(loaded.shard.digest + digest).digest()

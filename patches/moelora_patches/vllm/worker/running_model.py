@@ -182,7 +182,8 @@ class RunningModel:
         if runner in manager.unserved:
             raise _cannot_apply(saved, manager.unserved[runner])
         if runner in manager.expert_layers:
-            return ExpertLayer(runner, manager.expert_layers[runner].geometry)
+            geometry = manager.expert_layers[runner].geometry
+            return ExpertLayer(runner, geometry, manager.dora_faults[runner])
         return self._unserved(saved, block, runner and self._flag_for(runner))
 
     def linear_layer(self, saved: str) -> LinearLayer | Unserved:

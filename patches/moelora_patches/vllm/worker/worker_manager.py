@@ -204,7 +204,7 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
             if isinstance(request, VersionRequest):
                 if number not in manager.lora_index_to_id:  # a warm-up run has emptied the slots
                     manager.place(self._held[number], background=False)
-                if (packed := self._held[number].packed) and packed.vectors:
+                if (packed := self._held[number].packed) and packed.needs_base_weights:
                     with_vectors.append(number)
             elif number <= manager.lora_slots and manager.get_adapter(number):
                 manager.activate_adapter(number)  # a warm-up adapter
