@@ -87,8 +87,8 @@ hosts:
         packages: [verl==0.9.1]
         needs: [codetiming, datasets, hydra-core, orjson, ray, tensordict, torchdata]
       - name: ms-swift
-        packages: [ms-swift==4.6.0]
-        needs: [dacite, datasets, json-repair, modelscope]
+        packages: [ms-swift==4.6.0, trl==0.29.1]
+        needs: [addict, binpacking, dacite, datasets, json-repair, matplotlib, modelscope, tensorboard]
       - name: Unsloth
         packages: [unsloth==2026.10.9, unsloth-zoo==2026.12.13]
         needs: [datasets, hf-transfer, tyro]
