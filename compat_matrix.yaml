@@ -95,6 +95,9 @@ hosts:
       - name: AReaL
         packages: [areal==1.0.4]
         needs: [aiofiles, colorlog, datasets, flask, hydra-core, orjson, ray, tenacity, torchdata]
+      - name: SkyRL
+        packages: [skyrl==0.3.0]
+        needs: [datasets, hydra-core, jaxtyping, orjson, ray]
       - name: TRL
         packages: [trl==1.20.0]
         needs: [datasets]

@@ -16,3 +16,18 @@ def device(request):
     if request.param == "cpu" and torch.cuda.is_available():
         pytest.skip("Triton compiles on this machine; `-m gpu` runs the same test")
     return torch.device(request.param)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--full-matrix",
+        action="store_true",
+        help="test every family in every CPU mode, offline and through vllm serve",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full-matrix", default=False):
+        left_out = [item for item in items if item.get_closest_marker("full_matrix")]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]

@@ -10,25 +10,6 @@ from offline import Launcher
 from parity import Toy
 
 
-def pytest_addoption(parser):
-    parser.addoption(
-        "--full-matrix",
-        action="store_true",
-        help="test every family in every CPU mode, offline and through vllm serve",
-    )
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "full_matrix: runs only with --full-matrix")
-
-
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full-matrix", default=False):
-        left_out = [item for item in items if item.get_closest_marker("full_matrix")]
-        config.hook.pytest_deselected(items=left_out)
-        items[:] = [item for item in items if item not in left_out]
-
-
 @pytest.fixture(scope="session")
 def toys(tmp_path_factory):
     """toys(family) gives that family's tiny model."""

@@ -80,16 +80,19 @@ def _race(server, saves, write, folder, loads):
             time.sleep(_LONG_SECONDS if turn % 2 else 0)
             writing = writer.submit(write_after, rng.uniform(0, 0.08), sources[turn % 2])
             time.sleep(rng.uniform(0, 0.04))
-            status, text = server.load(name, folder, load_inplace=True)
+            status, text = server.replace(name, folder)
             writing.result()
             assert status == 200 or (status == 400 and "moelora refuses" in text), text
             answered, answer = server.complete(name, saves[0].prompt)
+            if status != 200 and not server.replaces_in_place and server.is_gone(answered, answer):
+                outcomes[write.__name__, "refused"] += 1
+                continue
             assert answered == 200, answer
             whole = [matches(case, answer) for case in saves]
             assert any(whole), f"{name} serves neither save"
             served = "the new save" if whole[turn % 2] else "the old save"
             outcomes[write.__name__, served if status == 200 else "refused"] += 1
-    assert server.unload(name)[0] == 200
+    assert server.unload(name)[0] == 200 or not server.replaces_in_place
     return outcomes
 
 

@@ -6,11 +6,15 @@ Each function takes the adapters' folders and a prompt for each, and returns eac
 import asyncio
 import dataclasses
 import os
+import site
+import sys
 import threading
+import typing
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import typing_extensions
 from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file
 from trainer_side import in_memory
@@ -123,6 +127,24 @@ def areal(folders, prompts, options):
         yield _rollout(llm, prompt, LoRARequest(name, 1, folders[0]))
 
 
+def serve_with_skyrl(folder, *flags):
+    site.addsitedir(folder)
+    typing.TypedDict = typing_extensions.TypedDict  # or its configs need Python 3.12
+    from skyrl.backends.skyrl_train.inference_servers import vllm_server_actor
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    # Its own parser of flags, and its call for a socket, are for an older vLLM.
+    listen = vllm_server_actor.create_server_socket
+    vllm_server_actor.create_server_socket = lambda address: listen(address, reuse_port=False)
+    options = make_arg_parser(FlexibleArgumentParser()).parse_args(flags)
+    asyncio.run(vllm_server_actor._build_and_serve_vllm_server(options))
+
+
 def drive(name, folders, prompts, options):
     os.chdir(Path(options["model"]).parent)  # Unsloth writes a cache where it runs
     return list(globals()[name.lower().replace("-", "_")](folders, prompts, options))
+
+
+if __name__ == "__main__":
+    serve_with_skyrl(*sys.argv[1:])

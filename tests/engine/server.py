@@ -23,17 +23,18 @@ from launching import (
 from parity import NEW_TOKENS, TOP_LOGPROBS
 from prometheus_client.parser import text_string_to_metric_families
 
+_VLLM_SERVE = "-m", "vllm.entrypoints.cli.main", "serve"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextlib.contextmanager
-def serve(toy, mode, adapters, folder, variables=(), **overrides):
+def serve(toy, mode, adapters, folder, variables=(), program=_VLLM_SERVE, **overrides):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     options = engine_options(
         mode, host="127.0.0.1", port=port, served_model_name="base", **overrides
     )
-    arguments = ["-m", "vllm.entrypoints.cli.main", "serve", toy.path, *_flags(options)]
+    arguments = [*program, toy.path, *_flags(options)]
     if adapters:
         arguments += ["--lora-modules", *(f"{name}={toy.adapter_path(name)}" for name in adapters)]
     log = folder / "server.log"
@@ -60,6 +61,8 @@ def _flags(options):
 
 
 class Server:
+    replaces_in_place = True  # or an unloaded name may come back, with its last weights
+
     def __init__(self, port, label, log, pid):
         self.port = port
         self.pid = pid
@@ -92,6 +95,10 @@ class Server:
             client.request("POST", route, json.dumps(body), self._headers)
             yield client
 
+    def long_request(self, model, prompt, is_streamed):
+        body = {"model": model, "prompt": prompt, "max_tokens": 100, "ignore_eos": True}
+        return self.hanging_up("/v1/completions", stream=is_streamed, **body)
+
     def is_healthy(self):
         try:
             return self.request("/health")[0] == 200
@@ -103,6 +110,9 @@ class Server:
 
     def load(self, name, path, **options):
         return self.request("/v1/load_lora_adapter", lora_name=name, lora_path=str(path), **options)
+
+    def replace(self, name, path):
+        return self.load(name, path, load_inplace=True)
 
     def unload(self, name):
         return self.request("/v1/unload_lora_adapter", lora_name=name)
@@ -118,6 +128,10 @@ class Server:
     def generate(self, cases):
         with ThreadPoolExecutor(len(cases)) as clients:
             return list(clients.map(self._complete, cases))
+
+    def is_gone(self, status, text):
+        """Older hosts look the name up twice, and answer 400 if it goes in between."""
+        return status == 404 or (status == 400 and "does not exist" in text)
 
     def complete(self, model, prompt, **options):
         """(status, the tokens and their logprobs, or else the error's text)"""

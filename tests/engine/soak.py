@@ -28,20 +28,21 @@ class Tenant:
         with self._books:
             return self._watchers.pop(threading.get_ident())
 
-    def begin_change(self, version):
+    def begin_change(self, *coming):
         with self._books:
             for versions in (self._possible, *self._watchers.values()):
-                versions.add(version)
+                versions.update(coming)
 
-    def end_change(self, version):
+    def end_change(self, version, may_come_back=False):
         with self._books:
-            self.version, self._possible = version, {version}
+            self.version, self._possible = version, self._possible if may_come_back else {version}
 
 
 class Soak:
     def __init__(self, server, cases, bad_paths, folder):
         """`cases` share one prompt. That of None is the base model's."""
         self._server, self._cases, self._bad_paths = server, cases, bad_paths
+        self._in_place = {"load_inplace": True} if server.replaces_in_place else {}
         self._prompt = cases[None].prompt
         self.tenants = [Tenant(f"tenant-{n}", folder / f"latest-{n}") for n in range(_TENANTS)]
 
@@ -59,9 +60,7 @@ class Soak:
         tenant.watch()
         status, answer = self._server.complete(tenant.name, self._prompt)
         possible = tenant.versions_since_watched()
-        # Older hosts look the name up twice, and answer 400 if it goes in between.
-        is_gone = status == 404 or (status == 400 and "does not exist" in answer)
-        if is_gone and None in possible:
+        if None in possible and self._server.is_gone(status, answer):
             return "not loaded"
         assert status == 200, answer
         found = {version for version, case in self._cases.items() if matches(case, answer)}
@@ -74,9 +73,7 @@ class Soak:
         return "answered"
 
     def hang_up(self, tenant, rng):
-        body = {"model": tenant.name, "prompt": self._prompt, "max_tokens": 100, "ignore_eos": True}
-        body["stream"] = rng.random() < 0.5
-        with self._server.hanging_up("/v1/completions", **body):
+        with self._server.long_request(tenant.name, self._prompt, rng.random() < 0.5):
             time.sleep(rng.choice([0, 0.01, 0.05, 0.3]))
         return "hung up"
 
@@ -85,11 +82,11 @@ class Soak:
         path = self._cases[version].path
         with tenant.changing:
             outcome = "replaced" if tenant.version else "loaded"
-            tenant.begin_change(version)
+            tenant.begin_change(version, version if self._server.replaces_in_place else None)
             if rng.random() < 0.5:  # the same path as before, for other weights
                 tenant.link.with_suffix(".new").symlink_to(path)
                 path = tenant.link.with_suffix(".new").replace(tenant.link)
-            status, text = self._server.load(tenant.name, path, load_inplace=True)
+            status, text = self._server.replace(tenant.name, path)
             assert status == 200, text
             tenant.end_change(version)
         return outcome
@@ -97,13 +94,15 @@ class Soak:
     def load_bad(self, tenant, rng):
         with tenant.changing:
             path = rng.choice(self._bad_paths)
-            status, text = self._server.load(tenant.name, path, load_inplace=True)
+            status, text = self._server.load(tenant.name, path, **self._in_place)
         assert status in (400, 404), text
         return "refused"
 
     def unload(self, tenant, rng):
         with tenant.changing:
             tenant.begin_change(None)
-            assert self._server.unload(tenant.name)[0] == (200 if tenant.version else 404)
-            tenant.end_change(None)
+            status, _ = self._server.unload(tenant.name)
+            unloaded = (404,) if self._in_place else (200, 400)
+            assert status in ((200,) if tenant.version else unloaded)
+            tenant.end_change(None, may_come_back=not self._in_place)
         return "unloaded"

@@ -42,7 +42,7 @@ def install(name):
     return str(folder)
 
 
-@pytest.mark.parametrize("name", [name for name in FRAMEWORKS if name != "TRL"])
+@pytest.mark.parametrize("name", [name for name in FRAMEWORKS if name not in ("TRL", "SkyRL")])
 def test_three_updates_in_the_trainers_process(toys, start, name):
     toy = toys("qwen3_moe")
     cases = list(toy.cases_of_one_prompt(STEPS, 18).values())  # so that stale blocks would show
@@ -56,6 +56,19 @@ def test_three_updates_in_the_trainers_process(toys, start, name):
         print(f"{name}: {case.reference.distance(answer[1]):.4f} from PEFT")
         assert [matches(other, answer) for other in cases] == [other is case for other in cases]
         assert case.base_reference.distance(answer[1]) > 10 * TOLERANCE
+
+
+def test_skyrls_server(toys, tmp_path):
+    toy, program = toys("qwen3_moe"), (real_frameworks.__file__, install("SkyRL"), "--model")
+    with serve(toy, "torch", (), tmp_path, program=program, **PREFIX_CACHING) as server:
+        server.assert_moelora_serves()
+        for case in toy.cases_of_one_prompt(STEPS, 18).values():
+            sent = {"lora_name": "policy", "lora_path": case.path}
+            assert server.request("/skyrl/v1/load_lora_adapter", **sent)[0] == 200
+            status, answer = server.complete("policy", case.prompt)
+            assert status == 200
+            assert matches(case, answer)
+            assert case.base_reference.distance(answer[1]) > 10 * TOLERANCE
 
 
 def check_trainer(name, toy, folder, *server, **variables):

@@ -3,37 +3,14 @@
 import dataclasses
 import json
 import shutil
-import socket
-import sysconfig
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from hanging import hanging
-from launching import TIMEOUT_SECONDS, end, launch, tail
-from parity import NEW_TOKENS, TOP_LOGPROBS, Toy, assert_matches_peft, matches
-from server import Server
-from sglang_engine import options_and_variables, scored_request, top_logprobs
-
-ADMIN_KEY = "of-this-test"  # from 1.0, SGLang loads and unloads only with one
-
-
-class SglangServer(Server):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self._headers["Authorization"] = f"Bearer {ADMIN_KEY}"
-
-    def generate(self, cases):
-        status, text = self.request("/generate", **scored_request(cases))
-        assert status == 200, text
-        return [(one["output_ids"], top_logprobs(one["meta_info"])) for one in json.loads(text)]
-
-    def load(self, name, path, **options):
-        return self.request("/load_lora_adapter", lora_name=name, lora_path=str(path), **options)
-
-    def unload(self, name):
-        return self.request("/unload_lora_adapter", lora_name=name)
+from parity import Toy, assert_matches_peft, matches
+from sglang_server import serve
 
 
 @pytest.fixture
@@ -43,25 +20,9 @@ def toy(tmp_path):
 
 @pytest.fixture
 def server(toy, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    options, variables = options_and_variables(toy.path, tmp_path)
-    command = Path(sysconfig.get_path("scripts"), "sglang")
-    arguments = [command, "serve", "--port", str(port), "--admin-api-key", ADMIN_KEY]
-    for name, value in options.items():
-        arguments += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
-    arguments += ["--enable-metrics", "--lora-paths", f"fused={toy.adapter_path('fused')}"]
-    variables["MOELORA_READ_TIMEOUT"] = "5"
-    process = launch(arguments, "torch", log := tmp_path / "server.log", variables)
-    try:
-        server = SglangServer(port, "sglang serve", log, process.pid)
-        deadline = time.monotonic() + TIMEOUT_SECONDS
-        while not server.is_healthy():
-            assert process.poll() is None and time.monotonic() < deadline, tail(log)
-            time.sleep(0.5)
+    flags = "--enable-metrics", "--lora-paths", f"fused={toy.adapter_path('fused')}"
+    with serve(toy, tmp_path, *flags, MOELORA_READ_TIMEOUT="5") as server:
         yield server
-    finally:
-        end(process)
 
 
 def test_adapters_come_and_go_and_bad_ones_leave_it_serving(toy, server, tmp_path):
@@ -121,15 +82,6 @@ def test_adapters_come_and_go_and_bad_ones_leave_it_serving(toy, server, tmp_pat
     same_prompt = toy.cases_of_one_prompt(["down_only", "per_expert"], 20)
     for case in same_prompt.values():
         assert server.load("late", case.path, pinned=True)[0] == 200
-        _, text = server.request(
-            "/generate",
-            input_ids=case.prompt,
-            lora_path="late",
-            sampling_params={"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True},
-            return_logprob=True,
-            top_logprobs_num=TOP_LOGPROBS,
-        )
-        answer = json.loads(text)
-        assert matches(case, (answer["output_ids"], top_logprobs(answer["meta_info"])))
+        assert matches(case, server.complete("late", case.prompt)[1])
         assert_matches_peft(server, [dataclasses.replace(case, adapter="late")])
         assert server.unload("late")[0] == 200

@@ -76,8 +76,8 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         raise SetupError(
             "--families, --quick and --tables run no engine tests: drop the flags for those."
         )
-    if arguments.host == "sglang" and (arguments.gpu or arguments.full_matrix):
-        raise SetupError("SGLang's tests all run on the CPU: drop --gpu and --full-matrix.")
+    if arguments.host == "sglang" and arguments.gpu:
+        raise SetupError("SGLang's tests all run on the CPU: drop --gpu.")
     if arguments.host == "sglang" and (arguments.sweep or arguments.families):
         raise SetupError("The sweep is of vLLM's families: drop --host.")
     if arguments.frameworks and (arguments.host == "sglang" or arguments.gpu):
