@@ -6,10 +6,13 @@ import json
 import pytest
 import torch
 from reading_back import Loaded
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from trainers import BRIDGE_FIELDS, PREFIX, Base, fused, per_expert, train
 
 from moelora_plugin.adapters.config.fields import FOR_VLLM_FIELD
+from moelora_plugin.adapters.loading import read_adapter
+from moelora_plugin.adapters.storage.files import read_saved
+from moelora_plugin.commands.guessed_model import GuessedModel
 from moelora_plugin.errors import AdapterError
 
 BASE = Base()
@@ -54,7 +57,7 @@ def test_mlx(tmp_path, block):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"fine_tune_type": "dora"},
+        {"fine_tune_type": "full"},
         {"lora_parameters": {"rank": 4, "alpha": 8}},
         {"lora_parameters": [4]},
     ],
@@ -62,6 +65,17 @@ def test_mlx(tmp_path, block):
 def test_mlx_configs_that_do_not_give_plain_lora(tmp_path, fields):
     with pytest.raises(AdapterError, match=next(iter(fields))):
         Loaded(BASE, by_mlx(tmp_path, **fields))
+
+
+def test_mlx_dora(tmp_path):
+    query, magnitude = "model.layers.0.self_attn.q_proj", torch.rand(len(Q_B))
+    file = by_mlx(tmp_path, fine_tune_type="dora") / "adapters.safetensors"
+    tensors = {key: one for key, one in load_file(file).items() if key.startswith(query)}
+    for path in tmp_path.glob("*.safetensors"):
+        save_file(tensors | {f"{query}.m": magnitude}, path)
+    saved = read_saved(tmp_path)
+    factors = read_adapter(saved.fields, saved.tensors, GuessedModel(saved)).linears[query]
+    assert torch.equal(factors.extras.magnitude, magnitude) and torch.equal(factors.b, Q_B)
 
 
 def by_torchtune(folder, prefix="decoder.", **others):

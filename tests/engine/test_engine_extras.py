@@ -14,14 +14,23 @@ from safetensors.torch import load_file, save_file
 from toy_adapters import EXTRAS
 from trainers import PREFIX
 
+from moelora_patches.vllm.versions.release import since
+
 EVERY_KIND = [name for name in EXTRAS if not name.startswith(("kv_b", "final"))]
 ROOMY = {"max_loras": 16, "max_num_seqs": 18, "max_num_batched_tokens": 64}
 WITH_NORMS = {"MOELORA_NORMS": "1"}
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 
 
+def served(toy, names):
+    has_router = toy.family != "gpt_oss-normed" or since("0.19")
+    return [
+        one for one in names if has_router or one not in ("dora_head", "biases", "whole_router")
+    ]
+
+
 def mixed(toy, names=EVERY_KIND):
-    return [toy.case(name) for name in (None, "fused_with_attention", *names)]
+    return [toy.case(name) for name in (None, "fused_with_attention", *served(toy, names))]
 
 
 def with_tensors(toy, name, adapter, changes, model=None):
@@ -77,7 +86,8 @@ class TestOneRank:
         assert_matches_peft(engine, [toy.case("dora")])
 
     def test_what_depends_on_base_weights_follows_a_sync(self, toy, engine):
-        names, weights = ("dora", "biases", "whole_norms"), toy.model(None).state_dict()
+        names = served(toy, ("dora", "biases", "whole_norms"))
+        weights = toy.model(None).state_dict()
         assert_matches_peft(engine, mixed(toy, names))
         keys = f"{Q_PROJ}.weight", f"{Q_PROJ}.bias", "model.norm.weight"
         synced = {key: (weights[key].roll(1, 0) * 2) for key in keys}

@@ -9,6 +9,7 @@ from launching import FORKED_RANKS, PREFIX_CACHING
 
 from moelora_patches.vllm.engine.kv_transfer import check_connector
 from moelora_plugin.errors import SetupError
+from moelora_plugin.settings import OPT_IN
 
 PROMPT = list(range(1, 36))
 NOTING = {
@@ -48,9 +49,10 @@ def test_two_engines_agree_on_the_same_files_and_on_no_others(toys, start, tmp_p
         (["NixlConnector", "HF3FSKVConnector"], "HF3FSKVConnector"),
     ],
 )
-def test_connectors_that_key_blocks_by_tokens_are_refused(names, refused):
+def test_connectors_that_key_blocks_by_tokens_are_refused(names, refused, monkeypatch):
     from vllm.config import KVTransferConfig
 
+    monkeypatch.delenv(OPT_IN, raising=False)  # `moelora compat` sets it
     inner = {"connectors": [{"kv_connector": name} for name in names]}
     name = "MultiConnector" if names[1:] else names[0]
     transfer = KVTransferConfig(

@@ -9,7 +9,8 @@ import torch
 from moelora_plugin.adapters.config.fields import bad_field
 from moelora_plugin.errors import AdapterError
 
-_FACTOR = re.compile(r"(.+)\.lora_([ab])")
+_FACTOR = re.compile(r"(.+)\.(lora_a|lora_b|m)")
+_SUFFIXES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
 _EXPERTS = re.compile(r"(?:\.experts)?\.switch_(?:mlp|glu)\.")
 _UNGATED = {".experts.fc1": ".experts.up_proj", ".experts.fc2": ".experts.down_proj"}
 
@@ -20,13 +21,14 @@ def has_written(fields: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) 
 
 def _fields(fields: Mapping[str, Any]) -> dict[str, Any]:
     """The others are the run's arguments, which MLX-LM's own loader does not read."""
-    if (kind := fields.get("fine_tune_type", "lora")) != "lora":
-        raise bad_field("fine_tune_type", kind, "'lora'. Merge others with mlx_lm.fuse")
+    if (kind := fields.get("fine_tune_type", "lora")) not in ("lora", "dora"):
+        raise bad_field("fine_tune_type", kind, "'lora' or 'dora'")
     lora = fields["lora_parameters"]
     rank, scale = (lora.get("rank"), lora.get("scale")) if isinstance(lora, dict) else (None, None)
     if type(rank) is not int or not isinstance(scale, int | float):
         raise bad_field("lora_parameters", lora, 'a map with a "rank" and a "scale"')
-    return {"r": rank, "lora_alpha": scale * rank, "base_model_name_or_path": fields.get("model")}
+    settings = {"r": rank, "lora_alpha": scale * rank, "use_dora": kind == "dora"}
+    return settings | {"base_model_name_or_path": fields.get("model")}
 
 
 def as_peft(
@@ -40,6 +42,6 @@ def as_peft(
         module = _EXPERTS.sub(".experts.", match[1])
         for theirs, ours in _UNGATED.items():
             module = module.replace(theirs, ours)
-        name = f"base_model.model.{module}.lora_{match[2].upper()}.weight"
+        name = f"base_model.model.{module}.{_SUFFIXES[match[2]]}"
         renamed[name] = tensor.T if tensor.ndim == 2 else tensor
     return peft_fields, renamed
