@@ -127,7 +127,7 @@ def gpu_bytes(
     pooled = {
         name: _whole_shard(name, one, dtype)
         for name, one in adapter.linears.items()
-        if standard_name(name)
+        if name not in HEADS
     }
     stock = [one for name, one in adapter.linears.items() if name not in pooled]
     linears = pack({}, pooled, dtype, linears=adapter.linears).nbytes

@@ -79,17 +79,18 @@ class Commands:
         """Of each prompt in the last batch."""
         return self._cached
 
-    def next_logprobs(self, text, image, adapter):
+    def next_logprobs(self, prompts, adapters):
         from vllm import SamplingParams
         from vllm.lora.request import LoRARequest
 
-        (result,) = self.llm.generate(
-            {"prompt": text, "multi_modal_data": {"image": image}},
+        results = self.llm.generate(
+            prompts,
             SamplingParams(max_tokens=1, logprobs=20),
-            lora_request=LoRARequest(*adapter),
+            lora_request=[adapter and LoRARequest(*adapter) for adapter in adapters],
             use_tqdm=False,
         )
-        return {token: entry.logprob for token, entry in result.outputs[0].logprobs[0].items()}
+        steps = (result.outputs[0].logprobs[0] for result in results)
+        return [{token: entry.logprob for token, entry in step.items()} for step in steps]
 
     def outcomes(self, prompts, adapters, **request_options):
         """Each request's tokens, or the reason for which it failed."""

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 import transformers
 import worker_probes
 from hosts import GPU, needs
-from launching import announcements
+from launching import FORKED_RANKS, announcements
 from offline import EngineError
 from parity import TOLERANCE
 from peft import LoraConfig, get_peft_model
@@ -86,7 +87,15 @@ def with_a_tower(language, family, **special_tokens):
 
 
 @needs("0.19")
-def test_a_tower_and_its_connector_stay_stock_beside_our_layers(toys, start, tmp_path):
+@pytest.mark.parametrize(
+    ("mode", "ranks"),
+    [
+        ("interpret", 1),
+        pytest.param("interpret", 2, marks=pytest.mark.full_matrix),
+        pytest.param("gpu", 1, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_tower_and_its_connector(toys, start, tmp_path, mode, ranks):
     torch.manual_seed(0)
     tokenizer = make_tokenizer()
     marks = {"vision_start": "<|vision_start|>", "image": "<|image_pad|>"}
@@ -121,16 +130,45 @@ def test_a_tower_and_its_connector_stay_stock_beside_our_layers(toys, start, tmp
         steps.append(adapted(**inputs).logits[0, -1].log_softmax(0))
     adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
 
-    options = {"enable_tower_connector_lora": True, "mm_processor_cache_gb": 0}
-    with start(toy, "interpret", limit_mm_per_prompt={"image": 1, "video": 0}, **options) as engine:
-        assert re.search(" 8 linear .* 6 LoRA layers stay", announcements(engine.log)[0])
-        engine.call("on_workers", worker_probes.run_the_tower_in_torch)
-        served = engine.call("next_logprobs", text, image, ("all", 1, str(tmp_path / "adapter")))
-    *without_a_part, whole = (
-        (step[list(served)] - torch.tensor(list(served.values()))).abs().max() for step in steps
+    dora = get_peft_model(model, LoraConfig(r=3, target_modules="|".join(parts[1:]), use_dora=True))
+    for weight in dora.parameters():
+        weight.data += weight.requires_grad * 0.2 * torch.randn_like(weight)
+    dora.save_pretrained(tmp_path / "dora", save_embedding_layers=False)
+
+    with_image = {"prompt": text, "multi_modal_data": {"image": image}}
+    frames = torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8).numpy()
+    facts = {"fps": 2.0, "duration": 1.0, "total_num_frames": 2, "frames_indices": [0, 1]}
+    video = frames, facts | {"video_backend": "opencv", "do_sample_frames": False}
+    with_video = {"prompt": text.replace("image", "video"), "multi_modal_data": {"video": video}}
+    plain, other = (
+        (name, n, str(tmp_path / name)) for n, name in enumerate(("adapter", "dora"), 1)
     )
-    assert whole < TOLERANCE
-    assert min(without_a_part) > 10 * TOLERANCE
+    options = {"enable_tower_connector_lora": True, "mm_processor_cache_gb": 0}
+    options |= {"tensor_parallel_size": ranks, "variables": FORKED_RANKS}
+    with start(toy, mode, limit_mm_per_prompt={"image": 1, "video": 1}, **options) as engine:
+        assert re.search(" 14 linear .* 0 LoRA layers stay", announcements(engine.log)[0])
+        if mode != "gpu":
+            engine.call("on_workers", worker_probes.run_the_tower_in_torch)
+        # vLLM runs the tower once for the images, and once for the video.
+        prompts = [with_image, with_video, with_image, with_image]
+        served = engine.call("next_logprobs", prompts, [plain, other, None, other])
+        uncached = with_video | {"multi_modal_uuids": {"video": "again"}}
+        (alone,) = engine.call("next_logprobs", [uncached], [other])
+        layer = "visual.blocks.0.attn.proj"
+        assert engine.call("on_workers", worker_probes.bypassed_in_towers, layer)[0] == (
+            [],
+            [layer],
+        )
+
+    def distance(logprobs, expected):
+        return max(abs(value - float(expected[token])) for token, value in logprobs.items())
+
+    *without_a_part, whole = (distance(served[0], step) for step in steps)
+    assert whole < TOLERANCE < 10 * TOLERANCE < min(without_a_part)
+    assert distance(served[2], steps[0]) < TOLERANCE
+    assert distance(served[3], dora(**inputs).logits[0, -1].log_softmax(0)) < TOLERANCE
+    assert distance(served[3], steps[0]) > 10 * TOLERANCE
+    assert distance(dict(list(served[1].items())[:5]), defaultdict(float, alone)) < TOLERANCE
 
 
 @needs("0.19")

@@ -96,13 +96,6 @@ def test_latent_attention_gets_no_layer_that_works_in_each_step():
     assert wrapper_module(base).startswith("moelora_patches.")
 
 
-def test_the_host_keeps_a_towers_layers():
-    from moelora_patches.vllm.layers.linear_layers import keep_stock
-
-    keep_stock(base := LinearCase("column", TORCH).base)
-    assert wrapper_module(base).startswith("vllm.lora.")
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_class_is_traced_whole(device, kind, monkeypatch):
     case = LinearCase(kind, TRITON if device.type == "cuda" else TORCH, device)

@@ -165,6 +165,16 @@ def run_the_tower_in_torch(worker):
             module._forward_method = module.forward_native
 
 
+def bypassed_in_towers(worker, forgotten):
+    """With no change, and then as if the layer `forgotten` had never been called."""
+    from moelora_patches.vllm.worker.checks import calls
+
+    manager = worker.model_runner.lora_manager._adapter_manager
+    before = calls.bypassed_in_towers(manager, manager._contexts)
+    manager._contexts[forgotten].has_run = False
+    return [*before], [*calls.bypassed_in_towers(manager, manager._contexts)]
+
+
 def work_in_own_folder(worker, folders):
     """So that one relative path leads each rank to other files, as on several machines."""
     parallel = worker.vllm_config.parallel_config

@@ -19,11 +19,6 @@ from moelora_patches.vllm.versions.lora_parts import apply_skips_lora
 _NO_SLOT_WEIGHTS = "moelora's pool holds this layer's adapters. Load them through the LoRA manager."
 
 
-def keep_stock(module: nn.Module) -> None:
-    """Leave `module` to the host's own LoRA classes."""
-    module._moelora_keeps_stock = True  # type: ignore[assignment]
-
-
 class PooledLinear(BaseLinearLayerWithLoRA):
     replaces: ClassVar[tuple[type, ...]] = ()
 
@@ -36,8 +31,6 @@ class PooledLinear(BaseLinearLayerWithLoRA):
         model_config: Any = None,
     ) -> bool:
         """Where the host would pick one of `replaces`, and so not a wrapper for one model."""
-        if hasattr(source_layer, "_moelora_keeps_stock"):
-            return False
         # A model that brings LoRA classes of its own also reads the buffers of the host's.
         if any(
             one.__module__.startswith("vllm.models.") for one in host_registry._all_lora_classes

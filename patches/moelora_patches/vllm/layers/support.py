@@ -70,6 +70,10 @@ def check_engine(config: Any) -> None:
     ):
         if is_used:
             raise refusal(f"LoRA under {name}", "Turn it off")
+    if not (config.lora_config and config.lora_config.enable_tower_connector_lora):
+        return
+    if getattr(config.compilation_config, "cudagraph_mm_encoder", False):
+        raise refusal("LoRA on a tower that runs in CUDA graphs", "Turn off cudagraph_mm_encoder")
 
 
 def check_supported(layer: Any) -> None:

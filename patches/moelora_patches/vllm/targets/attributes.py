@@ -29,6 +29,8 @@ TARGETS = (
         "vllm.config:VllmConfig",
         "cache_config compilation_config lora_config model_config parallel_config scheduler_config",
     ),
+    *_of("vllm.config:CompilationConfig", "cudagraph_mode"),
+    *_of("vllm.config:CompilationConfig", "cudagraph_mm_encoder", since="0.19"),
     *_of("vllm.config:CacheConfig", "kv_sharing_fast_prefill"),
     *_of("vllm.config:ModelConfig", "enable_prompt_embeds is_multimodal_model"),
     *_of("vllm.config:SchedulerConfig", "max_num_batched_tokens max_num_seqs"),
@@ -83,7 +85,7 @@ TARGETS = (
     *_of(
         "vllm.v1.core.sched.scheduler:Scheduler",
         "connector ec_connector finished_req_ids finished_req_ids_dict has_requests lora_config "
-        "max_num_running_reqs policy requests running waiting",
+        "max_num_encoder_input_tokens max_num_running_reqs policy requests running waiting",
     ),
     *_of("vllm.v1.core.sched.scheduler:Scheduler", "skipped_waiting", since="0.18", before="0.31"),
     *_of("vllm.v1.core.sched.scheduler:Scheduler", "current_step", since="0.23"),

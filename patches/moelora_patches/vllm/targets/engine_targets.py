@@ -21,6 +21,10 @@ _HAS_WORK = PatchTarget(f"{_LOOP}.has_work", since="0.17")
 _IS_READY = PatchTarget(f"{_SCHEDULER}._handle_blocked_waiting_request", ("request",), since="0.31")
 _FREE_REQUEST = PatchTarget(f"{_SCHEDULER}._free_request", ("request",))
 _SCHEDULE = PatchTarget(f"{_SCHEDULER}.schedule", before="0.31")
+_ENCODER_INPUTS = PatchTarget(
+    f"{_SCHEDULER}._try_schedule_encoder_inputs",
+    ("request", "num_computed_tokens", "num_new_tokens", "encoder_compute_budget"),
+)
 _UPDATE = PatchTarget(f"{_SCHEDULER}.update_from_output", before="0.33")
 _NAME_ONLY_HASH_KEYS = PatchTarget(_HASH_KEYS, ("request",), before="0.31")
 _SCHEDULER_CLASS = PatchTarget("vllm.config.scheduler:SchedulerConfig.get_scheduler_cls")
@@ -31,7 +35,7 @@ _WAKE_UP = PatchTarget("vllm.v1.executor.abstract:Executor.wake_up")
 TARGETS = (
     *(_CORE, _ADD_LORA, _REMOVE_LORA, _PIN_LORA, _LIST_LORAS, _WORKER_CALL, _ADD_REQUEST),
     *(_POST_STEP, _HAS_WORK, _IS_READY, _FREE_REQUEST, _SCHEDULE, _UPDATE, _NAME_ONLY_HASH_KEYS),
-    *(_SCHEDULER_CLASS, _CREATE_CONFIG, _CORE_SLEEP, _SLEEP, _WAKE_UP),
+    *(_SCHEDULER_CLASS, _CREATE_CONFIG, _CORE_SLEEP, _SLEEP, _WAKE_UP, _ENCODER_INPUTS),
     PatchTarget("vllm.config.parallel:ParallelConfig.data_parallel_size_local"),
     PatchTarget(f"{_SCHEDULER}.__init__", ("vllm_config",)),
     PatchTarget(f"{_SCHEDULER}.add_request", ("request",)),
@@ -51,7 +55,13 @@ TARGETS = (
 
 
 def patch(patches: Patches) -> None:
-    from moelora_patches.vllm.engine import cpu_limits, engine_core, scheduler_check, workers
+    from moelora_patches.vllm.engine import (
+        cpu_limits,
+        encoder_turns,
+        engine_core,
+        scheduler_check,
+        workers,
+    )
     from moelora_patches.vllm.versions import older_scheduler
 
     patches.add(_CORE, "moelora_call", engine_core.moelora_call)
@@ -65,6 +75,7 @@ def patch(patches: Patches) -> None:
         _HAS_WORK: engine_core.decorate_has_work,
         _IS_READY: engine_core.decorate_is_ready,
         _FREE_REQUEST: engine_core.decorate_free_request,
+        _ENCODER_INPUTS: encoder_turns.decorate_scheduling,
         _SCHEDULE: older_scheduler.decorate_schedule,
         _UPDATE: older_scheduler.decorate_update,
         _NAME_ONLY_HASH_KEYS: older_scheduler.decorate_hash_keys,

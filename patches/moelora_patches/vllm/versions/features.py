@@ -13,6 +13,7 @@ LISTS_OFFLINE_ADAPTERS = since("0.35")
 # The LoRA manager and the model runner
 WRAPS_EACH_MODULE_ONCE = since("0.22")
 SECOND_RUNNER_CAPTURES_ADAPTERS = since("0.24")
+SECOND_RUNNER_MAPS_TOWERS = since("0.24")
 NEEDS_EXPERT_NAMES = not since("0.26")
 SWAPS_CLASSIFIER_HEADS = since("0.33")
 KEEPS_LORA_IN_SLEEP = since("0.33")

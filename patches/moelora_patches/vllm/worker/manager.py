@@ -14,10 +14,11 @@ from moelora_kernels.kernel_set import TORCH, TRITON
 from moelora_patches.base_copies import BaseCopies
 from moelora_patches.vllm.layers import latent
 from moelora_patches.vllm.layers.experts import PooledMoELayer, has_cuda_graphs
-from moelora_patches.vllm.layers.linear_layers import PooledLinear, keep_stock
+from moelora_patches.vllm.layers.linear_layers import PooledLinear
 from moelora_patches.vllm.layers.linear_ops import LinearContext, SequenceParallelContext
 from moelora_patches.vllm.layers.stages import ExpertContext
 from moelora_patches.vllm.layers.support import check_engine, refusal
+from moelora_patches.vllm.layers.towers import EncoderRows, TowerContext, only_adapter
 from moelora_patches.vllm.versions import features, lora_parts, moe_parts
 from moelora_patches.vllm.worker.checks import calls, graphs, layouts
 from moelora_patches.vllm.worker.checks.linear_shards import LinearShards
@@ -81,6 +82,8 @@ class Manager(LRUCacheLoRAModelManager):
         self.pooled_names: set[str] = set()  # under which an adapter addresses our linear layers
         # Telling those of a batch costs a GPU sync.
         self._has_stock_layers = any(map(self.is_language, self.modules))
+        self._has_stock_towers = not all(map(self.is_language, self.modules))
+        self._encoder_rows = EncoderRows(self.lora_slots, self.device)
         self.is_idle = False  # whether the layers are ready for any batch without an adapter
         self._bindings: Bindings | None = None
         grouped_slots = self.lora_slots if self.linear_layers else 0
@@ -110,19 +113,29 @@ class Manager(LRUCacheLoRAModelManager):
     @contextlib.contextmanager
     def checking_warm_up(self, runner: Any) -> Iterator[None]:
         """Around the host's warm-up and capture."""
-        # Towers and classifier heads run apart from the steps, on the host's own mappings.
+        is_second = hasattr(runner, "lora_state")  # Model Runner V2
+        has_towers = self.lora_config.enable_tower_connector_lora
+        if has_towers and is_second and not features.SECOND_RUNNER_MAPS_TOWERS:
+            raise refusal(
+                "LoRA on a tower in this release's Model Runner V2", "Install 0.24 or later"
+            )
+        # Towers and classifier heads run apart from the steps.
+        pooled = {
+            name: one for name, one in self._contexts.items() if type(one) is not TowerContext
+        }
         stock = {
             name: layer
             for name, layer in self.modules.items()
             if self.is_language(name) and name not in getattr(self, "supported_modules_to_save", ())
         }
-        self._stop_serving(calls.find_faults(runner, self, self._contexts, stock))
+        faults = calls.bypassed_in_towers(self, self._contexts)
+        self._stop_serving(faults | calls.find_faults(runner, self, pooled, stock))
         if self.unserved:
             kinds = sorted({name.rpartition(".")[2] for name in self.unserved})
             logger.info("moelora refuses adapters for %d layers: %s.", len(self.unserved), kinds)
-        served = [context for context in self._contexts.values() if context.is_served]
+        served = [context for context in pooled.values() if context.is_served]
         is_on_gpu = self.device.type == "cuda"
-        if is_on_gpu and hasattr(runner, "lora_state"):  # Model Runner V2
+        if is_on_gpu and is_second:
             for context in served:
                 context.has_graphs_without_adapters = features.SECOND_RUNNER_CAPTURES_ADAPTERS
         with contextlib.ExitStack() as stack:
@@ -137,9 +150,6 @@ class Manager(LRUCacheLoRAModelManager):
         return self._get_punica_wrapper(name) is self._get_punica_wrapper(language)
 
     def _create_lora_modules(self) -> None:
-        for name, module in self.model.named_modules(remove_duplicate=False):
-            if self._get_punica_wrapper(name) is not None and not self.is_language(name):
-                keep_stock(module)
         if not features.WRAPS_EACH_MODULE_ONCE:
             self._second_names = moe_parts.second_names(self.model)
         moe_layers = [
@@ -176,7 +186,7 @@ class Manager(LRUCacheLoRAModelManager):
                 else:
                     self.latent_layers[name] = attention[layer.module]
             may_cut = self.lora_config.fully_sharded_loras and layer.module not in attention
-            shards.add_pooled(layer, layout, may_cut)
+            shards.add_pooled(layer, layout, may_cut and self.is_language(name))
             self.linear_parts[name] = list(shards.slicings[name].shard.parts)
         for name, wrapper in self.modules.items():
             if (module := wrapper.base_layer) in found:
@@ -200,8 +210,12 @@ class Manager(LRUCacheLoRAModelManager):
             if attention := self.latent_layers.get(name):
                 both = latent.Latent(attention, self.linear_layers[name])
                 bindings.bind_linear(name, both, slicing, rank, latent.LatentContext)
-            else:
+            elif self.is_language(name):
                 bindings.bind_linear(name, self.linear_layers[name], slicing, rank, kind)
+            else:
+                bindings.bind_linear(name, self.linear_layers[name], slicing, rank, TowerContext)
+                tower: Any = bindings.contexts[name]
+                tower.rows, tower.names = self._encoder_rows, (name, *slicing.shard.parts)
         self.others.bind(bindings, rank)
         for name, layer in self.expert_layers.items():
             if self.supports_mm and not name.startswith(self.mm_mapping.language_model[0]):
@@ -311,8 +325,18 @@ class Manager(LRUCacheLoRAModelManager):
                 context: Any = self._contexts[head.name]
                 context.follow(mapping.index_mapping, mapping.prompt_mapping, self.lora_index_to_id)
             self.is_idle = not (adapters or self._has_stock_layers)
-        if self._has_stock_layers or mapping.type != LoRAMappingType.LANGUAGE:
+        elif mapping.type == LoRAMappingType.TOWER:
+            self._follow_encoder(only_adapter(mapping.prompt_mapping))
+        is_language = mapping.type == LoRAMappingType.LANGUAGE
+        if self._has_stock_layers if is_language else self._has_stock_towers:
             super()._set_adapter_mapping(mapping)
+
+    def _follow_encoder(self, number: int) -> None:
+        if number:
+            names = getattr(self.get_adapter(number), "linear_names", frozenset[str]())
+            self._encoder_rows.follow(self.lora_index_to_id.index(number), names)
+        else:
+            self._encoder_rows.follow()
 
     def derive(self, numbers: list[int]) -> None:
         """For the adapters of a step."""

@@ -12,6 +12,7 @@ from vllm.config import CUDAGraphMode
 from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
 
 from moelora_patches.vllm.layers.linear_ops import SequenceParallelContext
+from moelora_patches.vllm.layers.towers import TowerContext
 from moelora_patches.vllm.versions import features
 from moelora_plugin.pool.head_context import HeadContext
 from moelora_plugin.pool.latent_context import LatentContext
@@ -74,6 +75,17 @@ def _steps(runner: Any) -> list[tuple[int, bool]]:
     if runner.device.type == "cpu":
         prefill = min(prefill, _MOST_CPU_TOKENS)
     return [(decode, True), (prefill, False)]
+
+
+def bypassed_in_towers(manager: Any, contexts: Mapping[str, Any]) -> dict[str, str]:
+    """Of each tower and connector that has run, as in the host's profile of its memory."""
+    towers = {name: one for name, one in contexts.items() if isinstance(one, TowerContext)}
+    if not towers:
+        return {}
+    prefixes = *manager.mm_mapping.tower_model, *manager.mm_mapping.connector
+    parts = {name: max(filter(name.startswith, prefixes), key=len) for name in towers}
+    have_run = {parts[name] for name, one in towers.items() if one.has_run}
+    return {n: UNCALLED for n, one in towers.items() if parts[n] in have_run and not one.has_run}
 
 
 def find_faults(
