@@ -18,6 +18,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, Qwen3MoeForSequenceClassification
 
+from moelora_patches.vllm.versions.release import since
 from moelora_plugin.demo.toy_model import make_tokenizer
 
 PROMPT = [5, 9, 2, 33, 17]
@@ -140,6 +141,9 @@ def test_a_tower_and_its_connector(toys, start, tmp_path, mode, ranks):
     facts = {"fps": 2.0, "duration": 1.0, "total_num_frames": 2, "frames_indices": [0, 1]}
     video = frames, facts | {"video_backend": "opencv", "do_sample_frames": False}
     with_video = {"prompt": text.replace("image", "video"), "multi_modal_data": {"video": video}}
+    uncached = with_video | {"multi_modal_uuids": {"video": "again"}}
+    if not since("0.36"):  # 0.26's video processor, for one, needs an older transformers
+        with_video = uncached = with_image
     plain, other = (
         (name, n, str(tmp_path / name)) for n, name in enumerate(("adapter", "dora"), 1)
     )
@@ -152,7 +156,6 @@ def test_a_tower_and_its_connector(toys, start, tmp_path, mode, ranks):
         # vLLM runs the tower once for the images, and once for the video.
         prompts = [with_image, with_video, with_image, with_image]
         served = engine.call("next_logprobs", prompts, [plain, other, None, other])
-        uncached = with_video | {"multi_modal_uuids": {"video": "again"}}
         (alone,) = engine.call("next_logprobs", [uncached], [other])
         layer = "visual.blocks.0.attn.proj"
         assert engine.call("on_workers", worker_probes.bypassed_in_towers, layer)[0] == (
