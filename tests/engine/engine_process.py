@@ -85,7 +85,7 @@ class Commands:
 
         results = self.llm.generate(
             prompts,
-            SamplingParams(max_tokens=1, logprobs=20),
+            SamplingParams(temperature=0, max_tokens=1, logprobs=20),
             lora_request=[adapter and LoRARequest(*adapter) for adapter in adapters],
             use_tqdm=False,
         )
