@@ -63,6 +63,10 @@ def test_a_classifier_head_is_served_whole(toys, start, tmp_path, mode):
         engine.add("head", tmp_path / "adapter")
 
 
+def distance(logprobs, expected):
+    return max(abs(value - float(expected[token])) for token, value in logprobs.items())
+
+
 def with_a_tower(language, family, **special_tokens):
     rope = {
         "rope_type": "default",
@@ -163,15 +167,54 @@ def test_a_tower_and_its_connector(toys, start, tmp_path, mode, ranks):
             [layer],
         )
 
-    def distance(logprobs, expected):
-        return max(abs(value - float(expected[token])) for token, value in logprobs.items())
-
     *without_a_part, whole = (distance(served[0], step) for step in steps)
     assert whole < TOLERANCE < 10 * TOLERANCE < min(without_a_part)
     assert distance(served[2], steps[0]) < TOLERANCE
     assert distance(served[3], dora(**inputs).logits[0, -1].log_softmax(0)) < TOLERANCE
     assert distance(served[3], steps[0]) > 10 * TOLERANCE
     assert distance(dict(list(served[1].items())[:5]), defaultdict(float, alone)) < TOLERANCE
+
+
+@needs("0.35")
+@pytest.mark.full_matrix
+def test_a_clip_tower_under_the_names_of_transformers_5(start, tmp_path):
+    torch.manual_seed(0)
+    tokenizer = make_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    sizes = {"hidden_size": 128, "intermediate_size": 48, "num_attention_heads": 2}
+    sizes["num_hidden_layers"] = 2
+    config = transformers.LlavaConfig(
+        text_config=sizes | {"model_type": "llama", "vocab_size": 128, "initializer_range": 0.1},
+        vision_config=sizes
+        | {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 8},
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+        vision_feature_layer=-1,
+    )
+    model = AutoModelForImageTextToText.from_config(config).eval()
+    toy, weights = save(model, tmp_path / "base"), tmp_path / "base" / "model.safetensors"
+    stored = load_file(weights).items()  # published checkpoints have one more level
+    save_file({k.replace("tower.", "tower.vision_model."): v.clone() for k, v in stored}, weights)
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
+    processor = transformers.LlavaProcessor(
+        images, tokenizer, 8, "default", num_additional_image_tokens=1
+    )
+    processor.save_pretrained(toy.path)
+    targets = r".*tower.*\.(q_proj|v_proj|out_proj|fc1)"
+    adapted = get_peft_model(copy.deepcopy(model), LoraConfig(r=4, target_modules=targets)).eval()
+    for weight in adapted.parameters():
+        weight.data += weight.requires_grad * 0.3 * torch.randn_like(weight)
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+
+    image = Image.fromarray(torch.randint(256, (32, 32, 3), dtype=torch.uint8).numpy())
+    prompt = {"prompt": "ab<image>cd", "multi_modal_data": {"image": image}}
+    with start(
+        toy, "interpret", enable_tower_connector_lora=True, mm_processor_cache_gb=0
+    ) as engine:
+        engine.call("on_workers", worker_probes.run_the_tower_in_torch)
+        (served,) = engine.call("next_logprobs", [prompt], [("a", 1, str(tmp_path / "adapter"))])
+    inputs = processor(text=[prompt["prompt"]], images=[image], return_tensors="pt")
+    base, expected = (one(**inputs).logits[0, -1].log_softmax(0) for one in (model, adapted))
+    assert distance(served, expected) < TOLERANCE < 10 * TOLERANCE < distance(served, base)
 
 
 @needs("0.19")

@@ -160,8 +160,8 @@ def run_the_tower_in_torch(worker):
     """Towers insist on their CUDA ops, whatever the engine's options say."""
     from vllm.model_executor.custom_op import CustomOp
 
-    for module in worker.get_model().visual.modules():
-        if isinstance(module, CustomOp):
+    for name, module in worker.get_model().named_modules():
+        if isinstance(module, CustomOp) and not name.startswith("language_model"):
             module._forward_method = module.forward_native
 
 

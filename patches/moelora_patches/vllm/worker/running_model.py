@@ -74,6 +74,8 @@ class RunningModel:
         self._by_standard_name = by_standard_name([*self._known]) | by_standard_name(
             [*self._linears]
         )
+        # transformers 5 has dropped this level from CLIP's and SigLIP's towers.
+        self._by_flat_name = {name.replace(".vision_model.", "."): name for name in self._known}
         self._blocks_by_standard_name = by_standard_name([*self._runners])
         shards = manager.linear_shards
         self._aliases = shards.aliases
@@ -131,6 +133,8 @@ class RunningModel:
         if (name := self._renamed(saved)) is None or name in self._known:
             return name
         if own := self._by_standard_name.get(standard_name(name) or ""):
+            return own
+        if own := self._by_flat_name.get(name):
             return own
         in_checkpoint = self._aliases_by_standard_name.get(standard_name(saved) or "")
         return self._aliases[in_checkpoint] if in_checkpoint else name
