@@ -9,7 +9,7 @@ import framework_side
 import pytest
 import trainer_side
 import worker_probes
-from hosts import needs
+from hosts import needs, since
 from launching import PREFIX_CACHING, TIMEOUT_SECONDS, end, launch, tail
 from merging import Merged
 from offline import EngineError
@@ -169,6 +169,8 @@ def test_an_unknown_patch_of_the_hosts_loader_is_named(toy, engine):
     "how", ["checkpoint names", "wrapped names", pytest.param("reload", marks=needs("0.19"))]
 )
 def test_a_sync_of_the_base_weights_reaches_every_layer(toy, engine, how):
+    if how != "reload" and since("0.33") and not since("0.35"):
+        pytest.skip("with LoRA on experts, this vLLM cannot process its weights again")
     head = Merged(toy, "tinker").add("lm_head").case("head_and_experts")
     engine.call("on_workers", framework_side.spoil_base_weights)
     engine.call("on_workers", framework_side.sync_base_weights, toy.path, how)

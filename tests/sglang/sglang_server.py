@@ -54,11 +54,12 @@ class SglangServer(Server):
 
     def replace(self, name, path):
         """In between, a request may bring the old one back."""
-        while True:
+        for _ in range(50):
             self.unload(name)
             status, text = self.load(name, path)
-            if "already loaded" not in text:
-                return status, text
+            if "already loaded" not in text and "incomplete unload" not in text:
+                break
+        return status, text
 
     def unload(self, name):
         return self.request("/unload_lora_adapter", lora_name=name)

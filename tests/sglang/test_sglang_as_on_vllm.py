@@ -2,6 +2,8 @@
 
 import random
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from merging import Merged
@@ -43,6 +45,24 @@ def test_a_load_that_races_a_writer_gets_one_whole_save_or_a_400(toy, server, tm
     print(*sorted(outcomes.items()), sep="\n")
     assert outcomes.total() == loads and server.is_healthy()
     assert len({writer for writer, outcome in outcomes if outcome != "refused"}) >= len(WRITERS) - 2
+
+
+def test_an_unload_that_overtakes_a_request(toy, server):
+    case = toy.case("fused")
+    assert server.load("overtaken", case.path)[0] == 200
+    with ThreadPoolExecutor(1) as client:
+        asked = client.submit(server.complete, "overtaken", case.prompt)
+        time.sleep(0.4)
+        assert server.unload("overtaken")[0] == 200
+    status, text = asked.result()
+    assert status == 400 and "unloaded as this request arrived" in text
+
+    assert server.load("overtaken", case.path)[0] == 200
+    with server.long_request("overtaken", case.prompt, is_streamed=True) as client:
+        (events := client.getresponse()).readline()  # it runs
+        assert server.unload("overtaken")[0] == 200
+        assert b'"length"' in events.read()
+    assert_matches_peft(server, [toy.case(None)])
 
 
 @pytest.mark.parametrize("operations", [600, pytest.param(6000, marks=pytest.mark.full_matrix)])

@@ -1,5 +1,6 @@
 """A plugin of the tests, under which SGLang's CPU engine computes what its GPU engine does."""
 
+import asyncio
 import importlib
 import os
 import sys
@@ -60,6 +61,27 @@ def speculate_in_triton():
     torch.cuda.synchronize = lambda: None
 
 
+def count_requests_late():
+    """Widens SGLang's own race: no unload waits for the requests of the adapter "overtaken"."""
+    from sglang.srt.lora.lora_registry import LoRARegistry
+
+    host_acquire, host_release, uncounted = LoRARegistry.acquire, LoRARegistry.release, set()
+
+    async def acquire(registry, name):
+        found = await host_acquire(registry, name)
+        if name == "overtaken":
+            await host_release(registry, found)
+            uncounted.add(found)
+            await asyncio.sleep(1)
+        return found
+
+    async def release(registry, found):
+        if isinstance(found, list) or found not in uncounted:
+            await host_release(registry, found)
+
+    LoRARegistry.acquire, LoRARegistry.release = acquire, release
+
+
 def install():
     from sglang.srt.distributed.parallel_state import GroupCoordinator
     from sglang.srt.layers.moe import fused_moe_native
@@ -74,5 +96,6 @@ def install():
     fused_moe_native.moe_forward_native = base_experts
     llada2.block_topk_triton = route_in_blocks
     fusing_glm.install()
+    count_requests_late()
     if os.environ.get("TEST_SPECULATES"):
         speculate_in_triton()

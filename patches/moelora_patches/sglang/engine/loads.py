@@ -10,6 +10,7 @@ from typing import Any
 from sglang.srt.managers import io_struct
 
 from moelora_patches.patching import HostMethod
+from moelora_patches.sglang.engine import unloads
 from moelora_patches.sglang.worker.manager import Manager
 
 _MAY_CHANGE_WEIGHTS = ("UpdateWeight", "EndWeightUpdate", "PluginWeightUpdate", "ResumeMemory")
@@ -24,12 +25,15 @@ def decorate_inputs(host_process: HostMethod) -> HostMethod:
     @functools.wraps(host_process)
     def process_input_requests(scheduler: Any, requests: list[Any]) -> Any:
         manager = getattr(scheduler.tp_worker.model_runner, "lora_manager", None)
-        if not isinstance(manager, Manager) or not (requests or manager.reads.held):
+        if not isinstance(manager, Manager) or not (requests or manager.has_work):
             return host_process(scheduler, requests)
         reads, others = manager.reads, []
         for request in requests:
             if isinstance(request, io_struct.LoadLoRAAdapterReqInput):
                 reads.start(request)
+                continue
+            if isinstance(request, io_struct.UnloadLoRAAdapterReqInput):
+                manager.held_unloads.append(request)
                 continue
             if isinstance(request, io_struct.ReleaseMemoryOccupationReqInput):
                 while reads.held:  # a read may look at the base weights
@@ -37,6 +41,7 @@ def decorate_inputs(host_process: HostMethod) -> HostMethod:
                     time.sleep(_POLL_SECONDS)
             others.append(request)
         others += reads.take_finished(is_decoding=not scheduler.running_batch.is_empty())
+        others += unloads.take_due(scheduler, manager)
         return _process(host_process, scheduler, manager, others)
 
     return process_input_requests

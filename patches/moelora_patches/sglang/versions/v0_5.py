@@ -28,6 +28,9 @@ TARGETS = (
         PatchTarget(f"{_SRT}.managers.io_struct:{name}ReqInput")
         for name in ("LoadLoRAAdapter", "ReleaseMemoryOccupation", "ResumeMemoryOccupation")
     ),
+    PatchTarget(f"{_SRT}.managers.io_struct:UnloadLoRAAdapterReqInput"),
+    PatchTarget(f"{_SRT}.managers.io_struct:AbortReq.finished_reason"),
+    PatchTarget(f"{_SRT}.managers.schedule_batch:FINISH_ABORT.to_json"),
     PatchTarget(f"{_SRT}.layers.logits_processor:LogitsProcessor._compute_lm_head"),
     PatchTarget(
         f"{_SRT}.layers.vocab_parallel_embedding:VocabParallelEmbedding._embed_local_shard"

@@ -74,6 +74,8 @@ class Manager:
         self._numbers = itertools.count(1)
         self._batch: object = None
         self._is_asleep = False
+        self.held_unloads: list[Any] = []  # the host's requests
+        self.has_met_unloaded = False  # in a waiting request
 
         self._host_model = runner.model
         self._model = model = RunningModel(
@@ -242,14 +244,21 @@ class Manager:
 
     def unload_lora_adapter(self, lora_ref: Any) -> Any:
         """It leaves the pool before the next batch, on the stream of the steps."""
-        self.lora_refs.pop(lora_ref.lora_id, None)
-        if adapter := self._loaded.pop(lora_ref.lora_id, None):
+        # By name: if a client hangs up during a load, SGLang never learns that adapter's id.
+        by_name = {one.lora_name: key for key, one in self.lora_refs.items()}
+        self.lora_refs.pop(key := by_name.get(lora_ref.lora_name, ""), None)
+        if adapter := self._loaded.pop(key, None):
             self._gpu_cache.set_pin(adapter.number, None)
             self._unloaded.append(adapter.number)
         self._publish()
         return self._result()
 
     # Scheduling
+
+    @property
+    def has_work(self) -> bool:
+        """For the scheduler's next turn, even if that brings no request."""
+        return bool(self.reads.held or self.held_unloads or self.has_met_unloaded)
 
     @property
     def num_pinned_loras(self) -> int:
@@ -261,6 +270,9 @@ class Manager:
         return {one.number: one for one in adapters}
 
     def validate_lora_batch(self, lora_ids: set[str | None]) -> bool:
+        if not self._loaded.keys() >= set(filter(None, lora_ids)):
+            self.has_met_unloaded = True
+            return False
         sizes = {number: one.size for number, one in self._adapters(lora_ids).items()}
         return min(left(self._gpu_cache.capacity, (sizes | self._gpu_cache.pinned).values())) >= 0
 
