@@ -28,7 +28,7 @@ sanitize: $(READY)
 		--kernel-name 'regex=^_(shrink|activate|total|sort|gemm|sum|expand|quantise|embed|scale|absorb|replace)' \
 		$(BIN)/python -m pytest -m gpu tests/kernels/test_kernels.py \
 		tests/kernels/test_linear_kernels.py tests/kernels/test_extra_kernels.py \
-		tests/kernels/test_expert_dora.py
+		tests/kernels/test_expert_dora.py tests/kernels/test_int8_factors.py
 
 lint: $(READY)
 	$(BIN)/ruff check

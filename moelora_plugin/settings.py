@@ -11,6 +11,7 @@ HOSTS = {"vllm": "vLLM", "sglang": "SGLang"}  # by distribution
 OPT_IN = "MOELORA_ALLOW_UNSUPPORTED"
 NORMS = "MOELORA_NORMS"
 EXPERT_DORA = "MOELORA_EXPERT_DORA"
+EXPERT_BITS = "MOELORA_EXPERT_BITS"
 _ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off")
 
@@ -58,6 +59,13 @@ def serves_norms(default: bool) -> bool:
 def serves_expert_dora(default: bool) -> bool:
     """Whether experts may have DoRA, for which a CUDA graph gives up the fused kernels."""
     return _switch(EXPERT_DORA, default)
+
+
+def has_int8_experts() -> bool:
+    """Whether the pool rounds the experts' factors to 8 bits."""
+    if (value := _read(EXPERT_BITS)) not in ("", "8", "16"):
+        raise SetupError(f"{EXPERT_BITS}={value!r} is not understood: set it to 8 or 16.")
+    return value == "8"
 
 
 def cpu_mode() -> CpuMode:

@@ -78,3 +78,12 @@ def test_a_wrong_value_stops_the_start_with_the_remedy(monkeypatch, name, value,
     monkeypatch.setenv(name, value)
     with pytest.raises(SetupError, match=f"{name}='{value}'.*{remedy}"):
         register_vllm()
+
+
+def test_expert_bits(monkeypatch):
+    for value, is_int8 in (("", False), ("16", False), (" 8\r", True)):
+        monkeypatch.setenv("MOELORA_EXPERT_BITS", value)
+        assert settings.has_int8_experts() is is_int8
+    monkeypatch.setenv("MOELORA_EXPERT_BITS", "fp8")
+    with pytest.raises(SetupError, match=r"MOELORA_EXPERT_BITS='fp8'.*8 or 16"):
+        settings.has_int8_experts()

@@ -5,6 +5,9 @@ of A [rank, in] and of B, stored transposed as [rank, out]; the rank, 0 for abse
 of a float32 scale. With B transposed, every row is aligned at any rank, with no padding.
 
 An expert with DoRA has 1 above the scale's bits. Its B has one more row, which is the gain less 1.
+
+Experts in 8 bits see the arena as int8. Right before each matrix lies a bfloat16 scale for each of
+its rows. Those of A and B both belong to a rank, so the shrink applies both.
 """
 
 import struct
@@ -31,6 +34,8 @@ UP = tl.constexpr(Target.UP.value)
 DOWN = tl.constexpr(Target.DOWN.value)
 A = tl.constexpr(A_WORD)
 B = tl.constexpr(B_WORD)
+# A shrink times B's row scales would underflow float16, so this much of them stays with B.
+_FLOAT16_SHIFT = tl.constexpr(128.0)
 
 
 def scale_word(scale: float, has_gain: bool = False) -> int:
@@ -76,6 +81,44 @@ def load_scale(entry: tl.tensor, present: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def scale_ranks(
+    scale: tl.tensor,
+    arena: tl.tensor,
+    entry: tl.tensor,
+    r: tl.tensor,
+    live: tl.tensor,
+    shrunk: tl.tensor,
+) -> tl.tensor:
+    """What ranks `r` of the shrink are multiplied by on their way to `shrunk`."""
+    if arena.dtype.element_ty == tl.int8:
+        entry += tl.zeros_like(r)
+        scales = arena.to(tl.pointer_type(tl.bfloat16)) + (r - load_rank(entry, live))
+        scale *= tl.load(scales + tl.load(entry + A, live, 0) // 2, live, 0.0).to(tl.float32)
+        scale *= tl.load(scales + tl.load(entry + B, live, 0) // 2, live, 0.0).to(tl.float32)
+        if shrunk.dtype.element_ty == tl.float16:
+            scale *= _FLOAT16_SHIFT
+    return scale
+
+
+@triton.jit
+def as_float32(factor: tl.tensor) -> tl.tensor:
+    if factor.dtype == tl.int8:  # two additions are faster than the GPU's conversion
+        values = (factor.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+    else:
+        values = factor.to(tl.float32)
+    return values
+
+
+@triton.jit
+def as_operand(b: tl.tensor, shrunk: tl.tensor) -> tl.tensor:
+    """B, for a dot with values that have been through `scale_ranks`."""
+    operand = b.to(shrunk.dtype)
+    if b.dtype == tl.int8 and shrunk.dtype == tl.float16:
+        operand *= 1 / _FLOAT16_SHIFT
+    return operand
+
+
+@triton.jit
 def load_has_gain(entry: tl.tensor, present: tl.tensor) -> tl.tensor:
     return tl.load(entry + 3, present, 0) >> 32 != 0
 
@@ -95,14 +138,20 @@ def load_rows(
     return tl.load(source + row_offsets[:, None] + columns[None, :], mask, 0.0)
 
 
+def _matrix(arena: torch.Tensor, offset: int, rank: int, length: int) -> torch.Tensor:
+    values = arena[offset : offset + rank * length].view(rank, length).float()
+    if arena.dtype is torch.int8 and rank:
+        return values * arena[offset - 2 * rank : offset].view(torch.bfloat16)[:, None]
+    return values
+
+
 def entry_factors(
     arena: torch.Tensor, entry: torch.Tensor, inputs: int, outputs: int
 ) -> tuple[torch.Tensor, torch.Tensor, float]:
     """Torch twin of the loads above: float32 A [rank, in], B [rank, out], and the scale."""
     a_at, b_at, rank, bits = entry.tolist()
-    a = arena[a_at : a_at + rank * inputs].view(rank, inputs)
-    b = arena[b_at : b_at + rank * outputs].view(rank, outputs)
-    return a.float(), b.float(), struct.unpack("fi", struct.pack("q", bits))[0]
+    a, b = _matrix(arena, a_at, rank, inputs), _matrix(arena, b_at, rank, outputs)
+    return a, b, struct.unpack("fi", struct.pack("q", bits))[0]
 
 
 def read_factors(

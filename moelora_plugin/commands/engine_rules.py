@@ -20,7 +20,7 @@ from moelora_plugin.commands.arguments import DEFAULT_LORA_RANK, LORA_RANKS
 from moelora_plugin.commands.config_model import ConfigModel
 from moelora_plugin.compat import sweep_result
 from moelora_plugin.errors import AdapterError
-from moelora_plugin.settings import EXPERT_DORA, NORMS
+from moelora_plugin.settings import EXPERT_DORA, NORMS, has_int8_experts
 
 
 @dataclass(frozen=True)
@@ -135,5 +135,8 @@ def gpu_bytes(
     linears += sum(
         converted(name, head, torch.float32).nbytes for name, head in adapter.heads.items()
     )
-    shards = {name: ExpertShard.whole(geometries[name]) for name in adapter.experts}
+    shards = {
+        name: replace(ExpertShard.whole(geometries[name]), is_int8=has_int8_experts())
+        for name in adapter.experts
+    }
     return {"experts": pack(adapter.experts, shards, dtype).nbytes, "dense": linears}

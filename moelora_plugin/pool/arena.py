@@ -7,6 +7,7 @@ import torch
 
 from moelora_kernels.table import A_WORD, B_WORD, ENTRY_SHAPE
 from moelora_plugin.adapters import cpu_memory
+from moelora_plugin.adapters.shards.expert_shard import ExpertShard
 from moelora_plugin.adapters.shards.interface import Shards
 from moelora_plugin.adapters.shards.packing import PackedAdapter
 from moelora_plugin.errors import SetupError
@@ -52,6 +53,16 @@ class Pool:
             (slots, sum(counts), *ENTRY_SHAPE), dtype=torch.int64, device=device
         )
         self.tables = dict(zip(shards, self._table.split(counts, 1), strict=True))
+        self.arenas = {  # as each layer's kernels read it, and so as its table counts offsets
+            name: self.arena.view(
+                torch.int8 if isinstance(shard, ExpertShard) and shard.is_int8 else dtype
+            )
+            for name, shard in shards.items()
+        }
+        ratios = torch.tensor(
+            [dtype.itemsize // one.itemsize for one in self.arenas.values()], device="cpu"
+        )
+        self._offset_ratios = ratios.repeat_interleave(ratios.new_tensor(counts))[:, None, None]
         self._first_rows = dict(zip(shards, itertools.accumulate(counts, initial=0), strict=False))
         self._residents: dict[int, _Resident] = {}
         self._copy_stream = torch.cuda.Stream(device) if self.arena.is_cuda else None
@@ -86,7 +97,7 @@ class Pool:
         return self._residents[slot].adapter if slot in self._residents else None
 
     def entry(self, slot: int, layer: str, index: int) -> list[int]:
-        """As the kernels find it in the table, but with no sync."""
+        """As the kernels find it in the table, but with no sync. Not for experts in 8 bits."""
         if (resident := self._residents.get(slot)) is None:
             return [0] * ENTRY_SHAPE[1]
         words = resident.adapter.table[self._first_rows[layer] :].flatten(0, 1)[index].tolist()
@@ -156,6 +167,6 @@ class Pool:
     def _enter(self, slot: int, resident: _Resident) -> None:
         adapter = resident.adapter
         table = torch.empty_like(adapter.table, pin_memory=self.arena.is_cuda).copy_(adapter.table)
-        table[..., [A_WORD, B_WORD]] += resident.start
+        table[..., A_WORD : B_WORD + 1].add_(resident.start).mul_(self._offset_ratios)
         self._table[slot].copy_(table, non_blocking=True)
         self._residents[slot] = resident

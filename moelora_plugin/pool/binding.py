@@ -82,7 +82,7 @@ class Bindings:
         only_fused: bool = False,
     ) -> None:
         ranks = limits.fused_gate_up_rank, limits.rank
-        lora = LoraLayer(layer.shape, self._pool.arena, self._pool.tables[name], *ranks)
+        lora = LoraLayer(layer.shape, self._pool.arenas[name], self._pool.tables[name], *ranks)
         plans = self._plans_for(layer.shape, lora, only_fused)
         self._compile(plans, lora, layer)
         self._bind(name, layer, kind(lora, self._tokens, plans, self.kernels))

@@ -58,6 +58,8 @@ class PlanQuery:
         shape = self.shape
         depth = {"plain": 64, "fp8_block": 128}.get(shape.weights)
         fits = depth is not None and math.gcd(shape.hidden, shape.width) % depth == 0
+        # It copies B straight to the tensor cores' memory, so it cannot convert it.
+        fits = fits and not shape.int8_factors
         return self.card.has_persistent_gemm and shape.activation.gated and fits
 
     @property

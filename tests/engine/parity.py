@@ -1,6 +1,7 @@
 """Requests whose right answer is beyond doubt, and the check of an engine's answers."""
 
 import random
+import statistics
 from dataclasses import dataclass
 
 from toy_adapters import make_adapter
@@ -122,3 +123,19 @@ def assert_matches_peft(engine, cases, tolerance=TOLERANCE):
         if not (tokens == case.continuation and distance <= tolerance and moved):
             failures.append(f"{line}; tokens {tokens}, expected {case.continuation}")
     assert not failures, "\n".join(failures)
+
+
+def assert_near_peft(engine, cases):
+    """For rounded adapters: over the prompt, the error is under a twentieth of the effect."""
+    for case, (_, logprobs) in zip(cases, engine.generate(cases), strict=True):
+        error, effect = (
+            statistics.fmean(
+                (float(row[token]) - value) ** 2
+                for row, entries in zip(one.logprobs[: len(case.prompt)], logprobs, strict=False)
+                for token, value in entries.items()
+            )
+            ** 0.5
+            for one in (case.reference, case.base_reference)
+        )
+        print(f"{case.adapter or 'base'}: RMS {error:.4f} from PEFT, {effect:.2f} from the base")
+        assert error < (0.05 * effect if case.adapter else TOLERANCE)

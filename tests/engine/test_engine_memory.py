@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import worker_probes
-from hosts import needs
+from hosts import GPU, needs
 from offline import EngineError
-from parity import assert_matches_peft
+from parity import assert_matches_peft, assert_near_peft
 from safetensors.torch import load_file
 from toy_models import LAYERS
 
@@ -87,3 +87,15 @@ def test_a_set_budget_admits_what_fits_and_the_engine_outlives_a_refusal(toys, s
         assert_matches_peft(engine, filling)
         engine.remove("gate_up_only")
         assert_matches_peft(engine, [twin])
+
+
+@pytest.mark.parametrize(
+    "mode", ["torch", pytest.param("interpret", marks=pytest.mark.full_matrix), GPU]
+)
+def test_experts_in_8_bits(toys, start, mode):
+    toy, names = toys("qwen3_moe"), ("per_expert", "fused_with_attention", "down_only")
+    cases = [toy.case(None), *map(toy.case, names), toy.case("per_expert", 136)]
+    with start(toy, mode, variables={"MOELORA_EXPERT_BITS": "8"}) as engine:
+        with pytest.raises(EngineError, match="MOELORA_EXPERT_BITS"):
+            engine.add("dora", toy.adapter_path("per_expert_dora"))
+        assert_near_peft(engine, cases)

@@ -84,7 +84,7 @@ def _described(value):
 
 
 def launch(plan, layer, base, slots, tokens):
-    shape, new = layer.shape, layer.arena.new_empty
+    shape, new = layer.shape, partial(torch.empty, dtype=layer.shape.dtype)
     experts = torch.empty((tokens, shape.top_k), dtype=torch.int32)
     routing = Routing(experts, experts.float(), slots)
     x, hidden = new((tokens, shape.hidden)), new((routing.pairs, shape.width))
@@ -179,9 +179,12 @@ def main(architecture):
         persistent = LayerShape(32, 4, 1024, 256, shape.dtype, situ, weights="fp8_block")
         cases.append((persistent, 8192, BaseWeights(*whole, scales=blocks)))
         cases.append((shape, 8192, BaseWeights(base.gate_up, base.down)))
+    in_8_bits = replace(shape, int8_factors=True)
+    cases += [(in_8_bits, 1, base), (in_8_bits, 64, base)]
     jobs = []
     for layer_shape, bucket, weights in cases:
-        layer = LoraLayer(layer_shape, arena, table, 32, 16)
+        factors = arena.view(torch.int8) if layer_shape.int8_factors else arena
+        layer = LoraLayer(layer_shape, factors, table, 32, 16)
         jobs.append((moelora_kernel_plan(PlanQuery(layer.shape, bucket, 16, card)), layer, weights))
     for _ in range(2):  # the second time, every kernel is at hand, but none is loaded
         precompile(lambda job=job: compile_plan(*job, slots) for job in jobs)

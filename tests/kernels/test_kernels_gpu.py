@@ -1,5 +1,6 @@
 """Real sizes with the plans that serve them, CUDA graphs, syncs and compilation."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import triton
 from layer_cases import Case
 from linear_kernel_cases import LinearCase
+from test_int8_factors import check_rounded
 from test_kernels import MIXED, poisoned_scratch  # noqa: F401
 from test_stages import hosted_case
 
@@ -64,6 +66,14 @@ def test_every_plan_at_real_sizes(name):
         worst = max(worst, case.check(out, x, routing))
         assert torch.equal(out, case.run(TRITON, plan, x, routing))
     print(f"{name}: relative error at most {worst:.1e} over {len(counts)} plans")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "float16", "packed"])
+def test_every_plan_with_factors_in_8_bits(name):
+    shape = replace(SHAPES[name], int8_factors=True)
+    case, plans = Case.make(shape, MIXED, CUDA), PlanTable(shape, 32, 8192, CUDA)
+    for plan, tokens in {plans[tokens]: tokens for tokens in (1, 7, 29, 125, 500, 4000)}.items():
+        check_rounded(case, plan, tokens + 1)
 
 
 PERSISTENT = {

@@ -2,7 +2,7 @@
 
 import pytest
 from drafts import mtp
-from parity import Toy, assert_matches_peft
+from parity import Toy, assert_matches_peft, assert_near_peft
 from sglang_engine import scored_request, start
 
 ADAPTERS = ("fused_with_attention", "rows_and_head", "embedding_and_head")
@@ -36,3 +36,8 @@ def test_deterministic_inference(toy, tmp_path):
     with serving(toy, tmp_path, enable_deterministic_inference=True) as engine:
         assert_matches_peft(engine, [toy.case(name) for name in (None, *ADAPTERS)])
         assert_matches_peft(engine, [toy.case(None)])
+
+
+def test_experts_in_8_bits(toy, tmp_path):
+    with serving(toy, tmp_path, variables={"MOELORA_EXPERT_BITS": "8"}) as engine:
+        assert_near_peft(engine, [toy.case(name) for name in (None, ADAPTERS[0])])

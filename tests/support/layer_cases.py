@@ -139,7 +139,7 @@ class Case:
         elements = sum(ranks) * 3 * shape.experts * (shape.hidden + shape.width)
         pool = Pool(cls.shards(shape), len(adapters), elements, lora_dtype, device)
         pool.arena.fill_(torch.nan)
-        layer = LoraLayer(shape, pool.arena, pool.tables["moe"], max(ranks), max(ranks))
+        layer = LoraLayer(shape, pool.arenas["moe"], pool.tables["moe"], max(ranks), max(ranks))
         base = BaseWeights(*(weight.to(shape.dtype) for weight in weights))
         case = cls(shape, base, {}, pool, layer, device)
         for slot, spec in enumerate(adapters):

@@ -4,7 +4,17 @@ import triton
 import triton.language as tl
 
 from moelora_kernels.moe.sort import UNIT, load_units
-from moelora_kernels.table import DOWN, GATE, UP, B, find_entry, load_offset, load_rank, load_rows
+from moelora_kernels.table import (
+    DOWN,
+    GATE,
+    UP,
+    B,
+    as_operand,
+    find_entry,
+    load_offset,
+    load_rank,
+    load_rows,
+)
 
 
 @triton.jit
@@ -72,5 +82,5 @@ def add_products(
     gate: tl.tensor, total: tl.tensor, ss: tl.tuple, bs: tl.tuple, HAS_GATE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     if HAS_GATE:
-        gate = tl.dot(ss[0], bs[0].to(ss[0].dtype), gate)
-    return gate, tl.dot(ss[1], bs[1].to(ss[1].dtype), total)
+        gate = tl.dot(ss[0], as_operand(bs[0], ss[0]), gate)
+    return gate, tl.dot(ss[1], as_operand(bs[1], ss[1]), total)

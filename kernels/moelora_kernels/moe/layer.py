@@ -65,6 +65,7 @@ class LayerShape:
     activation: Activation = Activation()
     weight_on_input: bool = False  # the caller has already multiplied x by the router weight
     weights: WeightKind = "plain"
+    int8_factors: bool = False  # how the pool holds the adapters
 
     @property
     def is_fp8(self) -> bool:
@@ -73,7 +74,7 @@ class LayerShape:
     @property
     def alignment(self) -> int:
         """What every factor's offset, and every row of it, is a multiple of, in elements."""
-        return math.gcd(8, self.hidden, self.width)
+        return math.gcd(16 if self.int8_factors else 8, self.hidden, self.width)
 
 
 @dataclass(frozen=True)

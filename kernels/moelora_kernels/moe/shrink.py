@@ -28,6 +28,7 @@ from moelora_kernels.table import (
     load_rank,
     load_rows,
     load_scale,
+    scale_ranks,
 )
 
 
@@ -74,7 +75,7 @@ def _shrink_rows(
         entry = find_entry(table, slot, expert, target, SLOT_STRIDE)
         a_rows = load_offset(entry, slot >= 0, A, ALIGN) + r * K
         live = r < load_rank(entry, slot >= 0)
-        scale = load_scale(entry, slot >= 0)
+        scale = scale_ranks(load_scale(entry, slot >= 0), arena, entry, r, live, shrunk)
 
         begin, end = first_row, end_row
         if BLOCK_M < TILE_ROWS:  # visit only the rows of these units' slots

@@ -18,11 +18,13 @@ from moelora_kernels.table import (
     UP,
     A,
     B,
+    as_float32,
     find_entry,
     load_offset,
     load_rank,
     load_rows,
     load_scale,
+    scale_ranks,
     table_arguments,
 )
 
@@ -57,13 +59,15 @@ def _shrink_pairs(
     scale = load_scale(entry, present)
     for first in range(tl.program_id(1) * RANKS, rank, tl.num_programs(1) * RANKS):
         r = first + tl.arange(0, RANKS)
+        by_rank = scale_ranks(scale, arena, entry, r, r < rank, shrunk)
         products = tl.zeros((RANKS, BLOCK_N), tl.float32)
         for start in tl.static_range(0, HIDDEN, BLOCK_N):
             k = start + tl.arange(0, BLOCK_N)
             a = load_rows(arena, a_at + r * HIDDEN, r < rank, k, HIDDEN)
             row = tl.load(x + pair // TOP_K * HIDDEN + k[None, :], k[None, :] < HIDDEN, 0.0)
-            products += a.to(tl.float32) * row.to(tl.float32)
-        tl.store(shrunk + (pair * 2 + target) * MAX_RANK + r, tl.sum(products, 1) * scale, r < rank)
+            products += as_float32(a) * row.to(tl.float32)
+        own = shrunk + (pair * 2 + target) * MAX_RANK + r
+        tl.store(own, tl.sum(products, 1) * by_rank, r < rank)
 
 
 def shrink_pairs(
@@ -99,7 +103,7 @@ def _expand_products(
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     b = load_rows(arena, b_at + r * WIDTH, r < rank, n, WIDTH)
-    return b.to(tl.float32) * tl.load(shrunk + r, r < rank, 0.0)[:, None]
+    return as_float32(b) * tl.load(shrunk + r, r < rank, 0.0)[:, None]
 
 
 @triton.jit
@@ -159,6 +163,7 @@ def _activate_pairs(
     scale = load_scale(down_entry, present) * weight
 
     a = load_rows(arena, down_at + r * WIDTH, r < down_rank, n, WIDTH)
+    by_rank = scale_ranks(scale, arena, down_entry, r, r < down_rank, partials)
     gate_shrunk = shrunk + pair * 2 * MAX_GATE_UP_RANK
     up_shrunk = gate_shrunk + MAX_GATE_UP_RANK
     up_delta = _expand_products(arena, up_at, up_rank, up_shrunk, r, n, WIDTH)
@@ -178,11 +183,12 @@ def _activate_pairs(
     tl.store(hidden + pair * WIDTH + n, h, n < WIDTH)
 
     out = partials + (pair * PARTS + part) * MAX_DOWN_RANK + r
-    tl.store(out, tl.sum(a.to(tl.float32) * h[None, :], 1) * scale, r < down_rank)
+    tl.store(out, tl.sum(as_float32(a) * h[None, :], 1) * by_rank, r < down_rank)
     for first in range(RANKS, down_rank, RANKS):
         live = first + r < down_rank
         more = load_rows(arena, down_at + (first + r) * WIDTH, live, n, WIDTH)
-        tl.store(out + first, tl.sum(more.to(tl.float32) * h[None, :], 1) * scale, live)
+        by_later = scale_ranks(scale, arena, down_entry, first + r, live, partials)
+        tl.store(out + first, tl.sum(as_float32(more) * h[None, :], 1) * by_later, live)
 
 
 def activate_pairs(
@@ -242,7 +248,7 @@ def _down_products(
     # One load for each part: after a 2D load, Triton would move `b` into that load's layout.
     for part in tl.static_range(PARTS):
         shrunk += tl.load(partials + part * MAX_RANK + r, r < rank, 0.0)
-    return b.to(tl.float32) * shrunk[:, None]
+    return as_float32(b) * shrunk[:, None]
 
 
 @triton.jit

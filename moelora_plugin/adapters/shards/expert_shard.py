@@ -25,9 +25,12 @@ from moelora_plugin.adapters.canonical import (
 from moelora_plugin.adapters.pacing import give_way
 from moelora_plugin.adapters.ranks import RankLimits
 from moelora_plugin.adapters.shards.expert_dora import DoraJob, ExpertDora
+from moelora_plugin.adapters.shards.int8_store import Int8Store, int8_elements
 from moelora_plugin.adapters.shards.interface import Job, Weights
 from moelora_plugin.adapters.shards.matrix_store import Buffer, MatrixStore, NotFiniteError, aligned
 from moelora_plugin.adapters.values import check_scale, not_finite
+from moelora_plugin.errors import AdapterError
+from moelora_plugin.settings import EXPERT_BITS
 
 _CHUNK_ELEMENTS = 1 << 22  # bounds each thread's temporary copy
 
@@ -42,12 +45,16 @@ class ExpertShard:
     gated: bool
     local_expert: Mapping[int, int]  # by the expert's number in the whole model
     columns: slice  # of the whole expert width
+    is_int8: bool = False
 
     @classmethod
     def whole(cls, shape: LayerShape | ExpertGeometry) -> "ExpertShard":
         local = {expert: expert for expert in range(shape.experts)}
-        gated = shape.activation.gated
-        return cls(shape.experts, shape.hidden, shape.width, gated, local, slice(None))
+        gated, is_int8 = (
+            shape.activation.gated,
+            isinstance(shape, LayerShape) and shape.int8_factors,
+        )
+        return cls(shape.experts, shape.hidden, shape.width, gated, local, slice(None), is_int8)
 
     @property
     def table_rows(self) -> int:
@@ -57,9 +64,15 @@ class ExpertShard:
     def alignment(self) -> int:
         return math.gcd(8, self.hidden, self.width)
 
+    def elements(self, rank: int, length: int, alignment: int) -> int:
+        """Of the arena, for one matrix."""
+        if self.is_int8:
+            return int8_elements(rank, length, alignment)
+        return aligned(rank * length, alignment)
+
     def largest(self, limits: RankLimits, linear_rank: int, alignment: int) -> int:
         def matrices(rank: int, *lengths: int) -> int:
-            return sum(aligned(rank * length, alignment) for length in lengths)
+            return sum(self.elements(rank, length, alignment) for length in lengths)
 
         gate_up = projection = matrices(limits.rank, self.hidden, self.width)
         if self.gated:
@@ -73,6 +86,11 @@ class ExpertShard:
         layer = weights.experts.get(name, ())
         for factors in layer:
             check_scale(factors.name(), factors.scale, dtype)
+            if self.is_int8 and factors.magnitudes is not None:
+                raise AdapterError(
+                    f"{factors.name()!r} has DoRA, which moelora does not hold in 8 bits. "
+                    f"Start the engine without {EXPERT_BITS}."
+                )
         plain = [factors for factors in layer if factors.magnitudes is None]
         jobs: list[Job] = [
             _ExpertJob(group, word, self, table)
@@ -117,7 +135,8 @@ class _ExpertJob:
 
     def most_elements(self, alignment: int) -> int:
         return sum(
-            min(len(self.side(f)), self.shard.experts) * aligned(f.rank * self.length, alignment)
+            min(len(self.side(f)), self.shard.experts)
+            * self.shard.elements(f.rank, self.length, alignment)
             for f in self.factors
         )
 
@@ -131,7 +150,7 @@ class _ExpertJob:
         return values[..., self.shard.columns] if self.spans_width else values
 
     def _store(
-        self, store: MatrixStore, factors: Factors, kept: list[int], dtype: torch.dtype
+        self, store: MatrixStore | Int8Store, factors: Factors, kept: list[int], dtype: torch.dtype
     ) -> list[int]:
         matrices, offsets = self.side(factors), []
         indices = kept if len(matrices) > 1 else [0]
@@ -147,7 +166,7 @@ class _ExpertJob:
         return offsets
 
     def run(self, buffer: Buffer) -> None:
-        store = MatrixStore(buffer, self.length)
+        store = (Int8Store if self.shard.is_int8 else MatrixStore)(buffer, self.length)
         stored: dict[tuple[int, ...], list[int]] = {}  # a fused gate_up has one A: read it once
         for factors in self.factors:
             if kept := list(local := self.shard.own_experts(factors)):

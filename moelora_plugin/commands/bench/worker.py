@@ -13,6 +13,8 @@ from typing import Any
 
 import triton
 
+from moelora_plugin.settings import EXPERT_BITS
+
 
 class WorkerStoppedError(Exception):
     pass
@@ -21,6 +23,7 @@ class WorkerStoppedError(Exception):
 def engine_variables(kind: str, cache: Path, pool_bytes: float | None) -> dict[str, str]:
     variables = {
         "MOELORA": str(int(kind == "moelora")),
+        EXPERT_BITS: "16",
         # Engines that start together would write the same files of vLLM's compile cache.
         "VLLM_CACHE_ROOT": str(cache),
         # Or Inductor would move Triton's cache in there too, and every engine would start cold.

@@ -12,6 +12,7 @@ _READERS = (
     settings.pool_bytes,
     settings.cpu_bytes,
     settings.read_timeout,
+    settings.has_int8_experts,
     settings.allows_unsupported,
     lambda: settings.serves_norms(default=False),
     lambda: settings.serves_expert_dora(default=False),

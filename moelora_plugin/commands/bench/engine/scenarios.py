@@ -19,6 +19,7 @@ DESCRIPTIONS = {
     "max-rank-64": "on experts and attention, under --max-lora-rank 64",
     "fp8": "on experts and attention, FP8 base",
     "block-fp8": "on experts and attention, block FP8 base",
+    "block-fp8-8bit": "on experts, in 8 bits, and attention, block FP8 base",
     "gpt-oss": "on experts and attention, MXFP4 base",
     "gpt-oss-experts": "on the experts, MXFP4 base",
     "tuned-base": "on experts and attention, tuned GEMMs in the base engine only",
@@ -32,8 +33,8 @@ class Adapter:
     rank: int
     on_attention: bool
 
-    def _bytes(self, experts: float) -> float:
-        elements = experts * self.model.preset.adapter_elements(self.rank)
+    def _bytes(self, experts: float, expert_bits: int = 16) -> float:
+        elements = experts * self.model.preset.adapter_elements(self.rank) * expert_bits / 16
         elements += self.on_attention * self.model.attention_elements(self.rank)
         return self.model.layers * elements * _ELEMENT_BYTES
 
@@ -41,10 +42,11 @@ class Adapter:
     def size(self) -> float:
         return self._bytes(self.model.preset.experts)
 
-    def bytes_read(self, tokens: float) -> float:
+    def bytes_read(self, tokens: float, expert_bits: int = 16) -> float:
         """In a step with so many of its tokens: each expert that uniform routing should meet."""
         preset = self.model.preset
-        return self._bytes(preset.experts * (1 - (1 - preset.top_k / preset.experts) ** tokens))
+        met = preset.experts * (1 - (1 - preset.top_k / preset.experts) ** tokens)
+        return self._bytes(met, expert_bits)
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class EngineSpec:
     adapters: tuple[Adapter, ...] = ()
     max_rank: int = 0
     tuned_folder: Path | None = None
+    expert_bits: int = 16
 
     @property
     def adapter(self) -> Adapter | None:
@@ -86,7 +89,7 @@ class EngineSpec:
     def bytes_read(self, case: Case) -> float:
         """Of the adapters, in one decode step."""
         used = self.adapters[: case.requests]
-        return sum(one.bytes_read(case.requests / len(used)) for one in used)
+        return sum(one.bytes_read(case.requests / len(used), self.expert_bits) for one in used)
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,7 @@ class Pairing:
         return [self.base, self.contender]
 
     def for_stock(self) -> "Pairing":
-        return replace(self, contender=replace(self.contender, kind="stock"))
+        return replace(self, contender=replace(self.contender, kind="stock", expert_bits=16))
 
     def for_default_base(self) -> "Pairing":
         return replace(self, contender=replace(self.base, kind=DEFAULT_BASE))
@@ -116,9 +119,9 @@ def pairing(
     tuned_folder: Path | None = None,
 ) -> Pairing:
     """moelora's."""
-    if scenario.endswith("fp8"):
-        model = replace(model, base=scenario)
-    ranks = itertools.cycle(_MIXED_RANKS if scenario == "block-fp8" else [rank])
+    if "fp8" in scenario:
+        model = replace(model, base=scenario.removesuffix("-8bit"))
+    ranks = itertools.cycle(_MIXED_RANKS if scenario.startswith("block-fp8") else [rank])
     on_attention = not scenario.endswith("experts")
     adapters = tuple(Adapter(model, next(ranks), on_attention) for _ in range(SLOTS))
     least_limit = _LARGE_MAX_RANK if scenario == "max-rank-64" else 0
@@ -129,6 +132,7 @@ def pairing(
         adapters,
         max(least_limit, *(one.rank for one in adapters)),
         tuned_folder if scenario == "tuned-all" else None,
+        8 if scenario.endswith("-8bit") else 16,
     )
     folder = tuned_folder if scenario.startswith("tuned") else None
     return Pairing(scenario, contender, EngineSpec("base", model, cases, tuned_folder=folder))

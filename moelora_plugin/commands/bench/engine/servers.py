@@ -14,6 +14,7 @@ from moelora_plugin.commands.bench.presets import Model
 from moelora_plugin.commands.bench.results import EngineFacts, LoadRow
 from moelora_plugin.commands.bench.weights import checkpoint, shared_weights
 from moelora_plugin.commands.bench.worker import Worker, WorkerStoppedError, engine_variables
+from moelora_plugin.settings import EXPERT_BITS
 
 _TIMED_LOADS = 3
 
@@ -37,6 +38,7 @@ class Servers:
         if spec in self._waiting:
             return
         variables = engine_variables(spec.kind, next(self._paths), spec.pool_bytes)
+        variables[EXPERT_BITS] = str(spec.expert_bits)
         if spec.tuned_folder:
             variables["VLLM_TUNED_CONFIG_FOLDER"] = str(spec.tuned_folder)
         module = "moelora_patches.vllm.drivers.bench.engine"

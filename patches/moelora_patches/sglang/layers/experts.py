@@ -9,6 +9,7 @@ from moelora_kernels.launch.tiles import FusedPlan
 from moelora_kernels.moe.layer import Activation, BaseWeights, LayerShape, Routing
 from moelora_kernels.moe.paths import run_fused
 from moelora_patches.sglang.layers.support import check_experts
+from moelora_plugin import settings
 from moelora_plugin.adapters.canonical import ExpertGeometry
 from moelora_plugin.adapters.shards.expert_shard import ExpertShard
 from moelora_plugin.pool.contexts import ExpertContext
@@ -30,7 +31,8 @@ class Experts:
         self._host, config = host, host.moe_runner_config
         (experts, hidden, width), activation = host.w2_weight.shape, _activation(config)
         top_k = config.top_k or model_config.num_experts_per_tok  # 0.5 omits OLMoE's
-        self.shape = LayerShape(experts, top_k, hidden, width, host.w2_weight.dtype, activation)
+        sizes, is_int8 = (experts, top_k, hidden, width), settings.has_int8_experts()
+        self.shape = LayerShape(*sizes, host.w2_weight.dtype, activation, int8_factors=is_int8)
         # Not from the weights, which the host may pad.
         whole_width = getattr(model_config, "moe_intermediate_size", 0)
         whole_width = whole_width or model_config.intermediate_size
@@ -44,6 +46,7 @@ class Experts:
             *(experts, hidden, width, activation.gated),
             local_expert={expert: local for local, expert in enumerate(held)},
             columns=slice(host.moe_tp_rank * stride, (host.moe_tp_rank + 1) * stride),
+            is_int8=is_int8,
         )
         is_on_cuda = torch.version.cuda and torch.cuda.is_available()  # as the host decides it
         is_scaled_outside = family in _SCALED_OUTSIDE and not is_on_cuda

@@ -72,6 +72,7 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
             activation,
             routed.apply_router_weight_on_input,
             weights,
+            settings.has_int8_experts(),
         )
         unpadded_hidden, stride = moe_parts.unpadded_sizes(config)
         self.geometry = ExpertGeometry(
@@ -92,6 +93,7 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
             activation.gated,
             local_expert={expert: local for expert, local in enumerate(places) if local >= 0},
             columns=slice(self.tp_rank * stride, (self.tp_rank + 1) * stride),
+            is_int8=self.shape.int8_factors,
         )
 
     @property
@@ -109,6 +111,8 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
             return f"moelora has none for experts with biases. {MERGE}"
         if self.gathers_tokens or lora_parts.is_batch_invariant():
             return f"moelora has none under data parallelism or batch invariance. {MERGE}"
+        if self.shape.int8_factors:
+            return f"Start the engine without {settings.EXPERT_BITS}."
         if not settings.serves_expert_dora(default=not has_cuda_graphs()):
             return f"Set {settings.EXPERT_DORA}=1, which under CUDA graphs slows every adapter."
         return None
