@@ -131,6 +131,7 @@ _WHOLE = {
 _VARIANTS = {
     "normed": {},
     "tied": {"tie_word_embeddings": True},
+    "wide": {"hidden_size": 256},  # DeepEP moves rows of whole 512 bytes
     "ungrouped": {"num_key_value_heads": 4},
 }
 

@@ -12,7 +12,8 @@ from vllm.lora import layers as stock
 
 from moelora_kernels.moe.layer import BaseWeights, LayerShape
 from moelora_patches.vllm.layers.backends.triton import readable_weights
-from moelora_patches.vllm.layers.stages import ExpertContext, GatheredSlots
+from moelora_patches.vllm.layers.dispatch import DispatchedSlots, GatheredSlots
+from moelora_patches.vllm.layers.stages import ExpertContext
 from moelora_patches.vllm.layers.support import (
     check_experts,
     check_supported,
@@ -125,9 +126,14 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
 
     def bind(self, context: ExpertContext) -> None:
         self._host_experts._lora_context = context
-        if self.gathers_tokens:
+        if not self.gathers_tokens:
+            return
+        dispatcher = moe_parts.kernel(self.base_layer).prepare_finalize
+        if hasattr(dispatcher, "set_lora_context"):
             context.gathered = GatheredSlots(context.token_slots)
-            moe_parts.kernel(self.base_layer).prepare_finalize.set_lora_context(context.gathered)
+            dispatcher.set_lora_context(context.gathered)
+        else:
+            context.gathered = DispatchedSlots(context.token_slots, context.layer.slots)
 
     def set_lora(self, index: int, lora_a: Any, lora_b: Any) -> None:
         raise NotImplementedError(_NO_SLOT_WEIGHTS)

@@ -1,10 +1,9 @@
-"""Decorators for the `apply`, `activation` and `moe_sum` of vLLM's experts backends.
+"""Decorators for the dispatch, and the `apply`, `activation` and `moe_sum` of vLLM's backends.
 
 They act only on experts whose LoRA context is ours, and pass all others through.
 """
 
 import functools
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,32 +13,9 @@ from moelora_kernels.launch.tiles import FusedPlan
 from moelora_kernels.moe.layer import Fp8Rows, Routing
 from moelora_kernels.moe.paths import begin_stages, run_fused
 from moelora_patches.patching import HostMethod
-from moelora_patches.vllm.layers import token_shares
 from moelora_patches.vllm.layers.backends.triton import readable_weights
+from moelora_patches.vllm.layers.dispatch import DispatchedSlots, GatheredSlots
 from moelora_plugin.pool import contexts
-from moelora_plugin.pool.token_slots import TokenSlots
-
-
-class GatheredSlots:
-    """In the form in which the host sends slots along with the tokens of data-parallel ranks."""
-
-    def __init__(self, token_slots: TokenSlots) -> None:
-        self._token_slots, meta = token_slots, SimpleNamespace(token_lora_mapping=self)
-        self.punica_wrapper = SimpleNamespace(token_mapping_meta=meta)
-        self.local_token_lora_mapping: torch.Tensor | None = None  # the host writes this
-        self.rows = 0  # of this rank, in the last call
-
-    def __getitem__(self, rows: slice) -> torch.Tensor:
-        """The host asks for the first of the batch, also where it has a later share of it."""
-        self.rows = count = rows.stop
-        first = token_shares.share_of(count, self._token_slots)[0] * count
-        return self._token_slots.padded_slots[first : first + count]
-
-    def take(self) -> torch.Tensor:
-        slots, self.local_token_lora_mapping = self.local_token_lora_mapping, None
-        if slots is None:
-            raise RuntimeError("vLLM gathered tokens without their adapters.")
-        return slots
 
 
 class ExpertContext(contexts.ExpertContext):
@@ -52,6 +28,9 @@ class ExpertContext(contexts.ExpertContext):
 
 def _routing(experts: Any, context: ExpertContext, call: dict[str, Any]) -> Routing:
     slots = context.gathered.take() if context.gathered else context.token_slots.slots
+    if isinstance(context.gathered, DispatchedSlots):  # padding may have an id past the last
+        ids = call["topk_ids"]
+        call = call | {"topk_ids": ids.where(ids < len(call["expert_map"]), -1)}
     return experts._moelora_backend.routing(call, slots)
 
 
@@ -159,6 +138,22 @@ def decorate_apply(host_apply: HostMethod) -> HostMethod:
         return None
 
     return apply
+
+
+def decorate_prepare(host_prepare: HostMethod) -> HostMethod:
+    @functools.wraps(host_prepare)
+    def _prepare(kernel: Any, x: Any, weights: Any, ids: Any, *rest: Any) -> Any:
+        context: Any = getattr(kernel.fused_experts, "_lora_context", None)
+        if not isinstance(slots := getattr(context, "gathered", None), DispatchedSlots):
+            return host_prepare(kernel, x, weights, ids, *rest)
+        if context.on_call:  # if no row arrives, the host does not call its experts
+            context.on_call(len(x))
+        _, expert_map, _ = rest
+        return slots.send(
+            lambda *rows: host_prepare(kernel, *rows, *rest), x, weights, ids, expert_map
+        )
+
+    return _prepare
 
 
 def decorate_activation(host_activation: HostMethod) -> HostMethod:

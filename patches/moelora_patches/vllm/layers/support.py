@@ -47,10 +47,13 @@ def check_experts(experts: Any, weight_on_input: bool) -> None:
 def _check_data_parallel(kernel: Any, parallel: Any) -> None:
     if not features.GATHERS_SLOTS_WITH_TOKENS:
         raise refusal(f"data parallelism on vLLM {installed()}", "Install 0.35 or later")
-    if not hasattr(kernel.prepare_finalize, "set_lora_context"):
+    dispatcher = kernel.prepare_finalize
+    moves_rows = features.SERVES_ALL_TO_ALL and parallel.use_ep
+    moves_rows = moves_rows and dispatcher.activation_format.name == "Standard"
+    if not (moves_rows or hasattr(dispatcher, "set_lora_context")):
         raise refusal(
             f"expert LoRA over the all-to-all backend {parallel.all2all_backend}",
-            "Pass --all2all-backend allgather_reducescatter",
+            "Pass --all2all-backend allgather_reducescatter, or on 0.36 deepep_high_throughput",
         )
     is_quantised = kernel.fused_experts.quant_config.quant_dtype is not None
     if is_quantised and not (parallel.use_ep or features.GATHERS_UNQUANTISED_TOKENS):

@@ -28,6 +28,7 @@ HAS_EXPERT_PARALLEL_LORA = since("0.21")
 BUILDS_KERNEL_BEFORE_LORA = since("0.24")  # and so for quantised experts too
 GATHERS_SLOTS_WITH_TOKENS = since("0.35")
 GATHERS_UNQUANTISED_TOKENS = since("0.36")  # before, only under expert parallelism
+SERVES_ALL_TO_ALL = since("0.36")
 LIMITS_STEP_AS_CONFIGURED = since("0.35")
 
 # What the platform with no GPU stands in for

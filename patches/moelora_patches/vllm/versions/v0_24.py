@@ -17,11 +17,18 @@ _STOCK_CALLS = expert_targets.stock_lora(_MIXIN)
 _PREFERS_TRTLLM = PatchTarget(
     f"{MOE}.oracle.unquantized:_trtllm_bf16_lora_supported", ("moe_config",), since="0.26"
 )
+_PREPARE = PatchTarget(
+    f"{MOE}.modular_kernel:FusedMoEKernelModularImpl._prepare",
+    ("hidden_states", "topk_weights", "topk_ids", "global_num_experts", "expert_map"),
+    since="0.36",
+)
 
 TARGETS = (
     *expert_targets.stages(_BACKENDS),
     *_STOCK_CALLS,
     _PREFERS_TRTLLM,
+    _PREPARE,
+    PatchTarget(f"{MOE}.modular_kernel:FusedMoEPrepareAndFinalize.activation_format", since="0.36"),
     PatchTarget(f"{_MIXIN}._lora_context"),
     PatchTarget(f"{MOE}:MoERunner"),
     PatchTarget(
@@ -40,7 +47,11 @@ def _decorate_prefers_trtllm(host_prefers: HostMethod) -> HostMethod:
 
 
 def _patch_experts(patches: Patches) -> None:
-    replace_present(patches, {_PREFERS_TRTLLM: _decorate_prefers_trtllm})
+    from moelora_patches.vllm.layers.stages import decorate_prepare
+
+    replace_present(
+        patches, {_PREFERS_TRTLLM: _decorate_prefers_trtllm, _PREPARE: decorate_prepare}
+    )
     expert_targets.patch(patches, _BACKENDS, _STOCK_CALLS)
 
 

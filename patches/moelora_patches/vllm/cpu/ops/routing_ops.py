@@ -106,7 +106,10 @@ def moe_lora_align_block_size(
 def _local_ids(topk_ids: Tensor, expert_map: Tensor | None) -> Tensor:
     """This rank's index for each expert, or -1 for padding and for another rank's expert."""
     ids = topk_ids.long()
-    return ids if expert_map is None else expert_map[ids].long().masked_fill(ids < 0, -1)
+    if expert_map is None:
+        return ids
+    is_padding = (ids < 0) | (ids >= len(expert_map))
+    return expert_map[ids.masked_fill(is_padding, 0)].long().masked_fill(is_padding, -1)
 
 
 def _group(experts: Tensor, block_size: int, sorted_pairs: Tensor, block_experts: Tensor) -> int:

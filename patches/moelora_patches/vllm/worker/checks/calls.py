@@ -11,6 +11,7 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
 
+from moelora_patches.vllm.layers.dispatch import DispatchedSlots
 from moelora_patches.vllm.layers.linear_ops import SequenceParallelContext
 from moelora_patches.vllm.layers.towers import TowerContext
 from moelora_patches.vllm.versions import features
@@ -117,6 +118,8 @@ def find_faults(
                 stack.enter_context(_replaced(module, "do_not_compile", True))
         for name, context in contexts.items():
             stack.enter_context(_replaced(context, "on_call", partial(report, name)))
+            if isinstance(slots := getattr(context, "gathered", None), DispatchedSlots):
+                stack.enter_context(_replaced(slots, "is_checking", True))
         for name, layer in stock.items():
             punica = _Punica(layer.punica_wrapper, partial(report, name))
             stack.enter_context(_replaced(layer, "punica_wrapper", punica))
