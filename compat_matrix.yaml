@@ -118,6 +118,9 @@ hosts:
       - {name: Mixtral, model_type: mixtral, cpu: *both}
       - {name: OLMoE, model_type: olmoe, cpu: *both}
       - {name: Granite MoE, model_type: granitemoe, cpu: *both}
+      - {name: DeepSeek-V2, model_type: deepseek_v2, cpu: *both}
+      - {name: DeepSeek-V3, model_type: deepseek_v3, cpu: *both, note: Kimi K2 has the same class}
+      - {name: GLM-4.7-Flash, model_type: glm4_moe_lite, cpu: *both}
       - {name: LLaDA2, model_type: llada2_moe, cpu: *both, gpu: *one, note: Grouped and block routing}
     layouts:
       - {name: One device, cpu: *both, gpu: *one}

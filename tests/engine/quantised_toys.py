@@ -1,6 +1,7 @@
 """Tiny checkpoints with quantised experts. Their reference models hold the dequantised weights."""
 
 import json
+import statistics
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import save_file
 from toy_models import LAYERS
 
 from moelora_plugin.commands.bench.weights.number_formats import round_to_fp8, round_to_mxfp4
+from moelora_plugin.demo.reference import score
 
 _GROUP = 32  # the toys' width is three of these, which Marlin pads to four
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -18,6 +20,16 @@ def _fp8(gate_up_or_down):
     """One scale for gate and up together: the host would round them again to get one."""
     values, scales, exact = round_to_fp8(gate_up_or_down[None], gate_up_or_down.shape)
     return exact[0], lambda rows: {"weight": values[0, rows], "weight_scale": scales.view(())}
+
+
+def _fp8_blocks(weight):
+    values, scales, exact = round_to_fp8(weight[None], (_GROUP, _GROUP))
+
+    def tensors(rows):
+        blocks = slice(rows.start // _GROUP, rows.stop // _GROUP)
+        return {"weight": values[0, rows], "weight_scale_inv": scales[0, blocks]}
+
+    return exact[0], tensors
 
 
 def _int4(weight, *, is_awq):
@@ -72,6 +84,10 @@ _SCHEMES = {
             ],
         },
     ),
+    "fp8_block": (
+        lambda *named: _per_expert(*named, _fp8_blocks),
+        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [_GROUP] * 2},
+    ),
     "awq": (
         lambda *named: _per_expert(*named, lambda weight: _int4(weight, is_awq=True)),
         {"bits": 4, "group_size": _GROUP, "zero_point": True, "version": "gemm"},
@@ -85,12 +101,17 @@ _SCHEMES = {
 
 
 def quantised_toy(family, scheme, dtype, folder):
-    """Only the experts are quantised, so that the reference needs no other rounding."""
+    """The linear layers are quantised only in "fp8_block"."""
     toy, (quantise, settings) = Toy(family, folder), _SCHEMES[scheme]
     saved = {}
     for name, weight in toy.model(None).state_dict().items():
         if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
             saved.update(quantise(name, weight))
+        elif scheme == "fp8_block" and name.endswith("_proj.weight"):
+            exact, tensors = _fp8_blocks(weight)
+            weight.copy_(exact)
+            parts = tensors(slice(0, len(weight))).items()
+            saved |= {name.removesuffix("weight") + part: tensor for part, tensor in parts}
         else:
             saved[name] = weight.to(dtype)
             weight.copy_(saved[name])
@@ -100,3 +121,23 @@ def quantised_toy(family, scheme, dtype, folder):
     described = {"quantization_config": {"quant_method": scheme, **settings}}
     config.write_text(json.dumps(json.loads(config.read_text()) | described))
     return toy
+
+
+def typical_distance(model, tokens, reported):
+    """The median over positions: at this precision, a few tokens go to another expert."""
+    rows = score(model, tokens).logprobs[:-1]
+    return statistics.median(
+        max(abs(float(row[token]) - value) for token, value in entries.items())
+        for row, entries in zip(rows, reported, strict=True)
+    )
+
+
+def assert_typically_near(engine, toy, cases, tolerance):
+    for case, (tokens, logprobs) in zip(cases, engine.generate(cases), strict=True):
+        distance, from_base = (
+            typical_distance(toy.model(adapter), case.prompt + tokens, logprobs)
+            for adapter in (case.adapter, None)
+        )
+        print(f"{case.adapter}: {distance:.4f} from PEFT, {from_base:.2f} from the base model")
+        assert distance < tolerance
+        assert case.adapter is None or from_base > 3 * tolerance

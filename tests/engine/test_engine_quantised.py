@@ -1,37 +1,13 @@
 """Quantised checkpoints through real vLLM, against transformers and PEFT on their exact values."""
 
-import statistics
-
 import pytest
 import torch
 import worker_probes
 from parity import assert_matches_peft
-from quantised_toys import quantised_toy
-
-from moelora_plugin.demo.reference import score
+from quantised_toys import assert_typically_near, quantised_toy
 
 pytestmark = pytest.mark.gpu
 LONG_PROMPT = 136
-
-
-def typical_distance(model, tokens, reported):
-    """The median over positions: at this precision, a few tokens go to another expert."""
-    rows = score(model, tokens).logprobs[:-1]
-    return statistics.median(
-        max(abs(float(row[token]) - value) for token, value in entries.items())
-        for row, entries in zip(rows, reported, strict=True)
-    )
-
-
-def assert_near_peft(engine, toy, cases, tolerance):
-    for case, (tokens, logprobs) in zip(cases, engine.generate(cases), strict=True):
-        distance, from_base = (
-            typical_distance(toy.model(adapter), case.prompt + tokens, logprobs)
-            for adapter in (case.adapter, None)
-        )
-        print(f"{case.adapter}: {distance:.4f} from PEFT, {from_base:.2f} from the base model")
-        assert distance < tolerance
-        assert case.adapter is None or from_base > 3 * tolerance
 
 
 def assert_serves(engine, *backend):
@@ -53,8 +29,8 @@ def test_fp8(start, tmp_path):
     with start(toy, "gpu", dtype="bfloat16") as engine:
         assert_serves(engine, "TritonExperts", "fp8", 128, 96)
         cases = [toy.case(name) for name in (None, "per_expert", "fused")]
-        assert_near_peft(engine, toy, cases, 0.08)
-        assert_near_peft(engine, toy, [toy.case("fused", LONG_PROMPT), *cases], 0.08)
+        assert_typically_near(engine, toy, cases, 0.08)
+        assert_typically_near(engine, toy, [toy.case("fused", LONG_PROMPT), *cases], 0.08)
 
 
 def test_mxfp4_gpt_oss_needs_no_flag(start, tmp_path):
@@ -63,5 +39,5 @@ def test_mxfp4_gpt_oss_needs_no_flag(start, tmp_path):
         engine.assert_moelora_serves("FusedMoE3DWithLoRA")
         assert_serves(engine, "MarlinExperts", "packed", 256, 128)
         cases = [toy.case(name) for name in (None, "fused", "fused_with_attention")]
-        assert_near_peft(engine, toy, cases, 0.06)
-        assert_near_peft(engine, toy, [toy.case("fused", LONG_PROMPT), *cases], 0.06)
+        assert_typically_near(engine, toy, cases, 0.06)
+        assert_typically_near(engine, toy, [toy.case("fused", LONG_PROMPT), *cases], 0.06)

@@ -32,6 +32,7 @@ EXTRAS = {
     "embedding_and_head": {"target_modules": ["embed_tokens", "lm_head"]},
     "final_norm": {"target_modules": ["o_proj"], "modules_to_save": ["model.norm"]},
     "kv_b": {"target_modules": ["kv_b_proj"], "r": 5},
+    "kv_b_and_router": {"target_modules": ["kv_b_proj"], "modules_to_save": ["mlp.gate"]},
     "kv_b_and_others": {"target_modules": ["kv_b_proj", "q_b_proj", "o_proj"], "r": 16},
 }
 

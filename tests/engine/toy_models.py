@@ -62,6 +62,7 @@ _FAMILIES = {
         "head_dim": 16,
         "topk_method": "noaux_tc",
         "scoring_func": "sigmoid",
+        "moe_layer_freq": 1,
         "q_lora_rank": 48,
         "kv_lora_rank": 32,
         "qk_rope_head_dim": 16,
@@ -102,6 +103,16 @@ _FAMILIES = {
         },
     },
 }
+_FAMILIES["glm4_moe_lite"] = _FAMILIES["deepseek_v3"] | {
+    "mlp_layer_types": ["dense", "sparse"],
+    "first_k_dense_replace": 1,
+}
+_FAMILIES["deepseek_v2"] = _FAMILIES["deepseek_v3"] | {
+    "topk_method": "greedy",
+    "scoring_func": "softmax",
+    "n_shared_experts": 2,
+    "norm_topk_prob": False,
+}
 # With the layers that only a GPU can serve, at sizes that vLLM's kernels for them take.
 _WHOLE = {
     "deepseek_v3": {
@@ -132,6 +143,7 @@ _VARIANTS = {
     "normed": {},
     "tied": {"tie_word_embeddings": True},
     "wide": {"hidden_size": 256},  # DeepEP moves rows of whole 512 bytes
+    "in_triton": {"kv_lora_rank": 256, "qk_rope_head_dim": 32, "head_dim": 32},  # for SGLang
     "ungrouped": {"num_key_value_heads": 4},
 }
 

@@ -1,5 +1,6 @@
 """`sglang serve` on a loopback port, with its routes that load and unload adapters."""
 
+import base64
 import dataclasses
 import json
 import shutil
@@ -63,6 +64,16 @@ def test_adapters_come_and_go_and_bad_ones_leave_it_serving(toy, server, tmp_pat
         time.sleep(0.5)
         assert_matches_peft(server, [*first, late])
         assert not load.done() and "MOELORA_READ_TIMEOUT" in load.result()[1]
+
+    # The same for tensors, which here turn out to be none.
+    body = {"config_dict": {}, "serialized_named_tensors": [base64.b64encode(b"slow").decode()]}
+    with ThreadPoolExecutor(1) as client:
+        load = client.submit(
+            server.request, "/load_lora_adapter_from_tensors", lora_name="slow", **body
+        )
+        time.sleep(0.5)
+        assert_matches_peft(server, [*first, late])
+        assert not load.done() and "moelora refuses" in load.result()[1]
 
     assert server.unload("late")[0] == 200
     assert server.unload("late")[0] == 400

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from moelora_kernels.launch.chaining import await_previous
 from moelora_kernels.launch.direct import Launch, cdiv, next_power_of_2
-from moelora_kernels.moe.layer import BaseWeights, Fp8Rows, Fp8Scales
+from moelora_kernels.moe.layer import BaseWeights, Fp8Rows
 
 LARGEST = 448.0  # of e4m3
 _PROGRAM_VALUES = 2048
@@ -70,9 +70,11 @@ def _quantise_rows(
     tl.store(scales + group, scale, group < groups)
 
 
-def group_columns(scales: Fp8Scales, weights: torch.Tensor) -> int:
-    """Of a row of hidden values that share a scale: as many as do in the down weights."""
-    return next_power_of_2(scales.span(scales.down, weights)[1])
+def group_columns(base: BaseWeights, *, down: bool) -> int:
+    """Of a GEMM's input row that share a scale: as many as do in its weights."""
+    assert base.scales is not None
+    scales, weights = (base.scales.down, base.down) if down else (base.scales.gate_up, base.gate_up)
+    return next_power_of_2(base.scales.span(scales, weights)[1])
 
 
 @functools.cache

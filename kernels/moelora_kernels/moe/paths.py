@@ -135,10 +135,12 @@ def run_fused(
 ) -> None:
     """The whole layer. `hidden` [pairs, width] and `rows` [pairs, hidden] are scratch space.
 
-    FP8 weights need `quantised_x`. The adapters read `x`.
+    FP8 weights read `quantised_x`, if the host has made it. The adapters read `x`.
     """
     if routing.tokens == 0:
         return
+    if base.scales is not None and quantised_x is None:
+        quantised_x = kernels.quantise_rows(x, fp8.group_columns(base, down=False))
     shrink_rows = kernels.shrink_rows
     order = kernels.sort_pairs(layer, routing, plan.rows, plan.sort_block)
     # Both shrinks stay alive to the end: a chained kernel may outlast the launch after it.
@@ -148,7 +150,7 @@ def run_fused(
     )
     inputs = rounded or hidden
     if base.scales is not None and rounded is None:
-        inputs = kernels.quantise_rows(hidden, fp8.group_columns(base.scales, base.down))
+        inputs = kernels.quantise_rows(hidden, fp8.group_columns(base, down=True))
     shrunk_hidden = shrink_rows(layer, order, hidden, plan.shrink_down, down=True, is_sorted=True)
     kernels.down_rows(layer, base, order, routing, inputs, shrunk_hidden, rows, plan.down)
     kernels.sum_rows(routing, rows, out)

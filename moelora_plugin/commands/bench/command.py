@@ -132,7 +132,7 @@ def _check_host(arguments: argparse.Namespace) -> None:
             "SGLang has only the layer level. Run `moelora bench layer --host sglang`."
         )
     elif arguments.base != "bf16":
-        raise SetupError("moelora serves no quantised experts on SGLang. Leave out --base.")
+        raise SetupError("The benchmark has no quantised experts on SGLang. Leave out --base.")
 
 
 def _check_choices(arguments: argparse.Namespace) -> None:

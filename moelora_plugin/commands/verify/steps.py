@@ -29,6 +29,9 @@ def verify(
     if engine_rules.is_classifier(adapter) or not model.skeleton.can_generate():
         raise SetupError("verify scores text generation only. Use `moelora inspect` on this one.")
     mode, device = serving.choose_device()
+    is_latent = getattr(model.config.get_text_config(), "kv_lora_rank", None)
+    if host == "sglang" and is_latent and mode is not CpuMode.OFF:
+        raise SetupError("SGLang needs a GPU for latent attention. Use one, or --host vllm.")
     is_interpreted = mode is CpuMode.INTERPRET and asked == "auto"
     dtype = serving_dtype("float16" if is_interpreted else asked, model)
 

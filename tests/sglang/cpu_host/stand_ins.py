@@ -4,7 +4,9 @@ import asyncio
 import importlib
 import os
 import sys
+import time
 
+import fp8_in_torch
 import fusing_glm
 import torch
 import torch.nn.functional as F
@@ -82,11 +84,37 @@ def count_requests_late():
     LoRARegistry.acquire, LoRARegistry.release = acquire, release
 
 
+def expand_cached_tokens():
+    """As FlashAttention does with a long prefix, it would call kv_b_proj on cached rows."""
+    from sglang.srt.models.deepseek_common import attention_backend_handler as host
+
+    def choose(attention, batch):
+        is_cached = any(batch.extend_prefix_lens_cpu or ()) and batch.forward_mode.is_extend()
+        usual = host.handle_attention_triton(attention, batch)
+        return host.AttnForwardMethod.MHA_CHUNKED_KV if is_cached else usual
+
+    host.AttentionBackendRegistry.register("triton", choose)
+
+
+def unpack_slowly():
+    """A payload of a few bytes stands for a large one."""
+    from sglang.srt.managers.tp_worker import BaseTpWorker
+
+    host_unpack = BaseTpWorker.deserialize_own_rank
+
+    def unpack(worker, payloads):
+        time.sleep(5 * (len(payloads[0]) < 8))
+        return host_unpack(worker, payloads)
+
+    BaseTpWorker.deserialize_own_rank = unpack
+
+
 def install():
     from sglang.srt.distributed.parallel_state import GroupCoordinator
     from sglang.srt.layers.moe import fused_moe_native
+    from sglang.srt.layers.rotary_embedding import get_rope
     from sglang.srt.model_executor import model_runner
-    from sglang.srt.models import llada2
+    from sglang.srt.models import deepseek_v2, glm4_moe_lite, llada2
 
     # It would pad the config's sizes for Intel's kernels.
     model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
@@ -95,7 +123,13 @@ def install():
     GroupCoordinator.__init__ = over_gloo(GroupCoordinator.__init__)
     fused_moe_native.moe_forward_native = base_experts
     llada2.block_topk_triton = route_in_blocks
+    deepseek_v2._is_xpu = glm4_moe_lite._is_xpu = True  # which leave the routed scale to the layer
+    deepseek_v2.get_rope_wrapper = lambda *sizes, device, **named: get_rope(*sizes, **named)
+    fp8_in_torch.install(base_experts)
     fusing_glm.install()
     count_requests_late()
+    unpack_slowly()
+    if os.environ.get("TEST_EXPANDS_CACHE"):
+        expand_cached_tokens()
     if os.environ.get("TEST_SPECULATES"):
         speculate_in_triton()

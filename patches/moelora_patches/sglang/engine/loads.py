@@ -1,13 +1,16 @@
-"""The scheduler reads an adapter's files on another thread, and goes on decoding meanwhile.
+"""The scheduler reads an adapter on another thread, and goes on decoding meanwhile.
 
 A load's request is held back until every rank has read. The host then handles it as usual.
 """
 
 import functools
 import time
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from sglang.srt.managers import io_struct
+from sglang.srt.managers.tp_worker import BaseTpWorker
 
 from moelora_patches.patching import HostMethod
 from moelora_patches.sglang.engine import unloads
@@ -21,6 +24,26 @@ def _has_weights(request: Any) -> bool:
     return not request.tags or "weights" in request.tags
 
 
+def _unpack(worker: Any, request: Any) -> tuple[Any, ...]:
+    """The host's own method unpacks and checks the tensors, and hands them to its runner."""
+    runner = SimpleNamespace(load_lora_adapter_from_tensors=lambda ref, *unpacked: unpacked)
+    stand_in = SimpleNamespace(
+        deserialize_own_rank=worker.deserialize_own_rank, model_runner=runner
+    )
+    return BaseTpWorker.load_lora_adapter_from_tensors.__wrapped__(stand_in, request)
+
+
+def decorate_tensor_load(host_load: HostMethod) -> HostMethod:
+    @functools.wraps(host_load)
+    def load_lora_adapter_from_tensors(worker: Any, request: Any) -> Any:
+        manager = worker.model_runner.lora_manager
+        if isinstance(manager, Manager) and manager.reads.has_result(ref := request.to_ref()):
+            return manager.load_lora_adapter(ref)
+        return host_load(worker, request)
+
+    return load_lora_adapter_from_tensors
+
+
 def decorate_inputs(host_process: HostMethod) -> HostMethod:
     @functools.wraps(host_process)
     def process_input_requests(scheduler: Any, requests: list[Any]) -> Any:
@@ -30,7 +53,11 @@ def decorate_inputs(host_process: HostMethod) -> HostMethod:
         reads, others = manager.reads, []
         for request in requests:
             if isinstance(request, io_struct.LoadLoRAAdapterReqInput):
-                reads.start(request)
+                reads.start(request, partial(manager.read_file, request.to_ref()))
+                continue
+            if isinstance(request, io_struct.LoadLoRAAdapterFromTensorsReqInput):
+                unpack = partial(_unpack, scheduler.tp_worker, request)
+                reads.start(request, partial(manager.read_tensors, unpack))
                 continue
             if isinstance(request, io_struct.UnloadLoRAAdapterReqInput):
                 manager.held_unloads.append(request)

@@ -6,7 +6,14 @@ import torch
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 
 from moelora_kernels.launch.tiles import FusedPlan
-from moelora_kernels.moe.layer import Activation, BaseWeights, LayerShape, Routing
+from moelora_kernels.moe.layer import (
+    Activation,
+    BaseWeights,
+    Fp8Scales,
+    LayerShape,
+    Routing,
+    WeightKind,
+)
 from moelora_kernels.moe.paths import run_fused
 from moelora_patches.sglang.layers.support import check_experts
 from moelora_plugin import settings
@@ -15,7 +22,7 @@ from moelora_plugin.adapters.shards.expert_shard import ExpertShard
 from moelora_plugin.pool.contexts import ExpertContext
 
 # Off CUDA, these families multiply the layer's output by the routed scale themselves.
-_SCALED_OUTSIDE = ("glm4_moe", "deepseek_v2", "deepseek_v3")
+_SCALED_OUTSIDE = ("glm4_moe", "glm4_moe_lite", "deepseek_v2", "deepseek_v3", "kimi_k2")
 
 
 def _activation(config: Any) -> Activation:
@@ -25,14 +32,27 @@ def _activation(config: Any) -> Activation:
     return Activation(interleaved=is_interleaved, limit=limit, alpha=config.gemm1_alpha, beta=1.0)
 
 
+def _scales(host: Any) -> Fp8Scales | None:
+    if host.w2_weight.itemsize > 1:
+        return None
+    held = host.quant_method.get_triton_quant_info(host)
+    if block := held.block_shape:
+        return Fp8Scales(held.w13_scale, held.w2_scale, (block[0], block[1]))
+    experts = len(host.w2_weight)
+    return Fp8Scales(held.w13_scale.view(experts, -1, 1), held.w2_scale.view(experts, -1, 1))
+
+
 class Experts:
-    def __init__(self, host: Any, model_config: Any) -> None:
+    def __init__(self, host: Any, model_config: Any, dtype: torch.dtype) -> None:
         check_experts(host)
         self._host, config = host, host.moe_runner_config
         (experts, hidden, width), activation = host.w2_weight.shape, _activation(config)
         top_k = config.top_k or model_config.num_experts_per_tok  # 0.5 omits OLMoE's
         sizes, is_int8 = (experts, top_k, hidden, width), settings.has_int8_experts()
-        self.shape = LayerShape(*sizes, host.w2_weight.dtype, activation, int8_factors=is_int8)
+        weights: WeightKind = "plain"
+        if (scales := self.base_weights.scales) is not None:
+            weights = "fp8_block" if scales.block else "fp8"
+        self.shape = LayerShape(*sizes, dtype, activation, weights=weights, int8_factors=is_int8)
         # Not from the weights, which the host may pad.
         whole_width = getattr(model_config, "moe_intermediate_size", 0)
         whole_width = whole_width or model_config.intermediate_size
@@ -57,8 +77,8 @@ class Experts:
     @property
     def base_weights(self) -> BaseWeights:
         host = self._host
-        biases = (getattr(host, f"{name}_weight_bias", None) for name in ("w13", "w2"))
-        return BaseWeights(host.w13_weight, host.w2_weight, *biases)
+        first, second = (getattr(host, f"{name}_weight_bias", None) for name in ("w13", "w2"))
+        return BaseWeights(host.w13_weight, host.w2_weight, first, second, _scales(host))
 
     def bind(self, context: ExpertContext) -> None:
         host_core, tokens = self._host.run_moe_core, context.token_slots

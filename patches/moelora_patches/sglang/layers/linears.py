@@ -14,16 +14,22 @@ from moelora_plugin.pool.linear_context import LinearContext
 _COLUMNS = linear.ColumnParallelLinear, linear.MergedColumnParallelLinear, linear.QKVParallelLinear
 CLASSES = (*_COLUMNS, linear.RowParallelLinear, linear.ReplicatedLinear)
 # Their forward multiplies by the weight itself.
-BARE_ROUTERS = ("Glm4MoeGate", "LLaDA2MoeGate", "TinyGemmLinear")
-_PARTS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+BARE_ROUTERS = ("Glm4MoeGate", "Glm4MoeLiteGate", "LLaDA2MoeGate", "MoEGate", "TinyGemmLinear")
+_LATENTS = "fused_qkv_a_proj_with_mqa"
+_PARTS = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    _LATENTS: ("q_a_proj", "kv_a_proj_with_mqa"),
+}
 
 
 class Linear:
     """Also a `BaseLinear`."""
 
-    context_class = LinearContext
+    context_class: type[LinearContext] = LinearContext
 
-    def __init__(self, name: str, host: Any) -> None:
+    def __init__(self, name: str, host: Any, owner: Any = None) -> None:
+        parent, _, leaf = name.rpartition(".")
         self.name, self.host, self._host_apply = name, host, host.quant_method.apply
         rank, ranks = get_group_rank_size(getattr(host, "tp_group", None))
         columns, slices = range(host.input_size), [Slice(host.output_size, range(host.output_size))]
@@ -35,7 +41,9 @@ class Linear:
             copies = dict.fromkeys((1, 2), getattr(host, "num_kv_head_replicas", 1))
             sizes = getattr(host, "output_sizes", None) or [host.output_size]
             slices = column_slices(sizes, copies, rank, ranks)
-        parent, _, leaf = name.rpartition(".")
+        elif leaf == _LATENTS:
+            sizes = owner.q_lora_rank, host.output_size - owner.q_lora_rank
+            slices = [Slice(size, range(size)) for size in sizes]
         parts = tuple(f"{parent}.{part}" for part in _PARTS.get(leaf, ()))
         is_whole = type(host) is linear.ReplicatedLinear and is_router(name, host.output_size)
         self.shard = LinearShard(columns, tuple(slices), parts, host.params_dtype, is_whole)
@@ -51,6 +59,8 @@ class Linear:
         """Decorates the layer's own method object, since the host's models test its class."""
 
         def apply(layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+            if isinstance(x, tuple):  # a fusion has quantised it, which counts as a bypass
+                return self._host_apply(layer, x, bias)
             begun = context.begin(x)
             out = self._host_apply(layer, x, bias)
             context.finish(begun, x, out)
@@ -58,6 +68,7 @@ class Linear:
 
         context.base, context.has_bias_inside = self, not self.host.skip_bias_add
         self.host.quant_method.apply = apply
+        self.host.set_lora = True  # then the host's fusions call the layer
 
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
         return self._host_apply(self.host, x, None)
@@ -90,9 +101,9 @@ class BareRouter:
     def bind(self, context: LinearContext) -> None:
         host_forward = self.host.forward
 
-        def forward(x: torch.Tensor) -> Any:
+        def forward(x: torch.Tensor, *arguments: Any, **options: Any) -> Any:
             begun = context.begin(x)
-            answer = host_forward(x)
+            answer = host_forward(x, *arguments, **options)
             context.finish(begun, x, _logits(answer))
             return answer
 

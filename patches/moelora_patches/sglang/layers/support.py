@@ -6,6 +6,7 @@ import torch
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatcher
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend
+from sglang.srt.layers.quantization.fp8 import Fp8MoEMethod
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.runtime_context import get_lora, get_parallel
 
@@ -16,10 +17,12 @@ from moelora_plugin.errors import SetupError
 _MODELS = (
     *("Qwen2MoeForCausalLM", "Qwen3MoeForCausalLM", "Glm4MoeForCausalLM", "GptOssForCausalLM"),
     *("MixtralForCausalLM", "OlmoeForCausalLM", "GraniteMoeForCausalLM", "LLaDA2MoeModelLM"),
+    *("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM", "Glm4MoeLiteForCausalLM"),
 )
 
 # These verify as many tokens for each request, and their drafts call no layer of the target.
 _DRAFTS = ("NONE", "NGRAM", "EAGLE", "EAGLE3")
+_SERVED_FORMATS = "Serve an unquantised model, or one in FP8 with dynamic activation scales"
 
 
 def _refuse_any(*cases: tuple[object, str, str]) -> None:
@@ -40,11 +43,11 @@ def check_engine(runner: Any) -> None:
     is_dense_split = parallel.moe_dense_tp_size == 1 and parallel.tp_size > 1
     _refuse_any(
         (not is_known, f"the model {model}", f"Set {settings.OPT_IN}=1 to try it"),
-        (quantisation, f"{quantisation} quantisation", "Serve an unquantised model"),
+        (quantisation not in (None, "fp8"), f"{quantisation} quantisation", _SERVED_FORMATS),
         (is_wide, "float32 on a GPU", "Pass --dtype bfloat16"),
         (all_to_all != "none", f"the all-to-all backend {all_to_all}", "Drop --moe-a2a-backend"),
         (parallel.attn_dp_enabled, "data-parallel attention", "Turn it off"),
-        (parallel.attn_cp_size > 1, "context parallelism", "Turn it off"),
+        (max(parallel.attn_cp_size, parallel.dcp_size) > 1, "context parallelism", "Turn it off"),
         # Dense MLPs would see one rank's share of the tokens.
         (is_dense_split, "--moe-dense-tp-size 1", "Drop it"),
         (parallel.pp_size > 1, "pipeline parallelism", "Turn it off"),
@@ -61,12 +64,30 @@ def check_engine(runner: Any) -> None:
     )
 
 
+def _check_fp8(layer: Any) -> None:
+    method, (_, hidden, width) = layer.quant_method, layer.w2_weight.shape
+    held = method.get_triton_quant_info(layer)
+    is_other = method.use_mxfp8 or layer.w2_weight.dtype != torch.float8_e4m3fn
+    is_triton = method.runner is not None and method.runner.runner_backend.is_triton()
+    rows, columns = held.block_shape or (1, 1)
+    is_split = any(size % step for size in (hidden, width) for step in (rows, columns))
+    _refuse_any(
+        (is_other or held.a13_scale is not None, "this kind of FP8 experts", _SERVED_FORMATS),
+        (not is_triton, "FP8 experts on this runner", "Pass --moe-runner-backend triton"),
+        (
+            is_split or getattr(held, "w2_block_shape", None),
+            "FP8 blocks that tensor parallelism splits",
+            "Lower --tp-size, or add --ep-size",
+        ),
+    )
+
+
 def check_experts(layer: Any) -> None:
     config, backend = layer.moe_runner_config, getattr(layer.runner_backend, "value", "auto")
     is_plain = (
         type(layer) is FusedMoE
         and type(layer.dispatcher) is StandardDispatcher
-        and type(layer.quant_method) is UnquantizedFusedMoEMethod
+        and type(layer.quant_method) in (UnquantizedFusedMoEMethod, Fp8MoEMethod)
         and backend in ("auto", "triton")
         and not getattr(layer, "use_intel_amx_backend", False)
     )
@@ -85,3 +106,5 @@ def check_experts(layer: Any) -> None:
             "Serve this model on vLLM",
         ),
     )
+    if type(layer.quant_method) is Fp8MoEMethod:
+        _check_fp8(layer)

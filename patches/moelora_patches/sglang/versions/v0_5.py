@@ -19,11 +19,22 @@ _DLLM_ADMISSION = PatchTarget(f"{_SRT}.dllm.mixin.scheduler:SchedulerDllmMixin._
 _INPUTS = PatchTarget(f"{_SRT}.managers.scheduler:Scheduler.process_input_requests")
 _RESOLVE = PatchTarget(f"{_SRT}.managers.tokenizer_manager:TokenizerManager._resolve_lora_path")
 _REFERENCE = PatchTarget(f"{_SRT}.managers.tokenizer_control_mixin:LoRARef")
+_WORKER = f"{_SRT}.managers.tp_worker:BaseTpWorker"
+_TENSOR_LOAD = PatchTarget(f"{_WORKER}.load_lora_adapter_from_tensors", ("recv_req",))
+_ABSORBED = f"{_SRT}.lora.deepseek_mla_correction"
+_QUERY = PatchTarget(f"{_ABSORBED}:apply_q_correction", ("attn_module", "q_nope", "q_nope_out"))
+_VALUE = PatchTarget(f"{_ABSORBED}:apply_v_correction", ("attn_output", "attn_bmm_flat"))
 
 # What we replace, what we call, and then what the host asks of a manager.
 TARGETS = (
     *(_INIT_MANAGER, _DLLM_RESOLUTION, _DLLM_LOGGER, _DLLM_ADMISSION, _RESOLVE, _REFERENCE),
-    _INPUTS,
+    *(_INPUTS, _QUERY, _VALUE, _TENSOR_LOAD),
+    PatchTarget(f"{_WORKER}.deserialize_own_rank"),
+    PatchTarget(f"{_SRT}.managers.io_struct:LoadLoRAAdapterFromTensorsReqInput"),
+    PatchTarget(f"{_SRT}.lora.utils:kv_b_lora_correction"),
+    PatchTarget(f"{_SRT}.models.deepseek_v2:DeepseekV2AttentionMLA.dispatch_attn_forward_method"),
+    PatchTarget(f"{_SRT}.models.deepseek_common.attention_forward_methods:AttnForwardMethod"),
+    PatchTarget(f"{_SRT}.runtime_context:attention_backends"),
     *(
         PatchTarget(f"{_SRT}.managers.io_struct:{name}ReqInput")
         for name in ("LoadLoRAAdapter", "ReleaseMemoryOccupation", "ResumeMemoryOccupation")
@@ -51,6 +62,7 @@ TARGETS = (
     ),
     PatchTarget(f"{_SRT}.layers.moe.utils:get_moe_a2a_backend"),
     PatchTarget(f"{_SRT}.layers.quantization.unquant:UnquantizedFusedMoEMethod"),
+    PatchTarget(f"{_SRT}.layers.quantization.fp8:Fp8MoEMethod.get_triton_quant_info"),
     PatchTarget(f"{_DISPATCH}:StandardDispatcher"),
     PatchTarget(f"{_DISPATCH}:StandardCombineInput"),
     PatchTarget(f"{_MANAGER}.load_lora_adapter", ("lora_ref",)),
@@ -94,12 +106,16 @@ def apply() -> None:
     require([target for target in TARGETS if target.is_in(version)], compat.remedy("sglang"))
     from moelora_patches.quiet import WithoutWarning
     from moelora_patches.sglang.engine import diffusion, loads, second_reads
+    from moelora_patches.sglang.layers import latent
 
     _patches.replace(_INIT_MANAGER, lambda _: _init_lora_manager)
     _patches.replace(_DLLM_RESOLUTION, _decorate_resolution)
     _patches.replace(_DLLM_LOGGER, lambda host: WithoutWarning(host, "Currently LoRA is not"))
     _patches.replace(_DLLM_ADMISSION, diffusion.decorate_admission)
+    _patches.replace(_QUERY, latent.decorate_query)
+    _patches.replace(_VALUE, latent.decorate_value)
     _patches.replace(_INPUTS, loads.decorate_inputs)
+    _patches.replace(_TENSOR_LOAD, loads.decorate_tensor_load)
     _patches.replace(_RESOLVE, second_reads.decorate_resolve)
     _patches.replace(_REFERENCE, second_reads.decorate_reference)
 

@@ -99,7 +99,7 @@ class Manager:
         )
         self._layers.loaded = lambda: _layers_of(self._loaded.values())
         self._layers.guard(runner.model)
-        self.reads = Reads(self._read_file, device)
+        self.reads = Reads[_Read](device)
         has_metrics = (
             runner.server_args.enable_metrics and get_parallel().tp_group.rank_in_group == 0
         )
@@ -155,8 +155,19 @@ class Manager:
         layers = layers.union(adapter.experts)
         return _Read(packed, digest, frozenset(layers), adapter.findings.warnings, started)
 
-    def _read_file(self, ref: Any) -> _Read:
+    def read_file(self, ref: Any) -> _Read:
         return self._pack(partial(self._open_file, ref))
+
+    def _open_tensors(self, unpack: Callable[[], tuple[Any, ...]]) -> tuple[Adapter, bytes]:
+        with beside_steps():
+            tensors, config, added_tokens = unpack()
+            if added_tokens:
+                raise AdapterError("It adds tokens. Leave them out.")
+            return self._open(SavedAdapter(config, tensors))
+
+    def read_tensors(self, unpack: Callable[[], tuple[Any, ...]]) -> _Read:
+        """`unpack` gives the tensors, the config and the added tokens."""
+        return self._pack(partial(self._open_tensors, unpack))
 
     # Loading. Every tensor-parallel rank gets each call.
 
@@ -229,18 +240,13 @@ class Manager:
         return None
 
     def load_lora_adapter(self, lora_ref: Any) -> Any:
-        return self._load(lora_ref, self.reads.result(lora_ref))
+        return self._load(lora_ref, self.reads.take_result(lora_ref) or self.read_file(lora_ref))
 
     def load_lora_adapter_from_tensors(
         self, lora_ref: Any, tensors: Any, config_dict: Any, added_tokens_config: Any = None
     ) -> Any:
-        if added_tokens_config:
-            return self._result(
-                refusal_message(lora_ref.lora_name, "It adds tokens. Leave them out.")
-            )
-        return self._load(
-            lora_ref, self._pack(partial(self._open, SavedAdapter(config_dict, tensors)))
-        )
+        read = self.read_tensors(lambda: (tensors, config_dict, added_tokens_config))
+        return self._load(lora_ref, read)
 
     def unload_lora_adapter(self, lora_ref: Any) -> Any:
         """It leaves the pool before the next batch, on the stream of the steps."""

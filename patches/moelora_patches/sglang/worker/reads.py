@@ -21,18 +21,18 @@ def from_every_rank(value: Any) -> list[Any]:
 
 
 class Reads(Generic[_Result]):
-    def __init__(self, read: Callable[[Any], _Result], device: torch.device) -> None:
-        """`read` takes the host's reference to an adapter, and raises nothing."""
+    def __init__(self, device: torch.device) -> None:
         set_device = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
-        self._read, self._loader = read, Loader[_Result](set_device)
+        self._loader = Loader[_Result](set_device)
         self._numbers = itertools.count()
         self.held: dict[int, Any] = {}  # the host's requests, by number
         self._finished: dict[int, _Result] = {}
         self._ready: dict[str, _Result] = {}  # by the adapter's id
 
-    def start(self, request: Any) -> None:
+    def start(self, request: Any, read: Callable[[], _Result]) -> None:
+        """`read` raises nothing."""
         self.held[number := next(self._numbers)] = request
-        self._loader.start(number, partial(self._read, request.to_ref()))
+        self._loader.start(number, read)
 
     def take_finished(self, is_decoding: bool) -> list[Any]:
         """The requests that all ranks have read for."""
@@ -48,8 +48,12 @@ class Reads(Generic[_Result]):
             self._ready[request.lora_id] = self._finished.pop(number)
         return requests
 
-    def result(self, ref: Any) -> _Result:
-        return self._ready.pop(ref.lora_id) if ref.lora_id in self._ready else self._read(ref)
+    def has_result(self, ref: Any) -> bool:
+        return ref.lora_id in self._ready
+
+    def take_result(self, ref: Any) -> _Result | None:
+        """None if the load did not come through the scheduler's queue."""
+        return self._ready.pop(ref.lora_id, None)
 
     def dispose_of(self, last_references: list[object]) -> None:
         self._loader.dispose_of(last_references)

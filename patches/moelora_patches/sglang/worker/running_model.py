@@ -9,7 +9,7 @@ from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from sglang.srt.runtime_context import get_parallel
 
 from moelora_patches.base_copies import BaseCopies, own_tokens
-from moelora_patches.sglang.layers import linears
+from moelora_patches.sglang.layers import latent, linears
 from moelora_patches.sglang.layers.ends import Embedding, Head
 from moelora_patches.sglang.layers.experts import Experts
 from moelora_patches.sglang.layers.shared_expert import FusedSharedExpert
@@ -36,10 +36,14 @@ class RunningModel:
         self.linears: dict[str, linears.Linear | linears.BareRouter] = {}
         self.ends: dict[str, Embedding | Head] = {}
         for name, module in model.named_modules():
+            owner = modules[name.rpartition(".")[0]]
             if isinstance(module, FusedMoE):
-                self.experts[name] = Experts(module, config)
+                self.experts[name] = Experts(module, config, dtype)
+            elif name.endswith(".kv_b_proj"):
+                if latent.is_served():
+                    self.linears[name] = latent.Latent(name, module, owner)
             elif type(module) in linears.CLASSES:
-                self.linears[name] = linears.Linear(name, module)
+                self.linears[name] = linears.Linear(name, module, owner)
             elif type(module).__name__ in linears.BARE_ROUTERS:
                 self.linears[name] = linears.BareRouter(name, module, dtype)
             elif type(module) is VocabParallelEmbedding and _is_sharded_plainly(module):
@@ -87,6 +91,8 @@ class RunningModel:
 
     def linear_layer(self, saved: str) -> LinearLayer:
         if (layer := self._linears.get(name := self._own_name(saved))) is None:
+            if name in self._modules and name.endswith(".kv_b_proj"):
+                raise left_out(saved, "Pass --attention-backend fa3, flashinfer or triton")
             if hasattr(self._modules.get(name), "weight"):
                 raise left_out(saved, "Serve it on vLLM, or train without that module")
             raise unknown_layer(saved)

@@ -1,0 +1,67 @@
+"""LoRA on `kv_b_proj` under latent attention, in the worker.
+
+A prefill with no cached tokens calls the layer on the batch's rows. Every other step with such an
+adapter absorbs it into the query and the output, so that no cached row needs its adapter.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from sglang.srt.models.deepseek_common.attention_forward_methods import AttnForwardMethod
+from sglang.srt.runtime_context import attention_backends
+
+from moelora_patches.patching import HostMethod
+from moelora_patches.sglang.layers.linears import Linear
+from moelora_plugin.adapters.base_model import PLAIN_ONLY, LinearLayer
+from moelora_plugin.pool.latent_context import LatentContext
+
+# The host itself absorbs the layer in some of their prefills, and they never call it.
+BACKENDS = ("fa3", "flashinfer", "flashmla", "triton")
+
+
+def is_served() -> bool:
+    return set(attention_backends()) <= set(BACKENDS)
+
+
+class Latent(Linear):
+    context_class = LatentContext
+
+    def __init__(self, name: str, host: Any, attention: Any) -> None:
+        super().__init__(name, host, attention)
+        self._attention = attention
+
+    def layers(self) -> Iterator[LinearLayer]:
+        return (replace(one, refused=PLAIN_ONLY) for one in super().layers())
+
+    def bind(self, context: Any) -> None:
+        super().bind(context)
+        self.host.lora_backend = SimpleNamespace(name="moelora", context=context)
+        host_choose = self._attention.dispatch_attn_forward_method
+
+        def dispatch_attn_forward_method(batch: Any) -> Any:
+            method = host_choose(batch)
+            has_cached = context.is_in_batch and any(batch.extend_prefix_lens_cpu or ())
+            return AttnForwardMethod.MLA if has_cached else method
+
+        self._attention.dispatch_attn_forward_method = dispatch_attn_forward_method
+
+
+def decorate_query(_: HostMethod) -> HostMethod:
+    def apply_q_correction(attention: Any, query: torch.Tensor, out: torch.Tensor) -> Any:
+        attention.kv_b_proj.lora_backend.context.absorb(query, out, is_query=True)
+        return out
+
+    return apply_q_correction
+
+
+def decorate_value(_: HostMethod) -> HostMethod:
+    def apply_v_correction(attention: Any, latent: torch.Tensor, out: torch.Tensor) -> Any:
+        context = attention.kv_b_proj.lora_backend.context
+        context.on_call(len(latent))
+        context.absorb(latent, out.view(*latent.shape[:2], attention.v_head_dim), is_query=False)
+        return out
+
+    return apply_v_correction
