@@ -121,6 +121,7 @@ hosts:
       - {name: DeepSeek-V2, model_type: deepseek_v2, cpu: *both}
       - {name: DeepSeek-V3, model_type: deepseek_v3, cpu: *both, note: Kimi K2 has the same class}
       - {name: GLM-4.7-Flash, model_type: glm4_moe_lite, cpu: *both}
+      - {name: Qwen3.5-MoE, model_type: qwen3_5_moe, cpu: *both, note: "Text, with a stand-in for the delta rule"}
       - {name: LLaDA2, model_type: llada2_moe, cpu: *both, gpu: *one, note: Grouped and block routing}
     layouts:
       - {name: One device, cpu: *both, gpu: *one}

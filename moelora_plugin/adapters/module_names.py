@@ -17,6 +17,7 @@ _RENAMES = [
         (rf"{_LAYER}\.(?:block_sparse_moe|feed_forward|ffn|moe)(?=\.|$)", r"\1.mlp"),
         (rf"{_LAYER}$", r"\1.mlp"),  # experts that hang on the layer itself
         (rf"{_LAYER}\.attn\.", r"\1.self_attn."),
+        (rf"{_LAYER}\.(?=(?:qkv|[qkvo])_proj$)", r"\1.self_attn."),  # Qwen3.5 in SGLang
         (r"\.mlp\.router(?:\.layer)?$", ".mlp.gate"),
         (r"\.shared_expert\.", ".shared_experts."),
         (r"\.mlp\.shared_mlp\.", ".mlp.shared_experts."),  # HY-V3, in vLLM and its checkpoint

@@ -28,7 +28,7 @@ class Reference:
 
 @torch.no_grad()
 def score(model: Any, tokens: Sequence[int]) -> Reference:
-    top_k = model.config.num_experts_per_tok
+    top_k = model.config.get_text_config().num_experts_per_tok
     margins = [torch.full((len(tokens),), torch.inf)]  # all that a model with no router has
 
     def record_margin(router: torch.nn.Module, inputs: Any, outputs: Any) -> None:

@@ -80,6 +80,11 @@ def _fused_settings(name, family):
         },
         "linear_only": {"r": 16, "lora_alpha": 8, "target_modules": "all-linear"},
         "linear_sparse": {"r": 1, "target_modules": ["k_proj", "up_proj", "down_proj"]},
+        "linear_attention": {
+            "r": 4,
+            "target_modules": r".*\.(in_proj_(qkv|z|a|b)|linear_attn\.out_proj|[kv]_proj)",
+        },
+        "tower": {"r": 4, "target_modules": ["linear_fc1"]},
         "fused_again": with_attention,
         "fused_once_more": with_attention,
         "fused": experts_only | {"r": 8, "lora_alpha": 16},

@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from moelora_plugin.demo.toy_model import make_tokenizer
 
@@ -76,6 +76,24 @@ _FAMILIES = {
         "shared_expert_intermediate_size": 160,
         "layer_types": ["full_attention"] * LAYERS,
     },
+    "qwen3_5_moe": {
+        "num_experts": _EXPERTS,
+        "moe_intermediate_size": _WIDTH,
+        "shared_expert_intermediate_size": 160,
+        "layer_types": ["linear_attention", "full_attention"],
+        "full_attention_interval": 2,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 32,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 10000.0,
+            "mrope_section": [2, 1, 1],
+            "mrope_interleaved": True,
+            "partial_rotary_factor": 0.25,
+        },
+    },
     "nemotron_h": {
         "n_routed_experts": _EXPERTS,
         "moe_intermediate_size": _WIDTH,
@@ -112,6 +130,14 @@ _FAMILIES["deepseek_v2"] = _FAMILIES["deepseek_v3"] | {
     "scoring_func": "softmax",
     "n_shared_experts": 2,
     "norm_topk_prob": False,
+}
+_TOWER = {
+    "depth": 1,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_heads": 2,
+    "out_hidden_size": 128,
+    "num_position_embeddings": 16,
 }
 # With the layers that only a GPU can serve, at sizes that vLLM's kernels for them take.
 _WHOLE = {
@@ -154,8 +180,11 @@ def make_model(name, path):
     family, _, variant = name.partition("-")
     changes = _WHOLE[family] if variant == "whole" else _VARIANTS.get(variant, {})
     settings = _COMMON | _FAMILIES[family] | changes
+    has_tower = family == "qwen3_5_moe"
+    if has_tower:
+        settings = {"text_config": settings, "vision_config": _TOWER, "tie_word_embeddings": False}
     config = AutoConfig.for_model(family, **settings)
-    model = AutoModelForCausalLM.from_config(
+    model = (AutoModelForImageTextToText if has_tower else AutoModelForCausalLM).from_config(
         config, attn_implementation="eager", experts_implementation="eager"
     )
     # The default weights are so small that experts would hardly touch the output.
@@ -167,7 +196,9 @@ def make_model(name, path):
         elif "conv1d" in key:
             torch.nn.init.normal_(weight, std=0.5)
         elif "norm" not in key:
-            inputs = weight.shape[-1] if variant == "whole" else config.hidden_size
+            inputs = (
+                weight.shape[-1] if variant == "whole" else config.get_text_config().hidden_size
+            )
             torch.nn.init.normal_(weight, std=inputs**-0.5)
         elif variant in _VARIANTS:
             torch.nn.init.uniform_(weight, 0.5, 1.5)

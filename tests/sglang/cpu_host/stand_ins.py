@@ -8,6 +8,7 @@ import time
 
 import fp8_in_torch
 import fusing_glm
+import linear_attention
 import torch
 import torch.nn.functional as F
 
@@ -129,6 +130,8 @@ def install():
     fusing_glm.install()
     count_requests_late()
     unpack_slowly()
+    if os.environ.get("TEST_LINEAR_ATTENTION"):
+        linear_attention.install()
     if os.environ.get("TEST_EXPANDS_CACHE"):
         expand_cached_tokens()
     if os.environ.get("TEST_SPECULATES"):

@@ -10,7 +10,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from sglang.srt.models.deepseek_common.attention_forward_methods import AttnForwardMethod
+from sglang.srt.models.deepseek_common.attention_forward_methods.forward_methods import (
+    AttnForwardMethod,
+)
 from sglang.srt.runtime_context import attention_backends
 
 from moelora_patches.patching import HostMethod

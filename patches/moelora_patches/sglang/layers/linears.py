@@ -19,6 +19,8 @@ _LATENTS = "fused_qkv_a_proj_with_mqa"
 _PARTS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
     _LATENTS: ("q_a_proj", "kv_a_proj_with_mqa"),
 }
 
@@ -51,6 +53,8 @@ class Linear:
     def layers(self) -> Iterator[LinearLayer]:
         """As adapters see it."""
         sizes, shard = [one.size for one in self.shard.slices], self.shard
+        first = len(sizes) - len(shard.parts) + 1  # in_proj_qkv has three slices
+        sizes = [sum(sizes[:first]), *sizes[first:]]
         refused = refused_extras(self.host.bias is not None, shard.takes_weight)
         for name, size in ((self.name, sum(sizes)), *zip(shard.parts, sizes, strict=False)):
             yield LinearLayer(name, self.host.input_size, size, refused=refused)

@@ -18,6 +18,7 @@ _MODELS = (
     *("Qwen2MoeForCausalLM", "Qwen3MoeForCausalLM", "Glm4MoeForCausalLM", "GptOssForCausalLM"),
     *("MixtralForCausalLM", "OlmoeForCausalLM", "GraniteMoeForCausalLM", "LLaDA2MoeModelLM"),
     *("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM", "Glm4MoeLiteForCausalLM"),
+    "Qwen3_5MoeForConditionalGeneration",
 )
 
 # These verify as many tokens for each request, and their drafts call no layer of the target.

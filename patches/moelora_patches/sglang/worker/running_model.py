@@ -39,6 +39,8 @@ class RunningModel:
             owner = modules[name.rpartition(".")[0]]
             if isinstance(module, FusedMoE):
                 self.experts[name] = Experts(module, config, dtype)
+            elif not standard_name(name) or name.endswith(".conv1d"):
+                continue  # a tower's rows are not the batch's, and the other is never called
             elif name.endswith(".kv_b_proj"):
                 if latent.is_served():
                     self.linears[name] = latent.Latent(name, module, owner)
@@ -93,7 +95,9 @@ class RunningModel:
         if (layer := self._linears.get(name := self._own_name(saved))) is None:
             if name in self._modules and name.endswith(".kv_b_proj"):
                 raise left_out(saved, "Pass --attention-backend fa3, flashinfer or triton")
-            if hasattr(self._modules.get(name), "weight"):
+            root = saved.removeprefix("model.").partition(".")[0]
+            is_in_tower = not standard_name(saved) and root in self._modules
+            if is_in_tower or hasattr(self._modules.get(name), "weight"):
                 raise left_out(saved, "Serve it on vLLM, or train without that module")
             raise unknown_layer(saved)
         return layer

@@ -1,0 +1,64 @@
+"""Qwen3.5 off Intel's kernels: its model file as on a GPU, and the gated delta rule in torch."""
+
+import importlib
+from collections import defaultdict
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+
+_SEEN = defaultdict(list)  # by layer and request: each step's inputs
+
+
+def _delta_rule(layer, mixed, a, b):
+    """Over a whole sequence."""
+    width = layer.conv_weights.shape[1]
+    padded = F.pad(mixed.float().T, (width - 1, 0))
+    mixed = F.silu(F.conv1d(padded, layer.conv_weights.float()[:, None], groups=len(padded))).T
+    q, k, v = mixed.split([layer.q_dim, layer.k_dim, layer.v_dim], 1)
+    v = v.unflatten(1, (layer.num_v_heads, -1))
+    q, k = (
+        F.normalize(one.unflatten(1, (layer.num_k_heads, -1)), dim=2, eps=1e-3).repeat_interleave(
+            layer.num_v_heads // layer.num_k_heads, 1
+        )
+        for one in (q, k)
+    )
+    decays = (-layer.A_log.float().exp() * F.softplus(a.float() + layer.dt_bias)).exp()
+    state, outputs = torch.zeros(layer.num_v_heads, k.shape[2], v.shape[2]), []
+    for query, key, value, decay, beta in zip(q, k, v, decays, b.float().sigmoid(), strict=True):
+        state = state * decay[:, None, None]
+        missing = value - (key[..., None] * state).sum(1)
+        state = state + key[..., None] * (beta[:, None] * missing)[:, None]
+        outputs.append((query[..., None] * state).sum(1) * k.shape[2] ** -0.5)
+    return torch.stack(outputs)
+
+
+def _forward(layer, batch, mixed_qkv, a, b):
+    is_decode, outputs = batch.forward_mode.is_decode(), []
+    lengths = [1] * len(a) if is_decode else list(batch.extend_seq_lens_cpu)
+    steps = zip(*(one.split(lengths) for one in (mixed_qkv, a, b)), strict=True)
+    for index, step in enumerate(steps):
+        seen = _SEEN[layer, int(batch.req_pool_indices[index])]
+        if not (is_decode or batch.extend_prefix_lens_cpu[index]):
+            seen.clear()
+        seen.append([one.clone() for one in step])
+        whole = _delta_rule(layer, *map(torch.cat, zip(*seen, strict=True)))
+        outputs.append(whole[-lengths[index] :])
+    return torch.cat(outputs)[None].to(mixed_qkv.dtype)
+
+
+def install():
+    from sglang.srt import utils
+    from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
+
+    importlib.import_module("sglang.srt.models.qwen3_vl")
+    importlib.import_module("sglang.srt.models.qwen2_moe")
+    importlib.import_module("sglang.srt.layers.attention.hybrid_linear_attn_backend")
+    with mock.patch.object(utils, "is_cpu", lambda: False):
+        for name in ("gdn_backend", "kda_backend"):
+            importlib.import_module(f"sglang.srt.layers.attention.linear.{name}")
+        model = importlib.import_module("sglang.srt.models.qwen3_5")
+    model._gdn_decode_fused_proj_conv, model._GDN_FUSED_QKVZBA_RATIOS = False, ()
+    norms = importlib.import_module("sglang.kernels.ops.attention.fla.layernorm_gated")
+    norms._get_sm_count = lambda device: 1
+    RadixLinearAttention.forward = _forward

@@ -1,0 +1,21 @@
+"""Qwen3.5-MoE, with its tower and its linear attention, through real SGLang against PEFT."""
+
+import pytest
+from parity import Toy, assert_matches_peft
+from sglang_engine import start
+from transformers import Qwen2VLImageProcessor, Qwen3VLVideoProcessor
+
+ADAPTERS = ("linear_attention", "fused_with_attention", "embedding_and_head")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_mixed_batch(tmp_path, ranks):
+    toy = Toy("qwen3_5_moe", tmp_path)
+    for processor in (Qwen2VLImageProcessor(), Qwen3VLVideoProcessor()):
+        processor.save_pretrained(toy.path)
+    options = {"lora_paths": {name: toy.adapter_path(name) for name in ADAPTERS}, "tp_size": ranks}
+    options |= {"disable_radix_cache": True, "variables": {"TEST_LINEAR_ATTENTION": "1"}}
+    with start(toy.path, tmp_path, "interpret", **options) as engine:
+        assert_matches_peft(engine, [toy.case(name) for name in (*ADAPTERS, None)])
+        call = {"lora_name": "tower", "lora_path": toy.adapter_path("tower")}
+        assert "runs without LoRA" in engine.call("load_lora_adapter", **call)[1]
