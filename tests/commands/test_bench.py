@@ -275,6 +275,14 @@ def standard_pairings(names, without_stock=()):
     return scenarios.pairings(names, without_stock, "qwen3-30b-a3b", None, 16, Path("tuned"))
 
 
+def test_the_scenario_in_8_bits_differs_only_in_moeloras_bits():
+    exact, rounded, *others = standard_pairings(["block-fp8", "block-fp8-8bit"], [])
+    assert replace(exact.contender, expert_bits=8) == rounded.contender
+    assert exact.base == rounded.base and others[-1].contender == others[-2].contender
+    case = next(one for one in exact.contender.cases if one.requests == 128)
+    assert 0.5 < rounded.contender.bytes_read(case) / exact.contender.bytes_read(case) < 0.55
+
+
 def test_scenarios_share_the_engines_that_they_can():
     pairings = standard_pairings(["attention", "max-rank-64", "tuned-base"], ["max-rank-64"])
     assert [

@@ -10,9 +10,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from sglang.srt.models.deepseek_common.attention_forward_methods.forward_methods import (
-    AttnForwardMethod,
-)
 from sglang.srt.runtime_context import attention_backends
 
 from moelora_patches.patching import HostMethod
@@ -46,7 +43,7 @@ class Latent(Linear):
         def dispatch_attn_forward_method(batch: Any) -> Any:
             method = host_choose(batch)
             has_cached = context.is_in_batch and any(batch.extend_prefix_lens_cpu or ())
-            return AttnForwardMethod.MLA if has_cached else method
+            return type(method).MLA if has_cached else method
 
         self._attention.dispatch_attn_forward_method = dispatch_attn_forward_method
 

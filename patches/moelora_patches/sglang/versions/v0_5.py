@@ -21,7 +21,6 @@ _RESOLVE = PatchTarget(f"{_SRT}.managers.tokenizer_manager:TokenizerManager._res
 _REFERENCE = PatchTarget(f"{_SRT}.managers.tokenizer_control_mixin:LoRARef")
 _WORKER = f"{_SRT}.managers.tp_worker:BaseTpWorker"
 _TENSOR_LOAD = PatchTarget(f"{_WORKER}.load_lora_adapter_from_tensors", ("recv_req",))
-_METHODS = f"{_SRT}.models.deepseek_common.attention_forward_methods"
 _ABSORBED = f"{_SRT}.lora.deepseek_mla_correction"
 _QUERY = PatchTarget(f"{_ABSORBED}:apply_q_correction", ("attn_module", "q_nope", "q_nope_out"))
 _VALUE = PatchTarget(f"{_ABSORBED}:apply_v_correction", ("attn_output", "attn_bmm_flat"))
@@ -33,8 +32,13 @@ TARGETS = (
     PatchTarget(f"{_WORKER}.deserialize_own_rank"),
     PatchTarget(f"{_SRT}.managers.io_struct:LoadLoRAAdapterFromTensorsReqInput"),
     PatchTarget(f"{_SRT}.lora.utils:kv_b_lora_correction"),
-    PatchTarget(f"{_SRT}.models.deepseek_v2:DeepseekV2AttentionMLA.dispatch_attn_forward_method"),
-    PatchTarget(f"{_METHODS}.forward_methods:AttnForwardMethod"),
+    *(  # other families must start where a model's file cannot be imported
+        PatchTarget(f"{_SRT}.models.{path}", is_source_only=True)
+        for path in (
+            "deepseek_v2:DeepseekV2AttentionMLA.dispatch_attn_forward_method",
+            "deepseek_common.attention_forward_methods.forward_methods:AttnForwardMethod.MLA",
+        )
+    ),
     PatchTarget(f"{_SRT}.runtime_context:attention_backends"),
     *(
         PatchTarget(f"{_SRT}.managers.io_struct:{name}ReqInput")
