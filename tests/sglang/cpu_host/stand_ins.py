@@ -124,7 +124,8 @@ def install():
     GroupCoordinator.__init__ = over_gloo(GroupCoordinator.__init__)
     fused_moe_native.moe_forward_native = base_experts
     llada2.block_topk_triton = route_in_blocks
-    deepseek_v2._is_xpu = glm4_moe_lite._is_xpu = True  # which leave the routed scale to the layer
+    # With these, they leave the routed scale to the layer, as on CUDA.
+    deepseek_v2._is_xpu = glm4_moe_lite._use_aiter = True
     deepseek_v2.get_rope_wrapper = lambda *sizes, device, **named: get_rope(*sizes, **named)
     fp8_in_torch.install(base_experts)
     fusing_glm.install()
