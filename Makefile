@@ -17,7 +17,7 @@ test: $(READY)
 
 # Starts no engine.
 test-fast: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/engine $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/engine --fast $(PYTEST_ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu $(PYTEST_ARGS)

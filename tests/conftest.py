@@ -24,10 +24,13 @@ def pytest_addoption(parser):
         action="store_true",
         help="test every family in every CPU mode, offline and through vllm serve",
     )
+    parser.addoption("--fast", action="store_true", help="leave out the tests marked slow")
 
 
 def pytest_collection_modifyitems(config, items):
+    markers = {"slow"} if config.getoption("--fast", default=False) else set()
     if not config.getoption("--full-matrix", default=False):
-        left_out = [item for item in items if item.get_closest_marker("full_matrix")]
-        config.hook.pytest_deselected(items=left_out)
-        items[:] = [item for item in items if item not in left_out]
+        markers.add("full_matrix")
+    left_out = [item for item in items if any(map(item.get_closest_marker, markers))]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]

@@ -35,6 +35,7 @@ def saved(request, tmp_path_factory):
 
 @pytest.mark.parametrize("part", save_with_peft.PARTS)
 @pytest.mark.parametrize("family", save_with_peft.SIZES)
+@pytest.mark.slow
 def test_reads_what_peft_merges(saved, family, part):
     sizes, folder = save_with_peft.SIZES[family], saved / f"{family}-{part}"
     base = Base(save_with_peft.EXPERTS, *sizes, family.removesuffix("_unflagged"), layers=1)

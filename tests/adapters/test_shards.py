@@ -49,6 +49,7 @@ def rank_of(whole, experts, columns, width):
         ("experts, round robin", Activation()),
     ],
 )
+@pytest.mark.slow
 def test_the_shards_add_up_to_the_layer(device, layout, activation):
     is_gpu = device.type == "cuda"
     sizes = (32, 4, 2048, 1408, torch.bfloat16) if is_gpu else (8, 2, 32, 64, torch.float16)

@@ -141,6 +141,7 @@ def test_targets_are_read_through_exports_and_inheritance(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_the_installed_host_has_every_target_in_its_source():
     module = compat.patch_module_for("vllm", compat.installed_version("vllm"))
     targets = present(import_module(module).TARGETS)

@@ -39,12 +39,14 @@ def faults(moelora):
     }
 
 
+@pytest.mark.slow
 def test_a_sound_installation(moelora):
     statuses = {one["check"]: one["status"] for one in findings(moelora, 0)}
     for check in ("settings", "VLLM_PLUGINS", "plugin", "patch module", "seams", "tuned configs"):
         assert statuses[check] == "ok"
 
 
+@pytest.mark.slow
 def test_a_renamed_target(moelora, monkeypatch, tmp_path):
     first_on_the_path(monkeypatch, with_a_renamed_method(tmp_path / "host"))
     ((check, message),) = faults(moelora).items()

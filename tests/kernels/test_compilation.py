@@ -9,6 +9,7 @@ import pytest
 
 
 @pytest.mark.parametrize("architecture", [90, 86])
+@pytest.mark.slow
 def test_plans_compile_fit_the_card_and_never_recompile(architecture):
     environment = {name: v for name, v in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_for_gpu.py")

@@ -47,6 +47,7 @@ def differing_outputs(device, weights, is_invariant):
 
 
 @pytest.mark.parametrize("weights", ["plain", "fp8_block"])
+@pytest.mark.slow
 def test_experts(device, weights):
     assert differing_outputs(device, weights, is_invariant=True) == 0
 

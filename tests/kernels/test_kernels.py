@@ -71,6 +71,7 @@ def check_both(case, plan, tokens, **batch):
 
 @each_path
 @pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.slow
 def test_activations_with_biases(device, plan, name):
     shape = small_shape(device, activation=ACTIVATIONS[name])
     check_both(Case.make(shape, MIXED, device, bias=True), plan, 8, padding=1)

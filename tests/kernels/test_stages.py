@@ -61,6 +61,7 @@ def assign(slots, routing):
 
 @each_path
 @pytest.mark.parametrize("activation", HOST_ACTIVATIONS)
+@pytest.mark.slow
 def test_each_host_activation(device, plan, activation):
     case, layer, slots = hosted(device, plan, activation, **HOST_ACTIVATIONS[activation])
     x, routing = case.batch(6)

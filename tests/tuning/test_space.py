@@ -32,6 +32,7 @@ def test_the_rule_stays_within_the_space():
 
 @pytest.mark.parametrize("path", [plan_rule.staged_plan, plan_rule.fused_plan])
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_a_random_walk_ends_at_a_right_plan(device, path, seed):
     pick = random.Random(seed)
     shape = small_shape(device, experts=3, activation=pick.choice(list(ACTIVATIONS.values())))
