@@ -9,6 +9,7 @@ A (token, expert) choice is a *pair*; pair p belongs to token p // top_k.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -103,6 +104,15 @@ class Fp8Scales:
     gate_up: torch.Tensor
     down: torch.Tensor
     block: tuple[int, int] | None = None
+
+    @classmethod
+    def of(
+        cls, gate_up: torch.Tensor, down: torch.Tensor, block: Sequence[int] | None, experts: int
+    ) -> "Fp8Scales":
+        """As hosts hold them: by block, or else one for each expert or each of its rows."""
+        if block:
+            return cls(gate_up, down, (block[0], block[1]))
+        return cls(gate_up.view(experts, -1, 1), down.view(experts, -1, 1))
 
     def span(self, scales: torch.Tensor, weights: torch.Tensor) -> tuple[int, int]:
         """How many outputs and inputs of `weights` share one of `scales`."""

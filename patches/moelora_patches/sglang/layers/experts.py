@@ -36,10 +36,7 @@ def _scales(host: Any) -> Fp8Scales | None:
     if host.w2_weight.itemsize > 1:
         return None
     held = host.quant_method.get_triton_quant_info(host)
-    if block := held.block_shape:
-        return Fp8Scales(held.w13_scale, held.w2_scale, (block[0], block[1]))
-    experts = len(host.w2_weight)
-    return Fp8Scales(held.w13_scale.view(experts, -1, 1), held.w2_scale.view(experts, -1, 1))
+    return Fp8Scales.of(held.w13_scale, held.w2_scale, held.block_shape, len(host.w2_weight))
 
 
 class Experts:

@@ -31,9 +31,5 @@ def readable_weights(experts: Any, gate_up: torch.Tensor, down: torch.Tensor) ->
     """Views for the fused path, of any but "packed" weights."""
     scales = None
     if experts.w1_scale is not None:
-        both = experts.w1_scale, experts.w2_scale
-        if block := experts.block_shape:
-            scales = Fp8Scales(*both, block=(block[0], block[1]))
-        else:
-            scales = Fp8Scales(both[0].view(len(down), -1, 1), both[1].view(len(down), -1, 1))
+        scales = Fp8Scales.of(experts.w1_scale, experts.w2_scale, experts.block_shape, len(down))
     return BaseWeights(gate_up, down, experts.w1_bias, experts.w2_bias, scales)
