@@ -240,3 +240,17 @@ def held_bytes(worker):
     return [
         one.shard.cpu_bytes for _, one in sorted(worker.model_runner.lora_manager._held.items())
     ]
+
+
+def rope_dtypes_around_the_call_check(worker):
+    """The cache is float32 first, as GPT-OSS's is when a GPU compiles. Then after a plain run."""
+    from moelora_patches.vllm.worker.checks import calls
+
+    runner = worker.model_runner
+    rope = worker.get_model().model.layers[0].attn.rotary_emb
+    rope.cos_sin_cache = rope.cos_sin_cache.float()
+    calls.find_faults(runner, runner.lora_manager._adapter_manager, {}, {})
+    after_the_check = rope.cos_sin_cache.dtype
+    with torch.inference_mode():
+        calls._run_model(runner, 1, True)
+    return str(after_the_check), str(rope.cos_sin_cache.dtype)

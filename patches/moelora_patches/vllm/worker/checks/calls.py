@@ -48,6 +48,31 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, original)
 
 
+@contextlib.contextmanager
+def _keeping_tensors(model: torch.nn.Module) -> Iterator[None]:
+    """Puts back each tensor that a module swaps for one of another layout.
+
+    Only an eager run does that, as when RoPE casts its cache. The graph that the host has already
+    compiled has no guards, and would read the new tensor as if it were the old.
+    """
+    held: list[tuple[Any, str, torch.Tensor]] = [
+        (owner, name, value)
+        for module in model.modules()
+        for owner in (vars(module), module._buffers, module._parameters)
+        for name, value in owner.items()
+        if isinstance(value, torch.Tensor)
+    ]
+    try:
+        yield
+    finally:
+        for owner, name, old in held:
+            new = owner.get(name)
+            # One that has changed its size is a workspace, which no graph reads.
+            if isinstance(new, torch.Tensor) and new.shape == old.shape:
+                has_changed = (new.dtype, new.stride()) != (old.dtype, old.stride())
+                owner[name] = old if has_changed else new
+
+
 def _run_model(runner: Any, tokens: int, is_decode: bool) -> torch.Tensor | None:
     """With attention, since some layers run only there. Returns the rows that would be sampled."""
     if hasattr(runner, "lora_state"):  # Model Runner V2, which has captured no graph yet
@@ -111,6 +136,7 @@ def find_faults(
         calls[name].append(rows)
 
     with contextlib.ExitStack() as stack, torch.inference_mode():
+        stack.enter_context(_keeping_tensors(model))
         # A compiled graph would not report the stock layers.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():
