@@ -6,13 +6,20 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from moelora_kernels.launch.tiles import GemmTile, LinearPlan, PairTile, RowTile, ShrinkTile
+from moelora_kernels.launch.tiles import (
+    GemmTile,
+    GemvTile,
+    LinearPlan,
+    PairTile,
+    RowTile,
+    ShrinkTile,
+)
 from moelora_kernels.linear import absorbed, by_token, head_rows
 from moelora_kernels.linear import kernels as linear
-from moelora_kernels.linear.layer import LinearLora, TokenGroups
-from moelora_kernels.moe import fp8, fused, gain, shrink, sort, staged, staged_sorted, total
+from moelora_kernels.linear.layer import LinearLora, LinearWeights, TokenGroups
+from moelora_kernels.moe import fp8, fused, gain, gemv, shrink, sort, staged, staged_sorted, total
 from moelora_kernels.moe.layer import BaseWeights, Fp8Rows, LoraLayer, Routing
-from moelora_kernels.reference import linear_torch, sorted_torch, staged_torch
+from moelora_kernels.reference import gemv_torch, linear_torch, sorted_torch, staged_torch
 
 _Order = Any  # what a set's own `sort_pairs` returns
 _Rows = Tensor | Fp8Rows
@@ -39,6 +46,11 @@ class Kernels:
     activate_pairs: Callable[[LoraLayer, Routing, Tensor, Tensor, Tensor, PairTile], Tensor]
     total_pairs: Callable[[LoraLayer, Routing, Tensor, Tensor, Tensor, PairTile], None]
     scale_pairs: Callable[[LoraLayer, Routing, Tensor, bool], None]
+    # The GEMV path
+    gate_up_pairs: Callable[
+        [LoraLayer, BaseWeights, Routing, Tensor, GemvTile], tuple[Tensor, Tensor]
+    ]
+    down_pairs: Callable[[LoraLayer, BaseWeights, Routing, Tensor, Tensor, Tensor, GemvTile], None]
     # On sorted rows: both paths, then the staged one, then the fused one
     sort_pairs: Callable[[LoraLayer, Routing, int, int], _Order]
     shrink_rows: _ShrinkRows
@@ -55,6 +67,9 @@ class Kernels:
     # Linear layers
     shrink_tokens: Callable[[LinearLora, TokenGroups, Tensor, Tensor, LinearPlan], None]
     expand_tokens: Callable[[LinearLora, TokenGroups, Tensor, Tensor, LinearPlan], None]
+    multiply_tokens: Callable[
+        [LinearLora, TokenGroups, Tensor, LinearWeights, Tensor | None, Tensor, LinearPlan], Tensor
+    ]
     # Embeddings, heads, norms and latent attention
     replace_logits: Callable[[LinearLora, TokenGroups, Tensor, Tensor | None, Tensor], None]
     embed_tokens: Callable[[LinearLora, Tensor, Tensor, int, Tensor], None]
@@ -68,6 +83,8 @@ TRITON = Kernels(
     staged.activate_pairs,
     staged.total_pairs,
     gain.scale_pairs,
+    gemv.gate_up_pairs,
+    gemv.down_pairs,
     sort.sort_pairs,
     shrink.shrink_rows,
     total.sum_rows,
@@ -78,6 +95,7 @@ TRITON = Kernels(
     fused.down_rows,
     linear.shrink_tokens,
     linear.expand_tokens,
+    linear.multiply_tokens,
     head_rows.replace_logits,
     by_token.embed_tokens,
     by_token.scale_tokens,
@@ -89,6 +107,8 @@ TORCH = Kernels(
     staged_torch.activate_pairs,
     staged_torch.total_pairs,
     staged_torch.scale_pairs,
+    gemv_torch.gate_up_pairs,
+    gemv_torch.down_pairs,
     sorted_torch.sort_pairs,
     sorted_torch.shrink_rows,
     staged_torch.sum_rows,
@@ -99,6 +119,7 @@ TORCH = Kernels(
     sorted_torch.down_rows,
     linear_torch.shrink_tokens,
     linear_torch.expand_tokens,
+    linear_torch.multiply_tokens,
     linear_torch.replace_logits,
     linear_torch.embed_tokens,
     linear_torch.scale_tokens,

@@ -79,11 +79,11 @@ class Bindings:
         layer: PooledExperts,
         limits: RankLimits,
         kind: type[ExpertContext] = ExpertContext,
-        only_fused: bool = False,
+        lacks_stages: bool = False,
     ) -> None:
         ranks = limits.fused_gate_up_rank, limits.rank
         lora = LoraLayer(layer.shape, self._pool.arenas[name], self._pool.tables[name], *ranks)
-        plans = self._plans_for(layer.shape, lora, only_fused)
+        plans = self._plans_for(layer.shape, lora, lacks_stages)
         self._compile(plans, lora, layer)
         self._bind(name, layer, kind(lora, self._tokens, plans, self.kernels))
 
@@ -104,10 +104,12 @@ class Bindings:
         in_use = {one.plans_in_use for one in experts if isinstance(one.plans_in_use, PlanTable)}
         return sorted({table.describe() for table in in_use})
 
-    def _plans_for(self, shape: LayerShape, lora: LoraLayer, only_fused: bool = False) -> PlanTable:
+    def _plans_for(
+        self, shape: LayerShape, lora: LoraLayer, lacks_stages: bool = False
+    ) -> PlanTable:
         if shape not in self._plans:
             sizes = shape, lora.max_down_rank, len(self._tokens.slots), lora.arena.device
-            self._plans[shape] = PlanTable(*sizes, only_fused, self._is_invariant)
+            self._plans[shape] = PlanTable(*sizes, lacks_stages, self._is_invariant)
         return self._plans[shape]
 
     def _compile(self, plans: PlanTable, lora: LoraLayer, layer: PooledExperts) -> None:

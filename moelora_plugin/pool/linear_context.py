@@ -1,22 +1,32 @@
 """The LoRA of one linear layer, for any host."""
 
 import bisect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from moelora_kernels.kernel_set import Kernels
+from moelora_kernels.launch.precompile import precompile
 from moelora_kernels.launch.side_stream import LINEAR_SIDE
 from moelora_kernels.launch.tiles import LinearPlan
 from moelora_kernels.linear import linear_path
-from moelora_kernels.linear.layer import LinearLora, TokenGroups
+from moelora_kernels.linear.layer import LinearLora, LinearWeights, TokenGroups
 from moelora_plugin.adapters.shards.linear_shard import Slicing
 from moelora_plugin.adapters.shards.vectors import Vectors
 from moelora_plugin.pool.contexts import LayerContext
 from moelora_plugin.pool.derived import BaseLinear, Derived, derive_linear
 from moelora_plugin.pool.token_slots import TokenSlots
-from moelora_plugin.tuning.linear_rule import BATCH_SIZES, invariant_plans, linear_plan
+from moelora_plugin.tuning.linear_rule import (
+    BATCH_SIZES,
+    OWN_GEMM_SIZES,
+    invariant_plans,
+    linear_plan,
+    own_gemm_plans,
+)
+
+HostGemm = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]  # takes x and the bias
 
 
 def kernel_rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -27,6 +37,12 @@ def kernel_rows(tensor: torch.Tensor) -> torch.Tensor:
 
 def _window(rows: torch.Tensor, first: int, columns: int) -> torch.Tensor:
     return rows if rows.shape[1] == columns else rows.narrow(1, first, columns)
+
+
+def _launch_all(calls: list[Callable[[], object]]) -> None:
+    precompile(calls)
+    for call in calls:
+        call()
 
 
 class ShardContext(LayerContext):
@@ -69,11 +85,22 @@ class LinearContext(ShardContext):
         self._outputs, self.is_reduced = sum(layer.shape.outputs), slicing.is_reduced
         self._shrunk_from = 0  # the address of the last input
         self._plans = [linear_plan(layer, size) for size in BATCH_SIZES]
+        self._own_plans: list[LinearPlan] = []
+        self._is_invariant = False
         one = torch.empty(1, device="meta")
         self._shrunk_rows = {p.splits: linear_path.new_shrunk(layer, p, one) for p in self._plans}
 
     def make_invariant(self) -> None:
-        self._plans = invariant_plans(self._layer)
+        self._plans, self._is_invariant = invariant_plans(self._layer), True
+
+    def allow_own_gemm(self, weights: Callable[[], LinearWeights]) -> bool:
+        """Whether `run` will replace the host's GEMM in small batches."""
+        shape, first = self._layer.shape, weights()
+        is_whole = first.values.shape == (self._outputs, shape.inputs) and not self.is_reduced
+        if is_whole and not self._is_invariant:
+            self._weights = weights
+            self._own_plans = own_gemm_plans(self._layer, first.scales is not None)
+        return bool(self._own_plans)
 
     def derive(self, slot: int, by_slice: Mapping[int, Vectors]) -> Derived:
         first = self._slicing.first_output
@@ -89,6 +116,30 @@ class LinearContext(ShardContext):
             return None
         self._check_rows(tokens * self._groups(tokens).share[1])
         return self._plans[bisect.bisect_left(BATCH_SIZES, tokens, hi=len(BATCH_SIZES) - 1)]
+
+    def run(self, x: torch.Tensor, bias: torch.Tensor | None, host_gemm: HostGemm) -> torch.Tensor:
+        """The whole layer."""
+        self.has_bias_inside = bias is not None
+        size = bisect.bisect_left(OWN_GEMM_SIZES, x.numel() // x.shape[-1])
+        if self._own_plans and x.dtype == self._layer.shape.dtype:
+            if self.needs_compiling and x.numel():
+                self._compile_own_gemm(x, bias)
+            elif size < len(self._own_plans) and self._plan(x):
+                rows = x.reshape(-1, x.shape[-1]).contiguous()
+                if self.on_call:
+                    self.on_call(len(rows))
+                out = self._multiply(self._own_plans[size], self._groups(len(rows)), rows, bias)
+                return out.view(*x.shape[:-1], -1)
+        begun = self.begin(x)
+        out = host_gemm(x, bias)
+        self.finish(begun, x, out)
+        return out
+
+    def _multiply(
+        self, plan: LinearPlan, groups: TokenGroups, x: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        weights = self._weights()
+        return linear_path.multiply(self.kernels, plan, self._layer, groups, x, weights, bias)
 
     def begin(self, x: torch.Tensor) -> torch.Tensor | None:
         """Before the GEMM: a shrink that runs beside it. Any other costs the CPU less after it."""
@@ -149,11 +200,21 @@ class LinearContext(ShardContext):
 
         Only a real call shows the dtypes and row strides, which the kernels are compiled for.
         """
-        layer, groups = self._layer, self._groups(len(x))
-        nobody = replace(groups, bounds=torch.zeros_like(groups.bounds))
+        layer, nobody = self._layer, self._nobody(len(x))
         x, out = self._own_inputs(x)[:1], self._own_outputs(out)[:1]
-        for plan in self._plans:
+
+        def launch(plan: LinearPlan) -> None:
             shrunk = linear_path.new_shrunk(layer, plan, x)
             linear_path.shrink(self.kernels, plan, layer, nobody, x, shrunk)
             linear_path.expand(self.kernels, plan, layer, nobody, shrunk, out)
+
+        _launch_all([partial(launch, plan) for plan in self._plans])
         self.needs_compiling = False
+
+    def _compile_own_gemm(self, x: torch.Tensor, bias: torch.Tensor | None) -> None:
+        nobody, row = self._nobody(x.numel() // x.shape[-1]), x.new_zeros((1, x.shape[-1]))
+        _launch_all([partial(self._multiply, plan, nobody, row, bias) for plan in self._own_plans])
+
+    def _nobody(self, rows: int) -> TokenGroups:
+        groups = self._groups(rows)
+        return replace(groups, bounds=torch.zeros_like(groups.bounds))

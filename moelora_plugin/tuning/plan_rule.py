@@ -1,4 +1,4 @@
-"""The plan of last resort, derived from the shapes. Its constants come from sweeps on an H100."""
+"""The plan of last resort, derived from the shapes. Its constants come from sweeps on Hopper."""
 
 from dataclasses import replace
 from typing import TypeVar
@@ -6,6 +6,8 @@ from typing import TypeVar
 from moelora_kernels.launch.tiles import (
     FusedPlan,
     GemmTile,
+    GemvPlan,
+    GemvTile,
     PairTile,
     Plan,
     RowTile,
@@ -28,7 +30,7 @@ _INVARIANT_PAIRS = 32
 
 # By the rows of a tile: for gate_up, then for down.
 _SHRINKS = {
-    16: (ShrinkTile(1, 8, 256, warps=2, stages=3), ShrinkTile(2, 4, 256)),
+    16: (ShrinkTile(1, 8, 128), ShrinkTile(2, 4, 128)),
     32: (ShrinkTile(1, 8, 256, stages=3), ShrinkTile(4, 2, 128, stages=3)),
     64: (ShrinkTile(2, 4, 128, stages=3), ShrinkTile(4, 2, 64)),
     128: (ShrinkTile(2, 2, 64), ShrinkTile(4, 2, 64)),
@@ -73,6 +75,22 @@ def staged_plan(query: PlanQuery) -> StagedPlan:
     )
 
 
+def gemv_plan(query: PlanQuery) -> GemvPlan:
+    shape, ranks = query.shape, block_size(32, query.max_rank)
+    columns = block_size(256 if shape.width > 4096 else 128, shape.width)
+
+    def warps(most: int, length: int) -> int:
+        return min(most, block_size(most * 256, max(256, length)) // 256)
+
+    # With few outputs, each needs more threads to keep enough loads in flight.
+    rows, most = (4, 8) if shape.hidden <= 2048 and not shape.is_fp8 else (8, 4)
+    return GemvPlan(
+        gate_up=GemvTile(2, warps(2 if shape.is_fp8 and shape.hidden <= 2048 else 4, shape.hidden)),
+        activate=PairTile(ranks, columns, warps=max(1, ranks * columns // 2048)),
+        down=GemvTile(rows, warps(most, shape.top_k * shape.width)),
+    )
+
+
 def _fit_shared_memory(tile: _Tile, bytes_per_depth: int, query: PlanQuery) -> _Tile:
     limit = query.card.shared_bytes - 1024
     while tile.stages * tile.depth * bytes_per_depth > limit and tile.depth > 32:
@@ -91,8 +109,8 @@ def _sort_block(query: PlanQuery) -> int:
 
 def _shrink_tiles(query: PlanQuery, rows: int) -> tuple[ShrinkTile, ShrinkTile]:
     shape, (gate_up, down) = query.shape, _SHRINKS[rows]
-    if rows == 16 and query.pairs > 4 * shape.experts:  # more programs fit on an SM
-        gate_up = ShrinkTile(1, 8, 128, stages=3)
+    if rows == 16 and query.pairs < shape.experts:  # the GEMM is short, so the shrink must be too
+        gate_up, down = ShrinkTile(1, 8, 256, warps=2, stages=3), ShrinkTile(2, 4, 256)
     if rows == 128 and query.pairs < 512 * shape.experts:  # an adapter seldom fills half a tile
         units = 1 if query.max_rank <= 16 else 2
         gate_up = ShrinkTile(units, 8 // units, 64, rows=64)
@@ -128,6 +146,11 @@ def fused_plan(query: PlanQuery) -> FusedPlan:
     # Twice the mean, so that few experts need a second tile and a second read of their weights.
     rows = block_size(max(tiles), 2 * query.pairs // shape.experts)
     gate_up, down = tiles[rows]
+    if rows == 16 and query.pairs >= shape.experts:  # most experts have a tile
+        if shape.weights == "fp8_block":  # wide enough to round its own output
+            gate_up = GemmTile(64, 128, stages=3)
+        elif shape.weights == "plain" and query.pairs > 4 * shape.experts:
+            gate_up, down = GemmTile(64, 128), GemmTile(128, 128, stages=3, units=8)
     if persists:
         rows = 128
         if shape.is_fp8:  # for a layer that the persistent kernel turns out not to serve
@@ -179,18 +202,22 @@ def invariant_plan(query: PlanQuery) -> Plan:
     return staged_plan(fixed)
 
 
-def _fusing_wins(query: PlanQuery) -> bool:
-    shape = query.shape
-    if query.pairs >= 32 or shape.weights == "fp8":  # there the host rounds in launches of its own
-        return True
-    # Fewer pairs must fill the GPU with tiles of gate_up, and not wait on one long shrink.
-    return shape.weights == "plain" and query.pairs * shape.width >= 6144 and shape.width <= 4096
+def whole_layer_plan(query: PlanQuery) -> GemvPlan | FusedPlan:
+    # The GEMV path reads an expert's weights again for each of its pairs.
+    seldom_meet = query.tokens == 1 or query.pairs <= min(32, query.shape.experts // 4)
+    return gemv_plan(query) if seldom_meet else fused_plan(query)
 
 
 @hookimpl(trylast=True)
 def moelora_kernel_plan(query: PlanQuery) -> Plan:
-    if query.may_fuse:
-        return fused_plan(query) if _fusing_wins(query) else staged_plan(query)
-    if query.may_sort and query.pairs >= _SORTED_FROM * query.shape.experts:
-        return sorted_plan(query)
-    return staged_plan(query)
+    shape = query.shape
+    if not query.may_fuse:
+        is_large = query.may_sort and query.pairs >= _SORTED_FROM * shape.experts
+        return sorted_plan(query) if is_large else staged_plan(query)
+    plan = whole_layer_plan(query)
+    # On FP8 with no blocks, the host rounds in launches of its own.
+    if isinstance(plan, GemvPlan) or query.pairs >= 32 or shape.weights == "fp8":
+        return plan
+    # Fewer pairs must fill the GPU with tiles of gate_up, and not wait on one long shrink.
+    fills = shape.weights == "plain" and query.pairs * shape.width >= 6144 and shape.width <= 4096
+    return plan if fills else staged_plan(query)

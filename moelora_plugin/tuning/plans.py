@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 from moelora_kernels.launch.precompile import precompile
-from moelora_kernels.launch.tiles import FusedPlan, Plan
+from moelora_kernels.launch.tiles import FusedPlan, GemvPlan, Plan
 from moelora_kernels.moe.layer import LayerShape
 from moelora_plugin.registry import plugin_manager
 from moelora_plugin.tuning import plan_rule
@@ -28,11 +28,13 @@ class PlanTable:
         max_rank: int,
         max_tokens: int,
         device: torch.device,
-        only_fused: bool = False,
+        lacks_stages: bool = False,
         is_invariant: bool = False,
     ) -> None:
-        """`only_fused` is for a host whose GEMMs have no stages to decorate."""
-        self._rule = plan_rule.fused_plan if only_fused else plan_rule.moelora_kernel_plan
+        """`lacks_stages` is for a host whose GEMMs have no stages to decorate."""
+        self._rule: Callable[..., Plan] = (
+            plan_rule.whole_layer_plan if lacks_stages else plan_rule.moelora_kernel_plan
+        )
         card, buckets = Card.of(device), range((max_tokens - 1).bit_length() + 1)
         self._queries = [PlanQuery(shape, 1 << bucket, max_rank, card) for bucket in buckets]
         ask: Callable[..., Plan] = plugin_manager().hook.moelora_kernel_plan
@@ -40,7 +42,7 @@ class PlanTable:
             ask = self._rule = plan_rule.invariant_plan
         self._plans: list[Plan] = [ask(query=query) for query in self._queries]
         for bucket, plan in enumerate(self._plans):
-            if only_fused and not isinstance(plan, FusedPlan):
+            if lacks_stages and not isinstance(plan, FusedPlan | GemvPlan):
                 self._plans[bucket] = self._rule(self._queries[bucket])
 
     def compile(self, compile_plan: Callable[[Plan], None]) -> None:
@@ -69,7 +71,7 @@ class PlanTable:
         return list(dict.fromkeys(self._plans))
 
     def describe(self) -> str:
-        """Such as "staged to 32 tokens, fused to 8192 tokens"."""
+        """Such as "gemv to 4 tokens, fused to 8192 tokens"."""
         paths = [type(plan).__name__.removesuffix("Plan").lower() for plan in self._plans]
         runs = itertools.groupby(enumerate(paths), lambda entry: entry[1])
         return ", ".join(f"{name} to {1 << list(run)[-1][0]} tokens" for name, run in runs)

@@ -17,6 +17,7 @@ class Card:
     has_tma: bool
     name: str = ""
     has_persistent_gemm: bool = False
+    is_hopper: bool = False
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
@@ -27,10 +28,11 @@ class Card:
         shared_bytes = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
         has_tma = card.major >= 9 and torch.version.hip is None
         is_known = triton.__version__.startswith(_GLUON_RELEASES)
-        return cls(shared_bytes, has_tma, card.name, has_tma and card.major == 9 and is_known)
+        is_hopper = has_tma and card.major == 9
+        return cls(shared_bytes, has_tma, card.name, is_hopper and is_known, is_hopper)
 
 
-H100 = Card(shared_bytes=227 * 1024, has_tma=True, has_persistent_gemm=True)
+H100 = Card(shared_bytes=227 * 1024, has_tma=True, has_persistent_gemm=True, is_hopper=True)
 
 
 @dataclass(frozen=True)

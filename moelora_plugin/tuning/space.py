@@ -4,7 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
-from moelora_kernels.launch.tiles import FusedPlan, GemmTile, PairTile, Plan, ShrinkTile
+from moelora_kernels.launch.tiles import (
+    FusedPlan,
+    GemmTile,
+    GemvPlan,
+    GemvTile,
+    PairTile,
+    Plan,
+    ShrinkTile,
+)
 from moelora_plugin.tuning.query import PlanQuery
 
 
@@ -27,6 +35,7 @@ def _powers(lowest: int, highest: int) -> tuple[int, ...]:
 _STAGES = (2, 3, 4, 5)
 _CHOICES: dict[type, dict[str, tuple[int, ...]]] = {
     PairTile: {"ranks": _powers(4, 64), "columns": _powers(16, 1024), "warps": _powers(1, 8)},
+    GemvTile: {"rows": _powers(1, 16), "warps": _powers(1, 8)},
     ShrinkTile: {
         "units": _powers(1, 4),
         "programs": _powers(1, 32),
@@ -80,6 +89,8 @@ def _is_in_space(setting: Any) -> bool:
 
 
 def is_allowed(plan: Plan, query: PlanQuery) -> bool:
+    if isinstance(plan, GemvPlan) and not query.may_fuse:
+        return False
     if isinstance(plan, FusedPlan):
         uses_tma = plan.gate_up.tma or plan.down.tma
         if not query.may_fuse or (uses_tma and not query.may_use_tma):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from moelora_kernels.launch.tiles import FusedPlan, Plan, StagedPlan
+from moelora_kernels.launch.tiles import FusedPlan, GemvPlan, Plan, StagedPlan
 from moelora_plugin import atomic
 from moelora_plugin.tuning.query import PlanQuery
 from moelora_plugin.tuning.space import is_allowed
@@ -24,20 +24,23 @@ class Entry:
     rule_microseconds: float  # of the plan that serves with no file, timed in turns with this one
     staged: StagedPlan | None = None
     fused: FusedPlan | None = None
+    gemv: GemvPlan | None = None
 
     def __post_init__(self) -> None:
-        if (self.staged is None) == (self.fused is None):
-            raise ValueError('Expected one of "staged" and "fused"')
+        if [self.staged, self.fused, self.gemv].count(None) != 2:
+            raise ValueError('Expected one of "staged", "fused" and "gemv"')
 
     @property
     def plan(self) -> Plan:
-        return self.staged or self.fused  # type: ignore[return-value]
+        return self.staged or self.fused or self.gemv  # type: ignore[return-value]
 
     @classmethod
     def of(cls, plan: Plan, microseconds: float, rule_microseconds: float) -> "Entry":
         times = round(microseconds, 1), round(rule_microseconds, 1)
         if isinstance(plan, StagedPlan):
             return cls(*times, staged=plan)
+        if isinstance(plan, GemvPlan):
+            return cls(*times, gemv=plan)
         assert isinstance(plan, FusedPlan)  # the sorted form serves only layers that are not tuned
         return cls(*times, fused=plan)
 

@@ -3,6 +3,7 @@
 Each rank of the current tensor-parallel group builds the same whole weights, and checks its share.
 """
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -119,8 +120,16 @@ def _host_layer(kind, modules, device):
     return layer
 
 
+@functools.cache
+def _other_method(plain):
+    return type("OtherMethod", (plain,), {})
+
+
 class LinearCase:
-    def __init__(self, name, kernels, device="cpu", *, is_fully_sharded=False, max_tokens=64):
+    def __init__(
+        self, name, kernels, device="cpu", *, is_fully_sharded=False, max_tokens=64, is_plain=True
+    ):
+        """Unless it `is_plain`, the layer's method is unknown to us, as a quantised one is."""
         from vllm.config.lora import LoRAConfig
         from vllm.lora.utils import from_layer
 
@@ -134,6 +143,8 @@ class LinearCase:
         parts = kind.parts or tuple(kind.modules)
         self.modules = [model[part] for part in (["whole"] if "whole" in model else parts)]
         self.base = _host_layer(kind, self.modules, device)
+        if not is_plain:
+            self.base.quant_method.__class__ = _other_method(type(self.base.quant_method))
         config = LoRAConfig(
             max_lora_rank=MAX_RANK, max_loras=len(RANKS), fully_sharded_loras=is_fully_sharded
         )

@@ -29,8 +29,9 @@ def matrix(default):
 
 
 def check_mixed_batch_and_swaps(engine, toy):
-    # Decode steps must take the staged path, and the long prompts the fused one.
-    staged_limit = re.search(r"staged to (\d+) tokens, fused", announcements(engine.log)[0])
+    # Decoding must take the GEMV path alone and the staged one in a batch; long prompts are fused.
+    paths = r"gemv to 1 tokens, staged to (\d+) tokens, fused"
+    staged_limit = re.search(paths, announcements(engine.log)[0])
     assert staged_limit and 5 <= int(staged_limit[1]) < LONG_PROMPT
     mixed = [toy.case(name) for name in (None, *MIXED)]
     assert_matches_peft(engine, [toy.case("per_expert", LONG_PROMPT), *mixed])
@@ -38,6 +39,7 @@ def check_mixed_batch_and_swaps(engine, toy):
     swapped_in = [toy.case(name) for name in SWAPPED_IN]
     assert_matches_peft(engine, [toy.case("gate_up_only", LONG_PROMPT), *swapped_in])
     assert_matches_peft(engine, mixed[::-1])
+    assert_matches_peft(engine, [toy.case("all_linear")])
 
 
 @pytest.mark.parametrize(
@@ -110,6 +112,9 @@ def test_interleaved_experts_with_biases(toys, start, mode):
         engine.assert_moelora_serves("FusedMoE3DWithLoRA")
         cases = [toy.case(name) for name in (None, "fused_with_attention", "gate_up_only")]
         assert_matches_peft(engine, [*cases, toy.case("fused", LONG_PROMPT)])
+        if mode != "gpu":  # there the answers show it
+            (dtypes,) = engine.call("on_workers", worker_probes.rope_dtypes_around_the_call_check)
+            assert dtypes == ("torch.float32", "torch.float16")
 
 
 @pytest.mark.parametrize("mode", ["torch", GPU])

@@ -11,7 +11,7 @@ from linear_cases import INPUTS, KINDS, LinearCase
 
 from moelora_kernels.kernel_set import TORCH, TRITON
 from moelora_plugin.entry import apply_patches
-from moelora_plugin.tuning.linear_rule import BATCH_SIZES
+from moelora_plugin.tuning.linear_rule import BATCH_SIZES, OWN_GEMM_SIZES
 
 # The first as vLLM sets it. The cache would hide a change to an op's tags.
 INDUCTOR_OPTIONS = {"enable_auto_functionalized_v2": False, "fx_graph_cache": False}
@@ -32,9 +32,13 @@ def one_rank(tmp_path_factory):
         distributed.destroy_distributed_environment()
 
 
+either_gemm = pytest.mark.parametrize("is_plain", [True, False], ids=["our_gemm", "host_gemm"])
+
+
+@either_gemm
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_class_matches_peft(device, kind):
-    case = LinearCase(kind, TRITON, device)
+def test_each_class_matches_peft(device, kind, is_plain):
+    case = LinearCase(kind, TRITON, device, is_plain=is_plain)
     x = case.batch(24)
     out, _ = case.layer(x)
     assert out.dtype == case.base(x)[0].dtype
@@ -42,8 +46,9 @@ def test_each_class_matches_peft(device, kind):
 
 
 @pytest.mark.parametrize("layout", ["3d", "window", "transposed"])
-def test_inputs_in_other_layouts(device, layout):
-    case = LinearCase("qkv", TRITON, device)
+@either_gemm
+def test_inputs_in_other_layouts(device, layout, is_plain):
+    case = LinearCase("qkv", TRITON, device, is_plain=is_plain)
     x = case.batch(12)
     given = {
         "3d": x[None],
@@ -66,12 +71,23 @@ def test_the_first_call_launches_every_plan_and_changes_nothing(device):
     from moelora_plugin.tuning.linear_rule import linear_plan
 
     launch = mock.Mock(wraps=TRITON.expand_tokens)
-    case = LinearCase("qkv", replace(TRITON, expand_tokens=launch), device)
+    case = LinearCase("qkv", replace(TRITON, expand_tokens=launch), device, is_plain=False)
     case.context.needs_compiling, x = True, case.batch(8)
     for _ in range(2):
         case.check(case.layer(x)[0], x)
     plans = [linear_plan(launch.call_args.args[0], size) for size in (*BATCH_SIZES, 8, 8)]
     assert [call.args[-1] for call in launch.call_args_list] == plans
+
+
+def test_small_batches_take_our_gemm_which_the_first_call_compiles(device):
+    launch = mock.Mock(wraps=TRITON.multiply_tokens)
+    case = LinearCase("qkv", replace(TRITON, multiply_tokens=launch), device, max_tokens=200)
+    case.context.needs_compiling = True
+    for tokens, launches in ((8, len(OWN_GEMM_SIZES)), (8, 1), (128, 1), (129, 0)):
+        launch.reset_mock()
+        x = case.batch(tokens)
+        case.check(case.layer(x)[0], x)
+        assert launch.call_count == launches
 
 
 def test_the_expand_does_not_trust_a_shrink_of_another_copy(device):
@@ -129,7 +145,7 @@ def test_a_compiled_layer_whose_gemm_returns_a_window(device, monkeypatch):
     def padded_gemm(layer, x, bias):
         return (x @ layer.weight.repeat(2, 1).T)[:, : len(bias)].add_(bias)
 
-    case = LinearCase("qkv", TRITON, device)
+    case = LinearCase("qkv", TRITON, device, is_plain=False)
     monkeypatch.setattr(case.base.quant_method, "apply", padded_gemm)
     x = case.batch(8)
     case.check(compiled(case, x)[0](x), x)
@@ -147,7 +163,7 @@ def test_the_shrink_starts_before_a_gemm_that_writes_its_argument(device, monkey
         gemm_into(out := x.new_empty((x.shape[0], len(bias))), x, layer.weight, bias)
         return out
 
-    case = LinearCase("qkv", TRITON, device)
+    case = LinearCase("qkv", TRITON, device, is_plain=False)
     monkeypatch.setattr(case.base.quant_method, "apply", gemm)
     x = case.batch(8)
     function, code = compiled(case, x)
@@ -157,9 +173,12 @@ def test_the_shrink_starts_before_a_gemm_that_writes_its_argument(device, monkey
 
 
 @pytest.mark.parametrize("dimensions", [2, 3])
-def test_one_compiled_graph_serves_every_batch_and_every_like_layer(device, dimensions):
+@either_gemm
+def test_one_compiled_graph_serves_every_batch_and_every_like_layer(device, dimensions, is_plain):
     kernels, tokens = TRITON if device.type == "cuda" else TORCH, BATCH_SIZES[1] + 1
-    first, second = (LinearCase("qkv", kernels, device, max_tokens=tokens) for _ in range(2))
+    first, second = (
+        LinearCase("qkv", kernels, device, max_tokens=tokens, is_plain=is_plain) for _ in range(2)
+    )
 
     def shaped(x):
         return x if dimensions == 2 else x[None]
@@ -167,11 +186,13 @@ def test_one_compiled_graph_serves_every_batch_and_every_like_layer(device, dime
     function, code = compiled(first, shaped(first.batch(8, slots=[-1])))
     steps = re.findall(r"^ +(?:\w+ = )?([\w.]+)\(.*buf", code[code.index("def call") :], re.M)
     steps = [step for step in steps if not re.match("assert|reinterpret", step)]
-    expected = ("fused.*neg", "moelora.shrink", "mm$", "moelora.expand", "fused.*neg")
+    ours = ["moelora.linear"] if is_plain else ["moelora.shrink", "mm$", "moelora.expand"]
+    expected = ("fused.*neg", *ours, "fused.*neg")
     assert len(steps) == len(expected) and all(map(re.search, expected, steps)), code
-    inputs = [re.search(rf"{op}\(.*", code)[0] for op in ("shrink.default", "expand.default")]
-    (x_buffer,) = re.findall(r"buf\d+", inputs[0])
-    assert x_buffer in inputs[1], "x must live until the expand has joined the side stream"
+    if not is_plain:
+        inputs = [re.search(rf"{op}\(.*", code)[0] for op in ("shrink.default", "expand.default")]
+        (x_buffer,) = re.findall(r"buf\d+", inputs[0])
+        assert x_buffer in inputs[1], "x must live until the expand has joined the side stream"
 
     with torch.compiler.set_stance("fail_on_recompile"):
         for case, count, slots in (
@@ -187,8 +208,9 @@ def test_one_compiled_graph_serves_every_batch_and_every_like_layer(device, dime
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [8, BATCH_SIZES[0] + 1])
 @pytest.mark.parametrize("kind", ["qkv", "row", "router"])
-def test_a_cuda_graph_follows_the_batch(kind, tokens):
-    case = LinearCase(kind, TRITON, "cuda", max_tokens=tokens)
+@either_gemm
+def test_a_cuda_graph_follows_the_batch(kind, tokens, is_plain):
+    case = LinearCase(kind, TRITON, "cuda", max_tokens=tokens, is_plain=is_plain)
     x = case.batch(tokens, slots=[0])
     # The host runs most routers uncompiled.
     function = (lambda x: case.layer(x)[0]) if kind == "router" else compiled(case, x)[0]

@@ -16,9 +16,9 @@ from triton.runtime.jit import JITFunction
 from moelora_kernels.kernel_set import TRITON
 from moelora_kernels.launch.direct import Launch
 from moelora_kernels.launch.precompile import precompile
-from moelora_kernels.launch.tiles import FusedPlan
+from moelora_kernels.launch.tiles import FusedPlan, GemvPlan
 from moelora_kernels.linear import linear_path
-from moelora_kernels.linear.layer import LinearLora, LinearShape, TokenGroups
+from moelora_kernels.linear.layer import LinearLora, LinearShape, LinearWeights, TokenGroups
 from moelora_kernels.moe.layer import (
     GPT_OSS_SWIGLU,
     Activation,
@@ -29,8 +29,8 @@ from moelora_kernels.moe.layer import (
     LoraLayer,
     Routing,
 )
-from moelora_kernels.moe.paths import begin_stages, compile_plan, run_fused
-from moelora_plugin.tuning.linear_rule import linear_plan
+from moelora_kernels.moe.paths import begin_stages, compile_plan, run_fused, run_gemv
+from moelora_plugin.tuning.linear_rule import linear_plan, own_gemm_plans
 from moelora_plugin.tuning.plan_rule import moelora_kernel_plan
 from moelora_plugin.tuning.query import H100, Card, PlanQuery
 
@@ -95,6 +95,8 @@ def launch(plan, layer, base, slots, tokens):
             quantised = Fp8Rows(x.to(base.down.dtype), torch.empty(23, tokens).T)
         scratch = {"hidden": hidden, "rows": rows, "out": x}
         run_fused(TRITON, plan, layer, base, routing, x, **scratch, quantised_x=quantised)
+    elif isinstance(plan, GemvPlan):
+        run_gemv(TRITON, plan, layer, base, routing, x, x)
     else:
         stages = begin_stages(TRITON, plan, layer, routing, x)
         stages.activate(new((routing.pairs, 2 * shape.width)), hidden)
@@ -108,6 +110,15 @@ def launch_linear(layer, bucket, tokens, offset=0):
     shrunk = linear_path.new_shrunk(layer, plan, x)
     linear_path.shrink(TRITON, plan, layer, groups, x, shrunk)
     linear_path.expand(TRITON, plan, layer, groups, shrunk, out)
+
+
+def launch_own_gemm(arena, table, tokens):
+    layer = LinearLora(LinearShape(2048, (4096, 512, 512), arena.dtype), arena, table, 32)
+    x, groups = arena.new_empty((tokens, 2048)), TokenGroups(*torch.empty(2, 256).int())
+    plain, scales = arena.new_empty((5120, 2048)), torch.empty(40, 16)
+    for weights in (LinearWeights(plain), LinearWeights(plain.to(torch.float8_e4m3fn), scales)):
+        plan = own_gemm_plans(layer, weights.scales is not None)[0]
+        linear_path.multiply(TRITON, plan, layer, groups, x, weights, None)
 
 
 def launch_others(arena, table, slots, tokens):
@@ -160,7 +171,7 @@ def main(architecture):
     arena, table = torch.empty(64, dtype=shape.dtype), torch.zeros((8, 32, 3, 4), dtype=torch.int64)
     slots = torch.empty(256, dtype=torch.int32)
     cases = [(shape, bucket, base) for bucket in (1, 64, 8192)]
-    cases.append((replace(shape, weights="packed"), 8192, None))
+    cases += [(replace(shape, weights="packed"), bucket, None) for bucket in (1, 8192)]
     if architecture >= 89:
         cases.append((replace(shape, weights="fp8_block"), 64, BaseWeights(*fp8, scales=scales)))
         # With gate and up in halves, a short tile takes its weights through registers.
@@ -196,6 +207,8 @@ def main(architecture):
     for bucket in (1, 8192):
         launch_linear(linears, bucket, 1)
     launch_others(arena, table, slots, 1)
+    if card.is_hopper:
+        launch_own_gemm(arena, table, 1)
 
     def serve():
         recorder.take()
@@ -205,6 +218,8 @@ def main(architecture):
             for bucket in (1, 8192):
                 launch_linear(linears, bucket, tokens)
             launch_others(arena, table, slots, tokens)
+            if card.is_hopper:
+                launch_own_gemm(arena, table, tokens)
         return recorder.take()
 
     warm = set(compiled)
@@ -214,7 +229,7 @@ def main(architecture):
     assert launches == expected, "a direct launch differs from Triton's"
     assert not parsed & {"_gemm", "_sort_pairs", "_shrink_rows", "_shrink_tokens", "_expand_tokens"}
     assert not [compiled[key].name for key in compiled.keys() - warm], "compiled after the warm-up"
-    assert len({kernel.name for kernel in compiled.values()}) == 15 + 2 * (architecture == 90)
+    assert len({kernel.name for kernel in compiled.values()}) == 17 + 2 * (architecture == 90)
     for kernel in compiled.values():
         assert kernel.metadata.shared <= card.shared_bytes, f"{kernel.name} needs too much memory"
         ptx = kernel.asm["ptx"]

@@ -70,7 +70,8 @@ def test_beside_plain_adapters(device, plan, activation, style):
 
 @pytest.mark.parametrize("block", FP8_BLOCKS)
 def test_gains_come_from_the_dequantised_weights(device, block, monkeypatch):
-    case = Case.make(small_shape(device), MIXED, device).in_fp8(FP8_BLOCKS[block])
+    kind = "fp8" if block in ("tensor", "channel") else "fp8_block"
+    case = Case.make(small_shape(device, weights=kind), MIXED, device).in_fp8(FP8_BLOCKS[block])
     monkeypatch.setattr(expert_gains, "_CHUNK_ELEMENTS", 2 * case.base.gate_up[0].numel())
     serve(case, dora(case))
     check(replace(case, fp8_base=None))

@@ -1,4 +1,4 @@
-"""Both kernel paths, in Triton and in torch, against a float32 reference."""
+"""Each kernel path, in Triton and in torch, against a float32 reference."""
 
 import random
 from dataclasses import replace
@@ -11,6 +11,8 @@ from moelora_kernels.kernel_set import TORCH, TRITON
 from moelora_kernels.launch.tiles import (
     FusedPlan,
     GemmTile,
+    GemvPlan,
+    GemvTile,
     PairTile,
     RowTile,
     ShrinkTile,
@@ -27,6 +29,7 @@ FUSED = FusedPlan(16, 128, SHRINK, GEMM, SHRINK, GEMM)
 TMA = replace(GEMM, tma=True)
 FUSED_TMA = replace(FUSED, rows=128, gate_up=TMA, down=TMA)
 SORTED = SortedPlan(16, 128, SHRINK, RowTile(16, 4, steps=2), SHRINK, RowTile(32, 1, steps=2))
+GEMV = GemvPlan(GemvTile(16, 1), PairTile(16, 32), GemvTile(32, 1))
 MIXED = [(8, "separate"), None, (20, "fused"), (3, "shared"), (17, "uneven")]
 ACTIVATIONS = {
     "silu": Activation(),
@@ -40,7 +43,7 @@ ACTIVATIONS = {
 }
 
 each_path = pytest.mark.parametrize(
-    "plan", [STAGED, SORTED, FUSED], ids=["staged", "sorted", "fused"]
+    "plan", [STAGED, SORTED, FUSED, GEMV], ids=["staged", "sorted", "fused", "gemv"]
 )
 
 
@@ -118,6 +121,23 @@ def test_skewed_routing_spans_tiles_and_leaves_experts_idle(device, plan, name):
 def test_fp8_weights_on_the_fused_path(device, plan, scales):
     case = Case.make(small_shape(device, experts=3, hidden=80, width=64), MIXED, device)
     check_both(case.in_fp8(FP8_BLOCKS[scales]), plan, 12, padding=1)
+
+
+def test_a_short_tile_rounds_its_own_output_in_groups_narrower_than_the_blocks(device):
+    case = Case.make(small_shape(device, experts=3, hidden=128, width=256), MIXED, device)
+    case, plan = case.in_fp8((128, 128)), replace(FUSED, gate_up=GemmTile(64, 128))
+    x, routing = case.batch(12, padding=1)
+    without_a_launch_to_round = replace(TRITON, quantise_rows=None)
+    case.check(case.run(without_a_launch_to_round, plan, x, routing), x, routing)
+
+
+@pytest.mark.parametrize("scales", FP8_BLOCKS)
+def test_fp8_weights_on_the_gemv_path_round_nothing_more(device, scales):
+    case = Case.make(small_shape(device, experts=3, hidden=80, width=64), MIXED, device)
+    case = case.in_fp8(FP8_BLOCKS[scales])
+    x, routing = case.batch(4, padding=1)
+    for kernels in (TRITON, TORCH):
+        assert case.check(case.run(kernels, GEMV, x, routing), x, routing) < 1e-2
 
 
 @each_path

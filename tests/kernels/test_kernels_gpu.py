@@ -16,7 +16,7 @@ from moelora_kernels.kernel_set import TRITON
 from moelora_kernels.linear.layer import LinearShape
 from moelora_kernels.moe.layer import GPT_OSS_SWIGLU, Activation, LayerShape
 from moelora_kernels.moe.paths import compile_plan
-from moelora_plugin.tuning.linear_rule import linear_plan
+from moelora_plugin.tuning.linear_rule import OWN_GEMM_SIZES, linear_plan, own_gemm_plans
 from moelora_plugin.tuning.plan_rule import fused_plan
 from moelora_plugin.tuning.plans import PlanTable
 from moelora_plugin.tuning.query import Card, PlanQuery
@@ -36,6 +36,7 @@ SHAPES = {
     "float16": LayerShape(32, 8, 1024, 512, torch.float16),
     "packed": LayerShape(8, 4, 2880, 2880, BF16, GPT_OSS_SWIGLU, weights="packed"),
     "fp8": LayerShape(16, 8, 2048, 768, BF16, weights="fp8"),
+    "many_in_fp8": LayerShape(64, 4, 2048, 768, BF16, weights="fp8_block"),
     "fp8_block": LayerShape(16, 8, 2048, 768, BF16, weights="fp8_block"),
 }
 
@@ -53,7 +54,7 @@ def test_every_plan_at_real_sizes(name):
     ]
     case = Case.make(shape, adapters, CUDA, bias=name == "gpt_oss")
     if shape.is_fp8:
-        case = case.in_fp8(FP8_BLOCKS[name])
+        case = case.in_fp8(FP8_BLOCKS[shape.weights])
     plans, slots = PlanTable(shape, largest, 8192, CUDA), case.batch(1)[1].slots
     plans.compile(
         partial(compile_plan, layer=case.layer, base=case.fp8_base or case.base, slots=slots)
@@ -120,6 +121,24 @@ def test_every_dense_plan_at_real_sizes(inputs, outputs):
         assert torch.equal(out, case.add_to(base.clone(), TRITON, plan, x))
 
 
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(
+    ("inputs", "outputs"), [(2048, (4096, 512, 512)), (4096, (2048,)), (2048, (128,))]
+)
+def test_every_own_gemm_at_real_sizes(inputs, outputs, fp8):
+    ranks = [own[: len(outputs)] for own in [(16, 16, 16), (64, 0, 1), (0, 0, 0), (7, 40, 8)]]
+    case = LinearCase.make(LinearShape(inputs, outputs, BF16), ranks, CUDA)
+    if not (plans := own_gemm_plans(case.layer, fp8)):
+        pytest.skip("needs Hopper")
+    for plan, size in zip(plans, OWN_GEMM_SIZES, strict=False):
+        for tokens in (size // 2 + 1, size):
+            outs = []
+            for _ in range(3):
+                torch.manual_seed(tokens)
+                outs.append(case.check_own_gemm(TRITON, plan, tokens, fp8=fp8))
+            assert all(torch.equal(outs[0], out) for out in outs)
+
+
 def small_hosted_layer():
     shape = LayerShape(16, 4, 256, 128, BF16)
     case = Case.make(shape, [(16, "separate"), (8, "fused"), (4, "uneven")], CUDA)
@@ -131,7 +150,7 @@ def assign(slots, routing):
     slots.update([slot + 1 for slot in routing.slots.tolist()], [1, 2, 3])
 
 
-@pytest.mark.parametrize("tokens", [4, 200])
+@pytest.mark.parametrize("tokens", [1, 4, 200])
 def test_a_captured_graph_follows_swaps_and_new_batches(tokens):
     case, _, layer, slots = small_hosted_layer()
     x, routing = case.batch(tokens)

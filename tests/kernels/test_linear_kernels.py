@@ -9,7 +9,7 @@ from linear_kernel_cases import LinearCase
 from test_kernels import poisoned_scratch, small_shape  # noqa: F401
 
 from moelora_kernels.kernel_set import TORCH, TRITON
-from moelora_kernels.launch.tiles import ExpandTile, LinearPlan, ShrinkTile
+from moelora_kernels.launch.tiles import BaseTile, ExpandTile, LinearPlan, ShrinkTile
 from moelora_kernels.linear.layer import LinearShape
 
 SPLIT = LinearPlan(ShrinkTile(1, 2, 16, rows=16), 4, ExpandTile(16, 32), overlap=True)
@@ -33,6 +33,19 @@ def qkv(device, dtype=None):
 @pytest.mark.parametrize("tokens", [1, 7, 120])
 def test_slices_with_their_own_ranks(device, plan, tokens):
     check_both(LinearCase.make(qkv(device), QKV_RANKS, device), plan, tokens)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_layers_own_gemm_in_the_shrinks_launch(device, seed):
+    pick, fp8 = random.Random(seed), seed % 2
+    inputs, first = (256, 208) if fp8 else (pick.randint(17, 90), pick.randint(9, 90))
+    shape = LinearShape(inputs, (first, 24, 24), small_shape(device).dtype)
+    plan = replace(
+        SPLIT, overlap=False, base=BaseTile(16, 64 if fp8 else 32, 128 if fp8 else 32, 3)
+    )
+    case = LinearCase.make(shape, QKV_RANKS, device)
+    for kernels in (TRITON, TORCH):
+        case.check_own_gemm(kernels, plan, pick.randint(1, 40), fp8=fp8, has_bias=seed < 2)
 
 
 @each_plan

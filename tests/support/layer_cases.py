@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 import torch.nn.functional as F
 
-from moelora_kernels.launch.tiles import FusedPlan
+from moelora_kernels.launch.tiles import FusedPlan, GemvPlan
 from moelora_kernels.moe.layer import (
     BaseWeights,
     Fp8Rows,
@@ -14,7 +14,7 @@ from moelora_kernels.moe.layer import (
     LoraLayer,
     Routing,
 )
-from moelora_kernels.moe.paths import begin_stages, run_fused
+from moelora_kernels.moe.paths import begin_stages, run_fused, run_gemv
 from moelora_kernels.table import Target
 from moelora_plugin.adapters.canonical import Factors
 from moelora_plugin.adapters.shards.expert_shard import ExpertShard
@@ -240,6 +240,9 @@ class Case:
             x.new_full(size, torch.nan)
             for size in (x.shape, (routing.pairs, shape.width), (routing.pairs, shape.hidden))
         )
+        if isinstance(plan, GemvPlan):
+            run_gemv(kernels, plan, self.layer, self.fp8_base or base, routing, x, out)
+            return out
         if isinstance(plan, FusedPlan):
             scratch = {"hidden": hidden, "rows": rows, "out": out}
             if self.fp8_base:

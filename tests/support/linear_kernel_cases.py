@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 import torch
-from layer_cases import draw, relative_error, tolerance
+from layer_cases import FP8_TOLERANCE, draw, relative_error, to_fp8, tolerance, uneven
 
 from moelora_kernels.linear import linear_path
-from moelora_kernels.linear.layer import LinearLora
+from moelora_kernels.linear.layer import LinearLora, LinearWeights
 from moelora_kernels.table import ENTRY_SHAPE, scale_word
 from moelora_plugin.pool.token_slots import TokenSlots
 
@@ -56,7 +56,27 @@ class LinearCase:
         linear_path.expand(kernels, plan, self.layer, groups, shrunk, out)
         return out
 
-    def check(self, out, x, base):
+    def check_own_gemm(self, kernels, plan, tokens, *, fp8=False, has_bias=True):
+        shape, (x, _) = self.layer.shape, self.batch(tokens)
+        sizes = 1, sum(shape.outputs), shape.inputs
+        exact = uneven(torch.randn(sizes, device=x.device) * shape.inputs**-0.5)[0].to(x.dtype)
+        weights, bias = (
+            LinearWeights(exact),
+            x.new_empty(len(exact)).normal_() if has_bias else None,
+        )
+        if fp8:
+            values, scales, exact = (one[0] for one in to_fp8(exact[None], 128, 128))
+            weights = LinearWeights(values, scales.T.contiguous().T)
+        groups = self.token_slots.groups
+        out = linear_path.multiply(kernels, plan, self.layer, groups, x, weights, bias)
+        base = x.float() @ exact.float().T + (0 if bias is None else bias)
+        expected = self._adapted(x, base)
+        errors = (out.float() - expected).norm(dim=1) / expected.norm(dim=1)
+        # On FP8 the GEMM rounds its inputs, which the reference does not.
+        assert errors.max() < (FP8_TOLERANCE if fp8 else tolerance(shape.dtype))
+        return out
+
+    def _adapted(self, x, base):
         shape, expected = self.layer.shape, base.to(torch.float32, copy=True)
         slices, slots = expected.split(shape.outputs, 1), self.token_slots.slots[: len(x)]
         for (slot, part), (a, b, scale) in self.factors.items():
@@ -64,6 +84,11 @@ class LinearCase:
                 scale * x[slots == slot].float() @ (b.float() @ a.float()).T
             )
         assert relative_error(base, expected) > 0.1
+        return expected
+
+    def check(self, out, x, base):
+        shape, slots = self.layer.shape, self.token_slots.slots[: len(x)]
+        expected = self._adapted(x, base)
         untouched = expected == base
         assert torch.equal(out[untouched & (slots < 0)[:, None]], base[slots < 0].flatten())
         errors = (out.float() - expected).norm(dim=1) / expected.norm(dim=1)

@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from moelora_kernels.launch.tiles import GemvPlan
 from moelora_kernels.moe.layer import LayerShape
 from moelora_plugin import settings
 from moelora_plugin.commands.bench.presets import PRESETS
 from moelora_plugin.commands.bench.weights import workload
 from moelora_plugin.tuning import lookup, plans, store
-from moelora_plugin.tuning.plan_rule import fused_plan, staged_plan
+from moelora_plugin.tuning.plan_rule import fused_plan
 from moelora_plugin.tuning.plan_rule import moelora_kernel_plan as rule
 from moelora_plugin.tuning.plans import PlanTable
 from moelora_plugin.tuning.query import H100, Card, PlanQuery
@@ -58,7 +59,7 @@ def test_a_file_serves_only_its_own_shape_dtype_and_rank(files):
         table(replace(SHAPE, width=256)),
         table(replace(SHAPE, dtype=torch.half)),
     ]
-    assert all(type(other[2]) is type(staged_plan(QUERY)) for other in others)
+    assert all(isinstance(other[2], GemvPlan) for other in others)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -122,8 +123,9 @@ def test_each_preset_has_a_shipped_config_that_the_rule_is_close_to(monkeypatch,
     card = replace(H100, name="NVIDIA H100 80GB HBM3")
     query = PlanQuery(workload.layer_shape(PRESETS[preset], torch.bfloat16), 1, 16, card)
     entries = store.read(lookup.SHIPPED / store.relative_path(query), query)
-    for tokens in {2**n for n in range(14)} - entries.keys():  # that kernel has no settings
-        assert rule(replace(query, tokens=tokens)).down.persistent
+    for tokens in {2**n for n in range(14)} - entries.keys():
+        plan = rule(replace(query, tokens=tokens))
+        assert isinstance(plan, GemvPlan) or plan.down.persistent
     for tokens, entry in entries.items():
         assert lookup.moelora_kernel_plan(replace(query, tokens=tokens)) == entry.plan
         assert entry.rule_microseconds < 1.15 * entry.microseconds

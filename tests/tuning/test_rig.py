@@ -49,11 +49,16 @@ def rig_for(device):
 )
 def test_right_settings_pass_the_check_and_have_a_time(rig_for, changes):
     rig, query = rig_for(**changes)
-    plans = None, plan_rule.staged_plan(query), plan_rule.fused_plan(query)
+    plans = (
+        None,
+        plan_rule.staged_plan(query),
+        plan_rule.fused_plan(query),
+        plan_rule.gemv_plan(query),
+    )
     trials = [(rig.host_tile(4), plan) for plan in plans]
     rig.prepare(4, trials)
     assert all(rig.is_right(4, trial) for trial in trials)
-    assert [time > 0 for time in rig.microseconds(4, trials)] == [True] * 3
+    assert [time > 0 for time in rig.microseconds(4, trials)] == [True] * 4
 
 
 def test_one_wrong_token_fails_the_check(rig_for, monkeypatch):

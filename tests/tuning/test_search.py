@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moelora_kernels.launch.tiles import StagedPlan
+from moelora_kernels.launch.tiles import GemvPlan, StagedPlan
 from moelora_kernels.moe.layer import LayerShape
 from moelora_plugin.commands.tune import session
 from moelora_plugin.commands.tune.search import UnusableError
@@ -21,7 +21,7 @@ SIZES, VERSIONS = (1, 32, 64), {"triton": "1"}
 
 
 class Rig:
-    """Deep host tiles and wide plan tiles are best, and fused wins only from 64 tokens."""
+    """Deep host tiles and wide plan tiles are best. GEMV is near at 1 token, and fused at 64."""
 
     def __init__(self, is_wrong=lambda plan: False, stop_after=math.inf):
         self.is_wrong, self.stop_after, self.timed = is_wrong, stop_after, []
@@ -37,6 +37,8 @@ class Rig:
             return 100 + 1000 / host.depth
         if isinstance(plan, StagedPlan):
             return 100 + tokens / 2 + 1000 / plan.total.columns
+        if isinstance(plan, GemvPlan):
+            return 70 + 50 * tokens + 100 / plan.down.rows
         return 122 + 500 / plan.down.columns
 
     def prepare(self, tokens, trials):

@@ -16,6 +16,8 @@ from moelora_plugin.tuning import plan_rule
 from moelora_plugin.tuning.query import H100, Card, PlanQuery
 from moelora_plugin.tuning.space import is_allowed, neighbours
 
+PATHS = plan_rule.staged_plan, plan_rule.fused_plan, plan_rule.gemv_plan
+
 
 def test_the_rule_stays_within_the_space():
     shapes = [workload.layer_shape(preset, torch.bfloat16) for preset in PRESETS.values()]
@@ -26,11 +28,11 @@ def test_the_rule_stays_within_the_space():
     cards = H100, Card(shared_bytes=99 * 1024, has_tma=False)
     for shape, bit, rank, card in itertools.product(shapes, range(16), (1, 16, 64, 512), cards):
         query = PlanQuery(shape, 1 << bit, rank, card)
-        for plan in (plan_rule.staged_plan(query), plan_rule.fused_plan(query)):
+        for plan in (path(query) for path in PATHS):
             assert is_allowed(plan, query), (query, plan)
 
 
-@pytest.mark.parametrize("path", [plan_rule.staged_plan, plan_rule.fused_plan])
+@pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.slow
 def test_a_random_walk_ends_at_a_right_plan(device, path, seed):

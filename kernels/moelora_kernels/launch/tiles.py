@@ -27,6 +27,23 @@ class StagedPlan:
 
 
 @dataclass(frozen=True)
+class GemvTile:
+    """A program takes `rows` of the weights. Its threads lie side by side along them."""
+
+    rows: int
+    warps: int = 4
+
+
+@dataclass(frozen=True)
+class GemvPlan:
+    """For so few pairs that each may read its expert's weights alone."""
+
+    gate_up: GemvTile
+    activate: PairTile
+    down: GemvTile
+
+
+@dataclass(frozen=True)
 class ShrinkTile:
     """`programs` share each row tile, and each takes `units` of 16 ranks at a time."""
 
@@ -81,7 +98,7 @@ class SortedPlan:
     add_down: RowTile
 
 
-Plan = StagedPlan | SortedPlan | FusedPlan
+Plan = StagedPlan | SortedPlan | FusedPlan | GemvPlan
 
 
 @dataclass(frozen=True)
@@ -92,8 +109,20 @@ class ExpandTile:
 
 
 @dataclass(frozen=True)
+class BaseTile:
+    """Of a linear layer's own GEMM. It has the shrink's warps."""
+
+    rows: int
+    columns: int
+    depth: int
+    stages: int
+    knobs: int = 0
+
+
+@dataclass(frozen=True)
 class LinearPlan:
     shrink: ShrinkTile
     splits: int  # of the input's columns, each summed by its own program
     expand: ExpandTile
     overlap: bool  # whether the shrink runs beside the layer's own GEMM
+    base: BaseTile | None = None  # if the layer's own GEMM is in the shrink's launch

@@ -1,4 +1,4 @@
-"""Two kernels around a linear layer's own GEMM.
+"""The shrink and the expand of a linear layer.
 
 A tile holds tokens of one slot. The host has grouped them, once for all layers, and each program
 finds its tile from the groups' bounds. Sums along the input are kept apart until the expand, so
@@ -14,7 +14,16 @@ import triton.language as tl
 from moelora_kernels.launch.chaining import await_previous
 from moelora_kernels.launch.direct import Launch, cdiv
 from moelora_kernels.launch.tiles import ExpandTile, LinearPlan, ShrinkTile
-from moelora_kernels.linear.layer import WITHOUT_BASE, LinearLora, LinearShape, TokenGroups
+from moelora_kernels.linear.base_gemm import BaseGemm, multiply_tile
+from moelora_kernels.linear.layer import (
+    SCALE_BLOCK,
+    WITHOUT_BASE,
+    LinearLora,
+    LinearShape,
+    LinearWeights,
+    TokenGroups,
+)
+from moelora_kernels.moe.fp8 import quantise_rows
 from moelora_kernels.moe.sort import UNIT
 from moelora_kernels.table import A, B, find_entry, load_offset, load_rank, load_rows, load_scale
 
@@ -55,10 +64,16 @@ def _load_rows_of(
     return row.to(tl.int64)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["scales"])
 def _shrink_tokens(
     x: tl.tensor,
     shrunk: tl.tensor,
+    base_x: tl.tensor,
+    x_scales: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
     count: tl.tensor,
     tokens: tl.tensor,
     bounds: tl.tensor,
@@ -78,12 +93,33 @@ def _shrink_tokens(
     BLOCK_M: tl.constexpr,
     UNITS: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    BASE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """x [count, K] to shrunk [count, SPLITS, SLICES, MAX_RANK].
+    """x [count, K] to shrunk [count, SPLITS, SLICES, MAX_RANK]; with weights, also to out.
 
-    Grid: tiles of BLOCK_M tokens x SPLITS of K x PROGRAMS, which share out the ranks.
+    Grid: tiles of BLOCK_M tokens x SPLITS of K x PROGRAMS, which share out the ranks. Then BASE's.
+    `base_x` is x as the weights take it.
     """
+    if weights is not None:
+        tile = tl.program_id(0) - (tl.num_programs(0) - tl.cdiv(count, BASE.rows) * BASE.blocks)
+        if tile >= 0:
+            multiply_tile(
+                base_x,
+                x_scales,
+                weights,
+                scales,
+                bias,
+                out,
+                count,
+                tile,
+                ROW_STRIDE,
+                K,
+                BASE,
+                CHAINED,
+            )
+            return
     await_previous(CHAINED)
     program, split = tl.program_id(0) % PROGRAMS, tl.program_id(0) // PROGRAMS % SPLITS
     slot, first, end = find_tile(
@@ -110,7 +146,8 @@ def _shrink_tokens(
         a_rows = load_offset(entry, live, A, ALIGN) + r.to(tl.int64) * K
         scale = load_scale(entry, live)
         total = tl.zeros((BLOCK_M, UNITS * UNIT), tl.float32)
-        for start in range(split * SPAN, tl.minimum(split * SPAN + SPAN, K), BLOCK_K):
+        last = tl.minimum(split * SPAN + SPAN, K)
+        for start in tl.range(split * SPAN, last, BLOCK_K, num_stages=STAGES):
             a = load_rows(arena, a_rows, live, start + k, K).to(x.dtype.element_ty)
             rows = load_rows(x, token * ROW_STRIDE, token < count, start + k, K)
             total = tl.dot(rows, a.T, total, input_precision="ieee")
@@ -148,7 +185,9 @@ def most_tiles(layer: LinearLora, groups: TokenGroups, count: int, rows: int) ->
 
 
 @functools.cache
-def _shrink_launch(tile: ShrinkTile, shape: LinearShape, *sizes: int) -> Launch:
+def _shrink_launch(
+    tile: ShrinkTile, base: BaseGemm | None, shape: LinearShape, *sizes: int
+) -> Launch:
     return Launch(
         _shrink_tokens,
         **_layout(shape, *sizes),
@@ -157,8 +196,10 @@ def _shrink_launch(tile: ShrinkTile, shape: LinearShape, *sizes: int) -> Launch:
         BLOCK_M=tile.rows,
         UNITS=tile.units,
         BLOCK_K=tile.depth,
+        BASE=base,
         num_warps=tile.warps,
-        num_stages=tile.stages,
+        STAGES=tile.stages,
+        num_stages=base.stages if base else tile.stages,
     )
 
 
@@ -168,8 +209,32 @@ def shrink_tokens(
     """shrunk[t, :, slice, :rank] sums to scale A x[t]. Nothing else of it is written."""
     tile, count = plan.shrink, x.shape[0]
     programs = most_tiles(layer, groups, count, tile.rows) * plan.splits * tile.programs
-    launch = _shrink_launch(tile, layer.shape, *_sizes(layer, groups, x, shrunk))
-    launch(programs, x, shrunk, count, groups.tokens, groups.bounds, layer.arena, layer.table)
+    launch = _shrink_launch(tile, None, layer.shape, *_sizes(layer, groups, x, shrunk))
+    pool = groups.tokens, groups.bounds, layer.arena, layer.table
+    launch(programs, x, shrunk, None, None, None, None, None, None, count, *pool)
+
+
+def multiply_tokens(
+    layer: LinearLora,
+    groups: TokenGroups,
+    x: torch.Tensor,
+    weights: LinearWeights,
+    bias: torch.Tensor | None,
+    shrunk: torch.Tensor,
+    plan: LinearPlan,
+) -> torch.Tensor:
+    """As `shrink_tokens`, and returns x weights^T + bias. `x` is contiguous."""
+    assert plan.base
+    tile, count, base = plan.shrink, x.shape[0], BaseGemm.of(weights, plan.base)
+    out = x.new_empty((count, base.outputs))
+    programs = most_tiles(layer, groups, count, tile.rows) * plan.splits * tile.programs
+    launch = _shrink_launch(tile, base, layer.shape, *_sizes(layer, groups, x, shrunk))
+    pool = groups.tokens, groups.bounds, layer.arena, layer.table
+    programs += cdiv(count, base.rows) * base.blocks
+    rounded = None if weights.scales is None else quantise_rows(x, SCALE_BLOCK)
+    inputs = (rounded.values, rounded.scales) if rounded else (x, None)
+    launch(programs, x, shrunk, *inputs, weights.values, weights.scales, bias, out, count, *pool)
+    return out
 
 
 @triton.jit
@@ -242,11 +307,11 @@ def _expand_tokens(
     outputs = out + token[:, None] * ROW_STRIDE + start + n[None, :]
     b_rows = arena + b_at + r[:, None] * size + n[None, :]
     own = shrunk + (token * (SPLITS * SLICES) + part) * MAX_RANK
+    b = tl.load(b_rows, (r < rank)[:, None] & inside, 0.0).to(out.dtype.element_ty)
     await_previous(CHAINED)
     # The first step stands outside the loop, so that all its loads are in flight at once.
     s = _load_splits(own, live, r, rank, SPLITS, SLICES * MAX_RANK)
     base = tl.load(outputs, live[:, None] & inside, 0.0)
-    b = tl.load(b_rows, (r < rank)[:, None] & inside, 0.0).to(out.dtype.element_ty)
     total = tl.dot(tl.sum(s, 0).to(b.dtype), b, input_precision="ieee")
     if MAX_RANK > RANKS:
         for later in tl.range(RANKS, rank, RANKS, num_stages=1):

@@ -26,6 +26,7 @@ WITH_BASE, WITHOUT_BASE = 1, 2
 ROWS_ENTRY = 2
 # The logit of a token that an adapter's head was cut off before. It stays finite when it is scaled.
 NEVER = -1e4
+SCALE_BLOCK = 128
 WHOLE = 0, 1  # the share of a layer that gets every token of the batch
 
 
@@ -64,6 +65,14 @@ class LinearLora:
     @property
     def slots(self) -> int:
         return self.table.shape[0]
+
+
+@dataclass(frozen=True)
+class LinearWeights:
+    """The layer's own, for a kernel of ours to read."""
+
+    values: torch.Tensor  # [outputs, inputs], with contiguous rows
+    scales: torch.Tensor | None = None  # for FP8: float32, one for each square of SCALE_BLOCK
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The linear path: a shrink beside the layer's own GEMM, and an expand after it."""
+"""The linear path: a shrink beside or within the layer's own GEMM, and an expand after it."""
 
 import torch
 
@@ -6,7 +6,7 @@ from moelora_kernels.kernel_set import Kernels
 from moelora_kernels.launch.direct import cdiv
 from moelora_kernels.launch.side_stream import LINEAR_SIDE
 from moelora_kernels.launch.tiles import LinearPlan
-from moelora_kernels.linear.layer import LinearLora, TokenGroups
+from moelora_kernels.linear.layer import LinearLora, LinearWeights, TokenGroups
 from moelora_kernels.moe.sort import UNIT_RANKS
 
 
@@ -46,3 +46,19 @@ def expand(
         if plan.overlap:
             LINEAR_SIDE.join(out.device)
         kernels.expand_tokens(layer, groups, shrunk, out, plan)
+
+
+def multiply(
+    kernels: Kernels,
+    plan: LinearPlan,
+    layer: LinearLora,
+    groups: TokenGroups,
+    x: torch.Tensor,
+    weights: LinearWeights,
+    bias: torch.Tensor | None,
+) -> torch.Tensor:
+    """The whole layer, for a plan with a `base`."""
+    shrunk = new_shrunk(layer, plan, x)
+    out = kernels.multiply_tokens(layer, groups, x, weights, bias, shrunk, plan)
+    kernels.expand_tokens(layer, groups, shrunk, out, plan)
+    return out

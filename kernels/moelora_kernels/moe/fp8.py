@@ -12,6 +12,7 @@ from moelora_kernels.launch.direct import Launch, cdiv, next_power_of_2
 from moelora_kernels.moe.layer import BaseWeights, Fp8Rows
 
 LARGEST = 448.0  # of e4m3
+_LARGEST = tl.constexpr(LARGEST)
 _PROGRAM_VALUES = 2048
 
 
@@ -20,6 +21,7 @@ class Scaling(NamedTuple):
 
     channels: int  # that share a scale
     depth: int  # input columns that share a scale
+    x_depth: int  # the same in the input, which divides that
     expert_stride: int
     channel_stride: int
     depth_stride: int
@@ -29,18 +31,32 @@ def _strides(scales: torch.Tensor) -> list[int]:
     return [stride * (size > 1) for size, stride in zip(scales.shape, scales.stride(), strict=True)]
 
 
-def scale_arguments(
-    base: BaseWeights, x: torch.Tensor | Fp8Rows, step: int, *, down: bool
-) -> tuple[tuple[Any, ...], Scaling | None]:
-    """The scales of x, their two strides, and the scales of the weights."""
+def weight_scaling(base: BaseWeights, step: int, *, down: bool) -> Scaling | None:
+    """For a kernel whose K steps are `step` long."""
     if base.scales is None:
-        return (None, 0, 0, None), None
-    assert isinstance(x, Fp8Rows)
+        return None
     weights, scales = (base.down, base.scales.down) if down else (base.gate_up, base.scales.gate_up)
     channels, depth = base.scales.span(scales, weights)
     if depth == weights.shape[2]:
         depth = max(step, next_power_of_2(depth))
-    return (x.scales, *_strides(x.scales), scales), Scaling(channels, depth, *_strides(scales))
+    return Scaling(channels, depth, depth, *_strides(scales))
+
+
+def scale_arguments(
+    base: BaseWeights, x: torch.Tensor | Fp8Rows, step: int, *, down: bool
+) -> tuple[tuple[Any, ...], Scaling | None]:
+    """The scales of x, their two strides, and the scales of the weights."""
+    if (scaling := weight_scaling(base, step, down=down)) is None:
+        return (None, 0, 0, None), None
+    assert isinstance(x, Fp8Rows) and base.scales is not None
+    scales = base.scales.down if down else base.scales.gate_up
+    scaling = scaling._replace(x_depth=x.group) if x.group else scaling
+    return (x.scales, *_strides(x.scales), scales), scaling
+
+
+@triton.jit
+def row_scales(values: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.max(tl.abs(values), 1), 1e-20) / _LARGEST
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -50,7 +66,6 @@ def _quantise_rows(
     scales: tl.tensor,
     groups: tl.tensor,
     WIDTH: tl.constexpr,
-    LARGEST: tl.constexpr,
     GROUPS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -65,7 +80,7 @@ def _quantise_rows(
     n = (group % ROW_GROUPS * BLOCK_N)[:, None] + tl.arange(0, BLOCK_N)[None, :]
     at, inside = (group // ROW_GROUPS * WIDTH)[:, None] + n, (group < groups)[:, None] & (n < WIDTH)
     value = tl.load(rows + at, inside, 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(value), 1), 1e-20) / LARGEST
+    scale = row_scales(value)
     tl.store(values + at, value * (1 / scale)[:, None], inside)
     tl.store(scales + group, scale, group < groups)
 
@@ -79,7 +94,7 @@ def group_columns(base: BaseWeights, *, down: bool) -> int:
 
 @functools.cache
 def _quantise_launch(width: int, groups: int, columns: int) -> Launch:
-    return Launch(_quantise_rows, WIDTH=width, LARGEST=LARGEST, GROUPS=groups, BLOCK_N=columns)
+    return Launch(_quantise_rows, WIDTH=width, GROUPS=groups, BLOCK_N=columns)
 
 
 def quantise_rows(rows: torch.Tensor, columns: int) -> Fp8Rows:

@@ -1,6 +1,7 @@
 """The fused path's two GEMMs over sorted rows, with adapters as extra K steps."""
 
 import functools
+import math
 
 import torch
 import triton
@@ -12,7 +13,7 @@ from moelora_kernels.launch.direct import Launch, cdiv
 from moelora_kernels.launch.tiles import GemmTile
 from moelora_kernels.moe.activation import activate, activation_arguments
 from moelora_kernels.moe.expand import add_products, find_step, load_bs, load_shrunk
-from moelora_kernels.moe.fp8 import Scaling, scale_arguments
+from moelora_kernels.moe.fp8 import Scaling, row_scales, scale_arguments
 from moelora_kernels.moe.layer import BaseWeights, Fp8Rows, LayerShape, LoraLayer, Routing
 from moelora_kernels.moe.sort import DOWN_UNITS, GATE_UP_UNITS, SortedPairs, load_tile
 
@@ -69,7 +70,7 @@ def _base_product(
         # Where each half of the tile lies in one block, two scalars spare a multiplication.
         IN_HALVES: tl.constexpr = SCALING.channels % RUN == 0 and RUN_STRIDE % SCALING.channels == 0
         first_scales = weight_scales + first_channel // SCALING.channels * SCALING.channel_stride
-    IN_BLOCKS: tl.constexpr = SCALING is not None and SCALING.depth < K
+    IN_BLOCKS: tl.constexpr = SCALING is not None and SCALING.x_depth < K
     total = tl.zeros((CHANNELS, BLOCK_M) if SWAP else (BLOCK_M, CHANNELS), tl.float32)
     for start in range(0, K, BLOCK_K):
         left = x.load([first_row, start]) if X_TMA else _load_depth(x + input_offsets, start, K)
@@ -79,7 +80,7 @@ def _base_product(
             right = _load_depth(weights + offsets, start, K)
         if IN_BLOCKS:
             product = tl.dot(right, left.T) if SWAP else tl.dot(left, right.T)
-            by_row = tl.load(x_scales + start // SCALING.depth * x_depth_stride)
+            by_row = tl.load(x_scales + start // SCALING.x_depth * x_depth_stride)
             block = start // SCALING.depth * SCALING.depth_stride
             if IN_HALVES:
                 second = block + RUN_STRIDE // SCALING.channels * SCALING.channel_stride
@@ -119,6 +120,8 @@ def _gemm(
     router_weights: tl.tensor,
     shrunk: tl.tensor,
     out: tl.tensor,
+    rounded: tl.tensor,
+    rounded_scales: tl.tensor,
     row_pairs: tl.tensor,
     row_slots: tl.tensor,
     tiles: tl.tensor,
@@ -154,6 +157,8 @@ def _gemm(
     CHAINED: tl.constexpr,
 ) -> None:
     """x [tokens, K] for gate and up, or [pairs, K] for down, to out [pairs, N].
+
+    `rounded` gets the same in FP8, with scales [pairs, N / BLOCK_N].
 
     weights is [experts, N or 2 N, K]. Grid: tiles x blocks of BLOCK_N columns, in groups of tiles.
     """
@@ -220,12 +225,18 @@ def _gemm(
                 total *= tl.load(router_weights + pair)[:, None]
             destination = (pair if IS_DOWN else row).to(tl.int64)
             inside = (row < end_row)[:, None] & (n < N)[None, :]
-            tl.store(out + destination[:, None] * N + n[None, :], total, inside)
+            at = destination[:, None] * N + n[None, :]
+            tl.store(out + at, total, inside)
+            if rounded is not None:
+                scale = row_scales(total)
+                tl.store(rounded + at, total * (1 / scale)[:, None], inside)
+                own_scales = rounded_scales + row * (N // BLOCK_N) + first_column // BLOCK_N
+                tl.store(own_scales, scale, row < end_row)
 
 
 def _depth(tile: GemmTile, scaling: Scaling | None) -> int:
     """A step must lie within one block of scales."""
-    return min(tile.depth, scaling.depth) if scaling else tile.depth
+    return min(tile.depth, scaling.x_depth) if scaling else tile.depth
 
 
 def _heights(tile_rows: int) -> int:
@@ -272,6 +283,19 @@ def _gemm_launch(
     )
 
 
+def _new_rounded(
+    base: BaseWeights, order: SortedPairs, hidden: torch.Tensor, tile: GemmTile
+) -> Fp8Rows | None:
+    """In decoding, the epilogue spares a launch by rounding each tile's columns as one group."""
+    if base.scales is None or base.scales.block is None or order.tile_rows > 16:
+        return None
+    rows, width = hidden.shape
+    if tile.columns < 64 or math.gcd(width, base.scales.block[1]) % tile.columns:
+        return None
+    scales = hidden.new_empty((rows, width // tile.columns), dtype=torch.float32)
+    return Fp8Rows(hidden.new_empty(hidden.shape, dtype=base.down.dtype), scales, tile.columns)
+
+
 def _launch_gemm(
     layer: LoraLayer,
     base: BaseWeights,
@@ -293,6 +317,7 @@ def _launch_gemm(
     scales, scaling = scale_arguments(base, x, tile.depth, down=down)
     inputs = x.values if isinstance(x, Fp8Rows) else x
     columns, tile_count = out.shape[1], order.tiles.shape[0]
+    rounded = None if down else _new_rounded(base, order, out, tile)
     operands: list[object] = [inputs, inputs, weights]
     if tile.tma:
         parts, depth = weights.shape[1] // columns, _depth(tile, scaling)
@@ -309,9 +334,10 @@ def _launch_gemm(
     _gemm_launch(tile, layer.shape, scaling, down, sizes, strides)(
         cdiv(tile_count, tile.group) * tile.group * cdiv(columns, tile.columns),
         *(*operands, *scales, bias, router_weights, shrunk, out),
+        *((rounded.values, rounded.scales) if rounded else (None, None)),
         *(order.pairs, order.slots, order.tiles, order.units, tile_count, layer.arena, layer.table),
     )
-    return None
+    return rounded
 
 
 def gate_up_rows(

@@ -129,6 +129,7 @@ class Fp8Scales:
 class Fp8Rows:
     values: torch.Tensor  # contiguous
     scales: torch.Tensor  # float32 [rows or 1, blocks of inputs], with any strides
+    group: int = 0  # the columns of a block, if they are fewer than in the weights
 
 
 @dataclass(frozen=True)

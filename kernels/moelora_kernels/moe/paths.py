@@ -1,4 +1,4 @@
-"""The two kernel paths, put together from either the Triton kernels or their torch twins."""
+"""The kernel paths, put together from either the Triton kernels or their torch twins."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 
 from moelora_kernels.kernel_set import TRITON, Kernels
 from moelora_kernels.launch.side_stream import EXPERTS_SIDE
-from moelora_kernels.launch.tiles import FusedPlan, Plan, SortedPlan, StagedPlan
+from moelora_kernels.launch.tiles import FusedPlan, GemvPlan, Plan, SortedPlan, StagedPlan
 from moelora_kernels.moe import fp8
 from moelora_kernels.moe.layer import BaseWeights, Fp8Rows, LoraLayer, Routing
 
@@ -156,12 +156,29 @@ def run_fused(
     kernels.sum_rows(routing, rows, out)
 
 
+def run_gemv(
+    kernels: Kernels,
+    plan: GemvPlan,
+    layer: LoraLayer,
+    base: BaseWeights,
+    routing: Routing,
+    x: torch.Tensor,
+    out: torch.Tensor,
+) -> None:
+    """The whole layer. FP8 weights meet unrounded inputs."""
+    if routing.tokens:
+        gate_up, shrunk = kernels.gate_up_pairs(layer, base, routing, x, plan.gate_up)
+        hidden = x.new_empty((routing.pairs, layer.shape.width))
+        partials = kernels.activate_pairs(layer, routing, gate_up, shrunk, hidden, plan.activate)
+        kernels.down_pairs(layer, base, routing, hidden, partials, out, plan.down)
+
+
 def compile_plan(
     plan: Plan, layer: LoraLayer, base: BaseWeights | None, slots: torch.Tensor
 ) -> None:
     """Run one token through `plan`. No kernel specialises on the batch, so none compiles later.
 
-    Only a fused plan needs `base`.
+    The staged path needs no `base`.
     """
     shape = layer.shape
     new = partial(torch.zeros, dtype=shape.dtype, device=slots.device)
@@ -177,6 +194,9 @@ def compile_plan(
             quantised = Fp8Rows(x.to(base.gate_up.dtype), scales)
         scratch = {"hidden": hidden, "rows": rows, "out": out}
         run_fused(TRITON, plan, layer, base, routing, x, **scratch, quantised_x=quantised)
+    elif isinstance(plan, GemvPlan):
+        assert base is not None
+        run_gemv(TRITON, plan, layer, base, routing, x, out)
     else:
         stages = begin_stages(TRITON, plan, layer, routing, x)
         stages.activate(new((shape.top_k, shape.activation.inputs * shape.width)), hidden)

@@ -93,17 +93,8 @@ def shrink_pairs(
 
 
 @triton.jit
-def _expand_products(
-    arena: tl.tensor,
-    b_at: tl.tensor,
-    rank: tl.tensor,
-    shrunk: tl.tensor,
-    r: tl.tensor,
-    n: tl.tensor,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
-    b = load_rows(arena, b_at + r * WIDTH, r < rank, n, WIDTH)
-    return as_float32(b) * tl.load(shrunk + r, r < rank, 0.0)[:, None]
+def _expand(b: tl.tensor, shrunk: tl.tensor, r: tl.tensor, rank: tl.tensor) -> tl.tensor:
+    return tl.sum(as_float32(b) * tl.load(shrunk + r, r < rank, 0.0)[:, None], 0)
 
 
 @triton.jit
@@ -135,24 +126,15 @@ def _activate_pairs(
     BLOCK_N: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """The host's gate_up [pairs, 2 width] to hidden [pairs, width], and parts of its shrink.
+    """gate_up [pairs, 2 width] to hidden [pairs, width], and parts of its shrink.
 
-    Grid: pairs x PARTS of the width.
+    Grid: pairs x PARTS of the width. The routing is older than the GEMM before this kernel.
     """
-    await_previous(CHAINED)
     PARTS: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
     pair, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
     n, r = part * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, RANKS)
     expert, slot = tl.load(experts + pair), tl.load(slots + pair // TOP_K)
     weight = tl.load(weights + pair) if WEIGHTED else 1.0
-    if not GATED:
-        up = tl.load(gate_up + pair * WIDTH + n, n < WIDTH, 0.0).to(tl.float32)
-        gate = up
-    else:
-        row = gate_up + pair * 2 * WIDTH + n * (2 if INTERLEAVED else 1)
-        gate = tl.load(row, n < WIDTH, 0.0).to(tl.float32)
-        up = tl.load(row + (1 if INTERLEAVED else WIDTH), n < WIDTH, 0.0).to(tl.float32)
-
     present = (expert >= 0) & (slot >= 0) & (slot < SLOTS)
     gate_entry = find_entry(table, slot, expert, GATE, SLOT_STRIDE)
     up_entry = find_entry(table, slot, expert, UP, SLOT_STRIDE)
@@ -164,20 +146,29 @@ def _activate_pairs(
 
     a = load_rows(arena, down_at + r * WIDTH, r < down_rank, n, WIDTH)
     by_rank = scale_ranks(scale, arena, down_entry, r, r < down_rank, partials)
+    up_b = load_rows(arena, up_at + r * WIDTH, r < up_rank, n, WIDTH)
+    gate_b = load_rows(arena, gate_at + r * WIDTH, r < gate_rank, n, WIDTH)
+
+    await_previous(CHAINED)
+    if not GATED:
+        up = tl.load(gate_up + pair * WIDTH + n, n < WIDTH, 0.0).to(tl.float32)
+        gate = up
+    else:
+        row = gate_up + pair * 2 * WIDTH + n * (2 if INTERLEAVED else 1)
+        gate = tl.load(row, n < WIDTH, 0.0).to(tl.float32)
+        up = tl.load(row + (1 if INTERLEAVED else WIDTH), n < WIDTH, 0.0).to(tl.float32)
     gate_shrunk = shrunk + pair * 2 * MAX_GATE_UP_RANK
     up_shrunk = gate_shrunk + MAX_GATE_UP_RANK
-    up_delta = _expand_products(arena, up_at, up_rank, up_shrunk, r, n, WIDTH)
+    up += _expand(up_b, up_shrunk, r, up_rank)
     if GATED:
-        gate_delta = _expand_products(arena, gate_at, gate_rank, gate_shrunk, r, n, WIDTH)
-        gate += tl.sum(gate_delta, 0)
-    up += tl.sum(up_delta, 0)
+        gate += _expand(gate_b, gate_shrunk, r, gate_rank)
     for first in range(RANKS, tl.maximum(gate_rank, up_rank), RANKS):
-        up_delta = _expand_products(arena, up_at, up_rank, up_shrunk, first + r, n, WIDTH)
+        later = first + r
+        up_b = load_rows(arena, up_at + later * WIDTH, later < up_rank, n, WIDTH)
+        gate_b = load_rows(arena, gate_at + later * WIDTH, later < gate_rank, n, WIDTH)
+        up += _expand(up_b, up_shrunk, later, up_rank)
         if GATED:
-            gate += tl.sum(
-                _expand_products(arena, gate_at, gate_rank, gate_shrunk, first + r, n, WIDTH), 0
-            )
-        up += tl.sum(up_delta, 0)
+            gate += _expand(gate_b, gate_shrunk, later, gate_rank)
 
     h = activate(gate, up, FUNCTION, GATED, LIMIT, ALPHA, BETA)
     tl.store(hidden + pair * WIDTH + n, h, n < WIDTH)

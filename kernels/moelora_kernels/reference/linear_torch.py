@@ -9,8 +9,10 @@ from moelora_kernels.launch.tiles import LinearPlan
 from moelora_kernels.linear.layer import (
     NEVER,
     ROWS_ENTRY,
+    SCALE_BLOCK,
     WITHOUT_BASE,
     LinearLora,
+    LinearWeights,
     TokenGroups,
 )
 from moelora_kernels.table import entry_factors
@@ -122,3 +124,23 @@ def replace_logits(
         if numbers is not None:
             logits = x[tokens].float() @ rows.float().T + (0 if bias is None else bias[numbers])
             out[tokens[:, None], numbers] = logits.to(out.dtype)
+
+
+def multiply_tokens(
+    layer: LinearLora,
+    groups: TokenGroups,
+    x: torch.Tensor,
+    weights: LinearWeights,
+    bias: torch.Tensor | None,
+    shrunk: torch.Tensor,
+    plan: LinearPlan,
+) -> torch.Tensor:
+    shrink_tokens(layer, groups, x, shrunk, plan)
+    values = weights.values
+    if (scales := weights.scales) is not None:
+        rows, columns = (
+            torch.arange(size, device=x.device) // SCALE_BLOCK for size in values.shape
+        )
+        values = values.float() * scales[rows[:, None], columns]
+    shift = None if bias is None else bias.to(values.dtype)
+    return torch.nn.functional.linear(x.to(values.dtype), values, shift).to(x.dtype)

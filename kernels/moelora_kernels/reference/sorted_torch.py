@@ -74,6 +74,15 @@ def _scaled(values: torch.Tensor, scales: torch.Tensor, span: tuple[int, int]) -
     return values.float() * scales[rows[:, None], columns]
 
 
+def expert_weight(base: BaseWeights, expert: int, *, down: bool) -> torch.Tensor:
+    """In float32, with its scales applied."""
+    weights = base.down if down else base.gate_up
+    if base.scales is None:
+        return weights[expert].float()
+    scales = base.scales.down if down else base.scales.gate_up
+    return _scaled(weights[expert], scales[expert % len(scales)], base.scales.span(scales, weights))
+
+
 def _base_gemm(
     base: BaseWeights,
     order: SortedPairs,
@@ -91,9 +100,8 @@ def _base_gemm(
     assert isinstance(x, torch.Tensor)
     out = x.new_empty((len(order.pairs), weights.shape[1]), dtype=torch.float32)
     for expert in order.experts.unique().tolist():
-        rows, weight = (order.experts == expert).nonzero()[:, 0], weights[expert].float()
-        if base.scales is not None:
-            weight = _scaled(weight, scales[expert % len(scales)], span)
+        rows = (order.experts == expert).nonzero()[:, 0]
+        weight = expert_weight(base, expert, down=down)
         shift = None if bias is None else bias[expert].float()
         out[rows] = F.linear(x[sources[rows]].float(), weight, shift)
     return out

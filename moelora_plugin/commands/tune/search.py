@@ -5,14 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from moelora_kernels.launch.tiles import FusedPlan, Plan, StagedPlan
+from moelora_kernels.launch.tiles import FusedPlan, GemvPlan, Plan, StagedPlan
 from moelora_plugin.tuning import plan_rule
 from moelora_plugin.tuning.query import PlanQuery
 from moelora_plugin.tuning.space import HostTile, is_allowed, neighbours
 from moelora_plugin.tuning.store import Entry
 
 _MIN_GAIN = 0.01  # a smaller one is noise, and each further plan is more to compile at start
-_WORTH_TUNING = 1.25  # a path that starts slower than this, against the other, is left alone
+_WORTH_TUNING = 1.25  # a path that starts slower than this, against the rule's, is left alone
+_MOST_GEMV_PAIRS = 128
+_KINDS = ("host", "staged", "fused", "gemv")
 _AHEAD = 8  # settings of each kind that are compiled at once; more would eat a short budget
 
 Trial = tuple[HostTile, Plan | None]  # with no plan, the base model alone
@@ -42,7 +44,12 @@ class Progress:
     host: HostTile
     staged: StagedPlan | None
     fused: FusedPlan | None
+    gemv: GemvPlan | None = None
     tried: set[str] = field(default_factory=set)
+
+    @property
+    def plans(self) -> list[Plan]:
+        return [plan for plan in (self.staged, self.fused, self.gemv) if plan]
 
 
 def _mark(setting: Any, best: Any) -> str:
@@ -68,15 +75,15 @@ class Search:
 
     def _begin(self, tokens: int) -> None:
         query, rule = replace(self._query, tokens=tokens), self._rule(tokens)
-        host, paths = self._rig.host_tile(tokens), {type(rule): rule}
-        is_fused = isinstance(rule, FusedPlan)
-        other = plan_rule.staged_plan(query) if is_fused else plan_rule.fused_plan(query)
-        self._prepare(tokens, [host, rule, *[other] * is_allowed(other, query)])
-        if is_allowed(other, query) and self._beats(
-            tokens, (host, other), (host, rule), _WORTH_TUNING
-        ):
-            paths[type(other)] = other
-        self._progress[tokens] = Progress(host, paths.get(StagedPlan), paths.get(FusedPlan))  # type: ignore[arg-type]
+        host = self._rig.host_tile(tokens)
+        others: list[Plan] = [plan_rule.staged_plan(query), plan_rule.fused_plan(query)]
+        others += [plan_rule.gemv_plan(query)] * (query.pairs <= _MOST_GEMV_PAIRS)
+        others = [one for one in others if type(one) is not type(rule) and is_allowed(one, query)]
+        self._prepare(tokens, [host, rule, *others])
+        near = [o for o in others if self._beats(tokens, (host, o), (host, rule), _WORTH_TUNING)]
+        paths: dict[type, Any] = {type(plan): plan for plan in (rule, *near)}
+        staged, fused, gemv = map(paths.get, (StagedPlan, FusedPlan, GemvPlan))
+        self._progress[tokens] = Progress(host, staged, fused, gemv)
 
     def _beats(self, tokens: int, new: Trial, old: Trial, ratio: float) -> bool:
         try:
@@ -119,7 +126,7 @@ class Search:
             self._save()
             return True
         state = self._progress[tokens]
-        untried = {kind: self._untried(state, kind) for kind in ("host", "staged", "fused")}
+        untried = {kind: self._untried(state, kind) for kind in _KINDS}
         if any((tokens, some[0]) not in self._prepared for some in untried.values() if some):
             self._prepare(tokens, [one for some in untried.values() for one in some[:_AHEAD]])
         for kind, settings in untried.items():
@@ -134,9 +141,9 @@ class Search:
         return any(untried.values())
 
     def result(self, tokens: int) -> Entry:
-        """The fastest of both paths and the rule, timed afresh."""
+        """The fastest of the paths and the rule, timed afresh."""
         state, rule = self._progress[tokens], self._rule(tokens)
-        plans = list(dict.fromkeys(filter(None, (rule, state.staged, state.fused))))
+        plans = list(dict.fromkeys((rule, *state.plans)))
         times = self._rig.microseconds(tokens, [self._trial(tokens, plan) for plan in plans])
         for time, plan in sorted(zip(times, plans, strict=True), key=lambda pair: pair[0]):
             if time < (1 - _MIN_GAIN) * times[0]:

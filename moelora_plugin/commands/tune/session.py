@@ -13,7 +13,6 @@ import msgspec
 import torch
 from tqdm import tqdm
 
-from moelora_kernels.launch.tiles import Plan
 from moelora_plugin import atomic
 from moelora_plugin.commands.tune.search import Progress, Search
 from moelora_plugin.terminal import printable
@@ -45,8 +44,8 @@ def _read_progress(path: Path, query: PlanQuery, versions: dict[str, str]) -> di
         saved = store.read_json(path)
         progress = msgspec.convert(saved.get("progress"), dict[int, Progress], str_keys=True)
         for state in progress.values():
-            plans: list[Plan] = [plan for plan in (state.staged, state.fused) if plan]
-            if not (is_plausible(state.host) and all(is_allowed(plan, query) for plan in plans)):
+            are_allowed = all(is_allowed(plan, query) for plan in state.plans)
+            if not (is_plausible(state.host) and are_allowed):
                 raise store.DamagedFileError("a setting is out of range")
     except (store.DamagedFileError, msgspec.ValidationError) as error:
         return _start_afresh(path, error)

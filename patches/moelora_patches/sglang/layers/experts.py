@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 
-from moelora_kernels.launch.tiles import FusedPlan
+from moelora_kernels.launch.tiles import FusedPlan, GemvPlan
 from moelora_kernels.moe.layer import (
     Activation,
     BaseWeights,
@@ -14,7 +14,7 @@ from moelora_kernels.moe.layer import (
     Routing,
     WeightKind,
 )
-from moelora_kernels.moe.paths import run_fused
+from moelora_kernels.moe.paths import run_fused, run_gemv
 from moelora_patches.sglang.layers.support import check_experts
 from moelora_plugin import settings
 from moelora_plugin.adapters.canonical import ExpertGeometry
@@ -96,13 +96,14 @@ class Experts:
                 tokens.slots,
             )
             plan, x = context.plans[x.shape[0]], x.contiguous()
-            assert isinstance(plan, FusedPlan)
-            run_fused(
-                *(context.kernels, plan, context.layer, self.base_weights, routing, x),
-                hidden=x.new_empty((routing.pairs, self.shape.width)),
-                rows=x.new_empty((routing.pairs, self.shape.hidden)),
-                out=(out := torch.empty_like(x)),
-            )
+            batch, out = (context.layer, self.base_weights, routing, x), torch.empty_like(x)
+            if isinstance(plan, GemvPlan):
+                run_gemv(context.kernels, plan, *batch, out)
+            else:
+                assert isinstance(plan, FusedPlan)
+                hidden = x.new_empty((routing.pairs, self.shape.width))
+                rows = x.new_empty((routing.pairs, self.shape.hidden))
+                run_fused(context.kernels, plan, *batch, hidden=hidden, rows=rows, out=out)
             return StandardCombineInput(hidden_states=out)
 
         self._host.run_moe_core = run_moe_core

@@ -45,7 +45,7 @@ class PooledLayers:
                 name, layer, Slicing(layer.shard), limits.rank, layer.context_class
             )
         for name, experts in model.experts.items():
-            bindings.bind_experts(name, experts, limits, only_fused=True)
+            bindings.bind_experts(name, experts, limits, lacks_stages=True)
         for name, context in bindings.contexts.items():
             context.has_graphs_without_adapters = False
             context.on_call = partial(self._note_call, name)

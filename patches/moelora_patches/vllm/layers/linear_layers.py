@@ -14,6 +14,7 @@ from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 
 from moelora_patches.vllm.layers.linear_ops import LinearContext
 from moelora_patches.vllm.layers.linear_slicing import HostLinear
+from moelora_patches.vllm.layers.linear_weights import weights_reader
 from moelora_patches.vllm.versions.lora_parts import apply_skips_lora
 
 _NO_SLOT_WEIGHTS = "moelora's pool holds this layer's adapters. Load them through the LoRA manager."
@@ -58,6 +59,10 @@ class PooledLinear(BaseLinearLayerWithLoRA):
         self._context, self._handle = context, context.handle
         self._host_applies = apply_skips_lora(self)
         context.base = HostLinear(self.base_layer, context.is_reduced)
+        context.host_gemm, weights = self._base_output, weights_reader(self.base_layer)
+        self._own_outputs = (
+            len(weights().values) if weights and context.allow_own_gemm(weights) else 0
+        )
 
     def _base_output(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if self._host_applies:
@@ -65,16 +70,14 @@ class PooledLinear(BaseLinearLayerWithLoRA):
         return self.base_layer.quant_method.apply(self.base_layer, x, bias)
 
     def apply(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        if torch.compiler.is_compiling():
-            (tip,) = torch.ops.moelora.shrink(self._handle, x)
-            # Inductor can miscompile a write to a window of columns, as padded GEMMs return.
-            out = self._base_output(x, bias).contiguous()
-            torch.ops.moelora.expand(self._handle, tip, x, out)
-        else:  # spares the dispatcher's time
-            self._context.has_bias_inside = bias is not None
-            begun = self._context.begin(x)
-            out = self._base_output(x, bias)
-            self._context.finish(begun, x, out)
+        if not torch.compiler.is_compiling():  # spares the dispatcher's time
+            return self._context.run(x, bias, self._base_output)
+        if self._own_outputs:
+            return torch.ops.moelora.linear(self._handle, x, bias, self._own_outputs)
+        (tip,) = torch.ops.moelora.shrink(self._handle, x)
+        # Inductor can miscompile a write to a window of columns, as padded GEMMs return.
+        out = self._base_output(x, bias).contiguous()
+        torch.ops.moelora.expand(self._handle, tip, x, out)
         return out
 
     def _apply_lora_to_output(self, x: torch.Tensor, output: torch.Tensor) -> torch.Tensor:

@@ -29,6 +29,8 @@ def _context(handle: torch.Tensor) -> Any:
 
 
 class LinearContext(linear_context.LinearContext):
+    host_gemm: linear_context.HostGemm
+
     def __init__(self, layer: LinearLora, *others: Any) -> None:
         super().__init__(layer, *others)
         self.handle = new_handle(self, layer.arena.device)
@@ -58,12 +60,33 @@ def _expand(handle: torch.Tensor, tip: torch.Tensor, x: torch.Tensor, out: torch
     _context(handle).finish(tip, x, out)
 
 
+def _linear(
+    handle: torch.Tensor, x: torch.Tensor, bias: torch.Tensor | None, outputs: int
+) -> torch.Tensor:
+    context = _context(handle)
+    out = context.run(x, bias, context.host_gemm)
+    assert (out.dtype, out.shape[-1]) == (x.dtype, outputs), "the graph expects another output"
+    return out.contiguous()
+
+
+def _new_output(
+    handle: torch.Tensor, x: torch.Tensor, bias: torch.Tensor | None, outputs: int
+) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], outputs))
+
+
 def _embed(handle: torch.Tensor, ids: torch.Tensor, out: torch.Tensor) -> None:
     _context(handle).add(ids, out)
 
 
 def _scale(handle: torch.Tensor, out: torch.Tensor) -> None:
     _context(handle).scale(out)
+
+
+def _define(schema: str, real: Any, fake: Any, tag: torch.Tag) -> None:
+    name = _library.define(schema, tags=(tag,))
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"moelora::{name}", fake, lib=_library)
 
 
 _library = torch.library.Library("moelora", "FRAGMENT")
@@ -76,6 +99,7 @@ for _schema, _real, _fake in (
     ("scale(Tensor handle, Tensor(a!) out) -> ()", _scale, lambda *_: None),
 ):
     # Under any other tag, Inductor writes the shrink a second x, and frees it at once.
-    _name = _library.define(_schema, tags=(torch.Tag.flexible_layout,))
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"moelora::{_name}", _fake, lib=_library)
+    _define(_schema, _real, _fake, torch.Tag.flexible_layout)
+# With the GEMM inside, which is the host's or ours by the size of the batch.
+_LINEAR = "linear(Tensor handle, Tensor x, Tensor? bias, int outputs) -> Tensor"
+_define(_LINEAR, _linear, _new_output, torch.Tag.needs_fixed_stride_order)

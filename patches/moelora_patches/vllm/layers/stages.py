@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.fused_moe.utils import moe_kernel_quantize_input
 
-from moelora_kernels.launch.tiles import FusedPlan
+from moelora_kernels.launch.tiles import FusedPlan, GemvPlan
 from moelora_kernels.moe.layer import Fp8Rows, Routing
-from moelora_kernels.moe.paths import begin_stages, run_fused
+from moelora_kernels.moe.paths import begin_stages, run_fused, run_gemv
 from moelora_patches.patching import HostMethod
 from moelora_patches.vllm.layers.backends.triton import readable_weights
 from moelora_patches.vllm.layers.dispatch import DispatchedSlots, GatheredSlots
@@ -128,6 +128,10 @@ def decorate_apply(host_apply: HostMethod) -> HostMethod:
             assert not context.has_gains
             return _apply_fused(experts, context, plan, call)
         x, routing = _unquantised_input(context, call), _routing(experts, context, call)
+        if isinstance(plan, GemvPlan):
+            assert not context.has_gains
+            base = readable_weights(experts, call["w1"], call["w2"])
+            return run_gemv(context.kernels, plan, context.layer, base, routing, x, call["output"])
         if shape.is_fp8 and call["expert_map"] is not None:
             # We skip the rows of other ranks' experts, yet a tensor-wide scale spans them.
             _scratch(call["workspace13"], routing.pairs, shape.width).zero_()

@@ -7,6 +7,7 @@ from moelora_patches.patching import PatchTarget
 from moelora_patches.vllm.targets.expert_targets import MOE
 
 _LAYERS, _MODELS = "vllm.model_executor.layers", "vllm.model_executor.models"
+_KERNELS = "vllm.model_executor.kernels.linear.fp8"
 _LATENT = f"{_LAYERS}.attention.mla_attention"
 
 
@@ -170,6 +171,10 @@ TARGETS = (
         "input_size input_size_per_partition output_size output_size_per_partition params_dtype "
         "prefix quant_method return_bias tp_rank tp_size weight_loader",
     ),
+    *_of(f"{_LAYERS}.fused_moe.router.gate_linear:GateLinear", "out_dtype", since="0.19"),
+    *_of(f"{_LAYERS}.quantization.fp8:Fp8LinearMethod", "fp8_linear", since="0.36"),
+    *_of(f"{_KERNELS}.cutlass", "CutlassFp8BlockLinearKernel", since="0.36"),
+    *_of(f"{_KERNELS}.triton", "TritonFp8BlockLinearKernel", since="0.36"),
     *_of(f"{_LAYERS}.linear:QKVParallelLinear", "num_kv_head_replicas output_sizes"),
     *_of(
         f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding",
