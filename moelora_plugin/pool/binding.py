@@ -52,7 +52,7 @@ class Bindings:
         self._pool, self._tokens, self.kernels = pool, token_slots, kernels
         self._is_invariant = is_invariant
         self.contexts: dict[str, LayerContext] = {}
-        self._plans: dict[LayerShape, PlanTable] = {}
+        self._plans: dict[tuple[LayerShape, bool], PlanTable] = {}
         self._compiled: set[PlanTable] = set()
         self._linears: dict[str, tuple[ShardContext, LinearShard]] = {}
         self._dora_layers: dict[str, tuple[ExpertContext, DoraExperts]] = {}
@@ -91,26 +91,27 @@ class Bindings:
         """For bound experts. A CUDA graph, which serves later adapters, needs `in_every_batch`."""
         context = self.contexts[name]
         assert isinstance(context, ExpertContext)
-        unreadable = replace(layer.shape, weights="packed")  # which no plan fuses
-        context.unfused_plans = self._plans_for(unreadable, context.layer)
-        context.has_gains, self._dora_layers[name] = in_every_batch, (context, layer)
+        lora = replace(context.layer, has_gains=True)
+        plans = self._plans_for(layer.shape, lora)
+        context.with_gains, self._dora_layers[name] = (lora, plans), (context, layer)
         if in_every_batch:
-            self._compile(context.unfused_plans, context.layer, layer)
+            context.use_gains(True)
+            self._compile(plans, lora, layer)
         else:
             self._follow_batch[name] = context
 
     def describe_plans(self) -> list[str]:
         experts = (one for one in self.contexts.values() if isinstance(one, ExpertContext))
-        in_use = {one.plans_in_use for one in experts if isinstance(one.plans_in_use, PlanTable)}
+        in_use = {one.plans for one in experts if isinstance(one.plans, PlanTable)}
         return sorted({table.describe() for table in in_use})
 
     def _plans_for(
         self, shape: LayerShape, lora: LoraLayer, lacks_stages: bool = False
     ) -> PlanTable:
-        if shape not in self._plans:
+        if (key := (shape, lora.has_gains)) not in self._plans:
             sizes = shape, lora.max_down_rank, len(self._tokens.slots), lora.arena.device
-            self._plans[shape] = PlanTable(*sizes, lacks_stages, self._is_invariant)
-        return self._plans[shape]
+            self._plans[key] = PlanTable(*sizes, lacks_stages, self._is_invariant, lora.has_gains)
+        return self._plans[key]
 
     def _compile(self, plans: PlanTable, lora: LoraLayer, layer: PooledExperts) -> None:
         """The host's warm-up meets only some batch sizes, and so only some plans."""
@@ -128,7 +129,7 @@ class Bindings:
     def mark_adapted(self, names: Set[str]) -> None:
         """Takes the batch's adapters' linear layers or their parts, and experts with DoRA."""
         for name, experts in self._follow_batch.items():
-            experts.has_gains = name in names
+            experts.use_gains(name in names)
         for name, (context, shard) in self._linears.items():
             context.is_adapted = name in names or not names.isdisjoint(shard.parts)
 

@@ -32,12 +32,11 @@ class ExpertContext(LayerContext):
         super().__init__(token_slots, kernels)
         self.layer, self.plans = layer, plans
         self.runs_without_adapters = False
-        self.has_gains = False  # an adapter in the batch may have DoRA here
-        self.unfused_plans = plans  # for such a batch: a gain goes between the host's kernels
+        self._without_gains = self.with_gains = layer, plans
 
-    @property
-    def plans_in_use(self) -> PlanTable | dict[int, Plan]:
-        return self.unfused_plans if self.has_gains else self.plans
+    def use_gains(self, has_gains: bool) -> None:
+        """Whether an adapter in the batch may have DoRA here."""
+        self.layer, self.plans = self.with_gains if has_gains else self._without_gains
 
     def make_invariant(self) -> None:
         self.runs_without_adapters = True  # the host's kernels round otherwise

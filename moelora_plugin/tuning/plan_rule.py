@@ -202,6 +202,13 @@ def invariant_plan(query: PlanQuery) -> Plan:
     return staged_plan(fixed)
 
 
+def gain_plan(query: PlanQuery) -> Plan:
+    """For a batch that may have DoRA on the experts."""
+    if query.may_fuse:
+        return fused_plan(replace(query, card=replace(query.card, has_persistent_gemm=False)))
+    return moelora_kernel_plan(query)
+
+
 def whole_layer_plan(query: PlanQuery) -> GemvPlan | FusedPlan:
     # The GEMV path reads an expert's weights again for each of its pairs.
     seldom_meet = query.tokens == 1 or query.pairs <= min(32, query.shape.experts // 4)

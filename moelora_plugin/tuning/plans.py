@@ -30,6 +30,7 @@ class PlanTable:
         device: torch.device,
         lacks_stages: bool = False,
         is_invariant: bool = False,
+        has_gains: bool = False,
     ) -> None:
         """`lacks_stages` is for a host whose GEMMs have no stages to decorate."""
         self._rule: Callable[..., Plan] = (
@@ -40,6 +41,8 @@ class PlanTable:
         ask: Callable[..., Plan] = plugin_manager().hook.moelora_kernel_plan
         if is_invariant:  # tuned plans differ by batch size
             ask = self._rule = plan_rule.invariant_plan
+        elif has_gains:
+            ask = self._rule = plan_rule.gain_plan
         self._plans: list[Plan] = [ask(query=query) for query in self._queries]
         for bucket, plan in enumerate(self._plans):
             if lacks_stages and not isinstance(plan, FusedPlan | GemvPlan):

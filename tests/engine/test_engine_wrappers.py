@@ -153,6 +153,7 @@ def test_a_tower_and_its_connector(toys, start, tmp_path, mode, ranks):
     )
     options = {"enable_tower_connector_lora": True, "mm_processor_cache_gb": 0}
     options |= {"tensor_parallel_size": ranks, "variables": FORKED_RANKS}
+    options |= {"mm_encoder_attn_backend": "TORCH_SDPA"} if mode == "gpu" else {}  # for float16
     with start(toy, mode, limit_mm_per_prompt={"image": 1, "video": 1}, **options) as engine:
         assert re.search(" 14 linear .* 0 LoRA layers stay", announcements(engine.log)[0])
         if mode != "gpu":

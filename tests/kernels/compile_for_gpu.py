@@ -31,7 +31,7 @@ from moelora_kernels.moe.layer import (
 )
 from moelora_kernels.moe.paths import begin_stages, compile_plan, run_fused, run_gemv
 from moelora_plugin.tuning.linear_rule import linear_plan, own_gemm_plans
-from moelora_plugin.tuning.plan_rule import moelora_kernel_plan
+from moelora_plugin.tuning.plan_rule import gain_plan, moelora_kernel_plan
 from moelora_plugin.tuning.query import H100, Card, PlanQuery
 
 CARDS = {90: H100, 86: Card(shared_bytes=99 * 1024, has_tma=False)}
@@ -197,6 +197,8 @@ def main(architecture):
         factors = arena.view(torch.int8) if layer_shape.int8_factors else arena
         layer = LoraLayer(layer_shape, factors, table, 32, 16)
         jobs.append((moelora_kernel_plan(PlanQuery(layer.shape, bucket, 16, card)), layer, weights))
+    with_gains = LoraLayer(shape, arena, table, 32, 16, has_gains=True)
+    jobs += [(gain_plan(PlanQuery(shape, n, 16, card)), with_gains, base) for n in (64, 8192)]
     for _ in range(2):  # the second time, every kernel is at hand, but none is loaded
         precompile(lambda job=job: compile_plan(*job, slots) for job in jobs)
         assert not recorder.take()[0], "a kernel ran on what the one before it had not written"

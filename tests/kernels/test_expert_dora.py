@@ -6,14 +6,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 from layer_cases import FP8_BLOCKS, Case, random_adapter, relative_error, tolerance
-from test_kernels import ACTIVATIONS, MIXED, SORTED, STAGED, small_shape
+from test_kernels import ACTIVATIONS, FUSED, FUSED_TMA, MIXED, SORTED, STAGED, small_shape
 
 from moelora_kernels.kernel_set import TORCH, TRITON
+from moelora_kernels.moe.layer import LayerShape
 from moelora_plugin.adapters.ranks import expert_rank_limits
 from moelora_plugin.adapters.shards.packing import pack
 from moelora_plugin.pool import expert_gains
 from moelora_plugin.pool.binding import Bindings
 from moelora_plugin.pool.token_slots import TokenSlots
+from moelora_plugin.tuning.plan_rule import gain_plan
+from moelora_plugin.tuning.query import Card, PlanQuery
 
 SLOT = 1  # between plain adapters
 
@@ -60,6 +63,9 @@ def check(case, plan=STAGED, kernel_sets=(TORCH,)):
         (SORTED, "silu", "fused"),
         (STAGED, "gpt_oss", "separate"),
         (SORTED, "relu2_ungated", "uneven"),
+        (FUSED, "silu", "uneven"),
+        (FUSED_TMA, "gpt_oss", "fused"),
+        (FUSED, "relu2_ungated", "separate"),
     ],
 )
 def test_beside_plain_adapters(device, plan, activation, style):
@@ -75,6 +81,17 @@ def test_gains_come_from_the_dequantised_weights(device, block, monkeypatch):
     monkeypatch.setattr(expert_gains, "_CHUNK_ELEMENTS", 2 * case.base.gate_up[0].numel())
     serve(case, dora(case))
     check(replace(case, fp8_base=None))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 32, 1000])
+def test_each_size_of_tile_at_a_real_size(tokens):
+    shape, device = LayerShape(16, 4, 2048, 768, torch.bfloat16), torch.device("cuda", 0)
+    case = Case.make(shape, MIXED, device)
+    serve(case, dora(case))
+    plan = gain_plan(PlanQuery(shape, 1 << (tokens - 1).bit_length(), 32, Card.of(device)))
+    x, routing = case.batch(tokens + 2)
+    case.check(case.run(TRITON, plan, x, routing, has_gains=True), x, routing)
 
 
 def test_equal_factors_keep_their_own_gains_and_negative_scales_get_none(device):

@@ -235,13 +235,13 @@ class Case:
         return out
 
     def run(self, kernels, plan, x, routing, has_gains=False):
-        shape, base = self.shape, self.base
+        shape, base, layer = self.shape, self.base, replace(self.layer, has_gains=has_gains)
         out, hidden, rows = (
             x.new_full(size, torch.nan)
             for size in (x.shape, (routing.pairs, shape.width), (routing.pairs, shape.hidden))
         )
         if isinstance(plan, GemvPlan):
-            run_gemv(kernels, plan, self.layer, self.fp8_base or base, routing, x, out)
+            run_gemv(kernels, plan, layer, self.fp8_base or base, routing, x, out)
             return out
         if isinstance(plan, FusedPlan):
             scratch = {"hidden": hidden, "rows": rows, "out": out}
@@ -249,9 +249,9 @@ class Case:
                 base, (_, columns) = self.fp8_base, self.fp8_block
                 rows_alike = len(x) if self.fp8_block[0] > 10**6 else 1
                 scratch["quantised_x"] = Fp8Rows(*to_fp8(x, rows_alike, columns)[:2])
-            run_fused(kernels, plan, self.layer, base, routing, x, **scratch)
+            run_fused(kernels, plan, layer, base, routing, x, **scratch)
             return out
-        stages = begin_stages(kernels, plan, self.layer, routing, x, has_gains)
+        stages = begin_stages(kernels, plan, layer, routing, x)
         inputs = x.repeat_interleave(shape.top_k, 0)
         stages.activate(self._host_gemm(inputs, routing, base.gate_up, base.gate_up_bias), hidden)
         rows = self._host_gemm(hidden, routing, base.down, base.down_bias)

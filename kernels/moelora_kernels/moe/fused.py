@@ -14,8 +14,10 @@ from moelora_kernels.launch.tiles import GemmTile
 from moelora_kernels.moe.activation import activate, activation_arguments
 from moelora_kernels.moe.expand import add_products, find_step, load_bs, load_shrunk
 from moelora_kernels.moe.fp8 import Scaling, row_scales, scale_arguments
+from moelora_kernels.moe.gain import load_gains
 from moelora_kernels.moe.layer import BaseWeights, Fp8Rows, LayerShape, LoraLayer, Routing
 from moelora_kernels.moe.sort import DOWN_UNITS, GATE_UP_UNITS, SortedPairs, load_tile
+from moelora_kernels.table import DOWN, GATE, UP, find_entry
 
 
 @triton.jit
@@ -140,6 +142,7 @@ def _gemm(
     BIAS_STRIDE: tl.constexpr,
     SCALING: tl.constexpr,
     MAX_RANK: tl.constexpr,
+    GAIN_SLOTS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
@@ -159,6 +162,7 @@ def _gemm(
     """x [tokens, K] for gate and up, or [pairs, K] for down, to out [pairs, N].
 
     `rounded` gets the same in FP8, with scales [pairs, N / BLOCK_N].
+    GAIN_SLOTS is the number of slots if any may have DoRA, and else 0.
 
     weights is [experts, N or 2 N, K]. Grid: tiles x blocks of BLOCK_N columns, in groups of tiles.
     """
@@ -209,6 +213,14 @@ def _gemm(
                     product.reshape(BLOCK_M >> halved, 2, BLOCK_N).permute(0, 2, 1).split()
                 )
 
+            if GAIN_SLOTS:
+                present = (row_slot >= 0) & (row_slot < GAIN_SLOTS)
+                entry = find_entry(table, row_slot, expert, DOWN if IS_DOWN else UP, SLOT_STRIDE)
+                total *= load_gains(arena, entry, present, n, N, ALIGN)
+                if HAS_GATE:
+                    entry = find_entry(table, row_slot, expert, GATE, SLOT_STRIDE)
+                    gate *= load_gains(arena, entry, present, n, N, ALIGN)
+
             await_previous(CHAINED)  # the shrink
             for unit in tl.range(first_unit, end_unit, UNITS, num_stages=1):
                 step = find_step(
@@ -249,10 +261,10 @@ def _gemm_launch(
     shape: LayerShape,
     scaling: Scaling | None,
     down: bool,
-    sizes: tuple[int, int, int, int],
+    sizes: tuple[int, int, int, int, int],
     strides: tuple[int, int, int, int],
 ) -> Launch:
-    columns, inputs, max_rank, tile_rows = sizes
+    columns, inputs, max_rank, tile_rows, gain_slots = sizes
     slot_stride, expert_stride, channel_stride, bias_stride = strides
     return Launch(
         _gemm,
@@ -268,6 +280,7 @@ def _gemm_launch(
         BIAS_STRIDE=bias_stride,
         SCALING=scaling,
         MAX_RANK=max_rank,
+        GAIN_SLOTS=gain_slots,
         INTERLEAVED=shape.activation.interleaved,
         BLOCK_M=tile_rows,
         BLOCK_N=tile.columns,
@@ -329,7 +342,13 @@ def _launch_gemm(
                 TensorDescriptor.from_tensor(inputs, [order.tile_rows // share, depth])
                 for share in (1, _heights(order.tile_rows))
             )
-    sizes = columns, weights.shape[2], shrunk.shape[2], order.tile_rows
+    sizes = (
+        columns,
+        weights.shape[2],
+        shrunk.shape[2],
+        order.tile_rows,
+        layer.slots * layer.has_gains,
+    )
     strides = layer.table.stride(0), *weights.stride()[:2], 0 if bias is None else bias.stride(0)
     _gemm_launch(tile, layer.shape, scaling, down, sizes, strides)(
         cdiv(tile_count, tile.group) * tile.group * cdiv(columns, tile.columns),

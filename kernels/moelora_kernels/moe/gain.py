@@ -1,4 +1,4 @@
-"""DoRA on experts: scale the rows of the host's GEMMs. B already holds the gain."""
+"""DoRA on experts: scale the output of a base GEMM. B already holds the gain."""
 
 import functools
 
@@ -9,9 +9,31 @@ import triton.language as tl
 from moelora_kernels.launch.chaining import await_previous
 from moelora_kernels.launch.direct import Launch, cdiv, next_power_of_2
 from moelora_kernels.moe.layer import LayerShape, LoraLayer, Routing
-from moelora_kernels.table import B, Target, find_entry, load_has_gain, load_offset, load_rank
+from moelora_kernels.table import (
+    B,
+    Target,
+    find_entry,
+    load_has_gain,
+    load_offset,
+    load_rank,
+    load_rows,
+)
 
 _MOST_COLUMNS = 1024
+
+
+@triton.jit
+def load_gains(
+    arena: tl.tensor,
+    entry: tl.tensor,
+    present: tl.tensor,
+    n: tl.tensor,
+    N: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> tl.tensor:
+    """[rows, columns], from each row's entry. 1 where it has no DoRA."""
+    at = load_offset(entry, present, B, ALIGN) + load_rank(entry, present) * N
+    return 1 + load_rows(arena, at, load_has_gain(entry, present), n, N).to(tl.float32)
 
 
 @triton.jit

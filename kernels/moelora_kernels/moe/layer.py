@@ -87,6 +87,7 @@ class LoraLayer:
     table: torch.Tensor
     max_gate_up_rank: int
     max_down_rank: int
+    has_gains: bool = False  # an adapter may have DoRA here, which GEMV and `hopper/` do not serve
 
     @property
     def slots(self) -> int:

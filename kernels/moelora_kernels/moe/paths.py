@@ -25,7 +25,6 @@ class StagedPass(ABC):
     layer: LoraLayer
     routing: Routing
     x: torch.Tensor
-    has_gains: bool  # an adapter may have DoRA
 
     def __post_init__(self) -> None:
         self._shrunk_hidden: torch.Tensor | None = None
@@ -49,7 +48,7 @@ class StagedPass(ABC):
         with EXPERTS_SIDE.beside(self.x.device):
             shrunk = self._shrink()
         EXPERTS_SIDE.join(self.x.device)
-        if self.has_gains:
+        if self.layer.has_gains:
             self.kernels.scale_pairs(self.layer, self.routing, gate_up, False)
         self._shrunk_hidden = self._activate(gate_up, shrunk, hidden)
 
@@ -57,7 +56,7 @@ class StagedPass(ABC):
         """`out` may share memory with `hidden`, which is no longer read. `rows` may change."""
         if self._shrunk_hidden is None:
             raise RuntimeError("The host reached its sum without calling its activation stage.")
-        if self.has_gains:
+        if self.layer.has_gains:
             self.kernels.scale_pairs(self.layer, self.routing, rows, True)
         self._total(rows, self._shrunk_hidden, out)
         self.finished = True
@@ -113,11 +112,10 @@ def begin_stages(
     layer: LoraLayer,
     routing: Routing,
     x: torch.Tensor,
-    has_gains: bool = False,
 ) -> StagedPass:
     if isinstance(plan, SortedPlan):
-        return _Sorted(kernels, layer, routing, x, has_gains, plan)
-    return _ByPair(kernels, layer, routing, x, has_gains, plan)
+        return _Sorted(kernels, layer, routing, x, plan)
+    return _ByPair(kernels, layer, routing, x, plan)
 
 
 def run_fused(
@@ -166,6 +164,7 @@ def run_gemv(
     out: torch.Tensor,
 ) -> None:
     """The whole layer. FP8 weights meet unrounded inputs."""
+    assert not layer.has_gains
     if routing.tokens:
         gate_up, shrunk = kernels.gate_up_pairs(layer, base, routing, x, plan.gate_up)
         hidden = x.new_empty((routing.pairs, layer.shape.width))

@@ -10,7 +10,7 @@ from moelora_kernels.launch.tiles import GemmTile, RowTile, ShrinkTile
 from moelora_kernels.moe.activation import activate_torch
 from moelora_kernels.moe.fp8 import LARGEST
 from moelora_kernels.moe.layer import BaseWeights, Fp8Rows, LoraLayer, Routing
-from moelora_kernels.reference.staged_torch import adapted_runs, pair_slots
+from moelora_kernels.reference.staged_torch import adapted_runs, pair_slots, scale_runs
 from moelora_kernels.table import Target, read_factors
 
 
@@ -141,6 +141,7 @@ def gate_up_rows(
     tile: GemmTile,
 ) -> None:
     gate_up = _base_gemm(base, order, x, order.pairs // layer.shape.top_k, down=False)
+    scale_runs(layer, order.runs(layer), gate_up, down=False)
     hidden[: len(order.pairs)] = _activated(layer, order, gate_up, shrunk)
 
 
@@ -156,6 +157,7 @@ def down_rows(
 ) -> None:
     every_row = torch.arange(len(order.pairs), device=rows.device)
     out = _base_gemm(base, order, hidden, every_row, down=True)
+    scale_runs(layer, order.runs(layer), out, down=True)
     rows[order.pairs] = _weighted_down(layer, order, routing, shrunk, out).to(rows.dtype)
 
 

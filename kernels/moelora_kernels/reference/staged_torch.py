@@ -80,11 +80,22 @@ def total_pairs(
 
 
 def scale_pairs(layer: LoraLayer, routing: Routing, rows: torch.Tensor, down: bool) -> None:
-    rows = rows.view(routing.pairs, -1)
+    scale_runs(layer, _runs(layer, routing), rows.view(routing.pairs, -1), down=down)
+
+
+def scale_runs(
+    layer: LoraLayer,
+    runs: Iterator[tuple[int, int, torch.Tensor]],
+    rows: torch.Tensor,
+    *,
+    down: bool,
+) -> None:
+    if not layer.has_gains:
+        return
     parts = {Target.DOWN: rows}
     if not down:
         parts = dict(zip(Target, layer.shape.activation.split(rows, 1), strict=False))
-    for slot, expert, pairs in _runs(layer, routing):
+    for slot, expert, pairs in runs:
         for target, part in parts.items():
             _, b_at, rank, scale = layer.table[slot, expert, target].tolist()
             if scale >> 32:

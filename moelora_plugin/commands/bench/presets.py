@@ -31,6 +31,7 @@ class Preset:
 
 PRESETS = {
     "qwen3-30b-a3b": Preset(128, 8, 2048, 768),
+    "qwen3.5-35b-a3b": Preset(256, 8, 2048, 512),
     "gpt-oss-20b": Preset(32, 4, 2880, 2880, gpt_oss_style=True),
     "mixtral-8x7b": Preset(8, 2, 4096, 14336),
     "deepseek-v3-shard": Preset(256, 8, 7168, 256),  # one of eight tensor-parallel ranks

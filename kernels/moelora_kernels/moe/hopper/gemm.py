@@ -65,7 +65,7 @@ def _gemm_persistent(
 
 
 def serves(layer: LoraLayer, base: BaseWeights) -> bool:
-    """Gated experts with no bias, in 16 bits or in FP8 with blocks of 128 by 128."""
+    """Gated experts with no bias or DoRA, in 16 bits or in FP8 with blocks of 128 by 128."""
     shape, scales, matrices = layer.shape, base.scales, [base.gate_up, base.down]
     if scales is not None:
         if scales.block != (128, 128) or shape.activation.interleaved:
@@ -74,6 +74,7 @@ def serves(layer: LoraLayer, base: BaseWeights) -> bool:
     depth = _ROW_BYTES // base.down.itemsize
     return (
         shape.activation.gated
+        and not layer.has_gains
         and base.gate_up_bias is base.down_bias is None
         and shape.hidden % depth == shape.width % depth == 0
         and layer.arena.dtype == shape.dtype

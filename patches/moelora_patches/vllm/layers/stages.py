@@ -123,19 +123,17 @@ def decorate_apply(host_apply: HostMethod) -> HostMethod:
             context.on_call(context.gathered.rows if context.gathered else tokens)
         if not _has_work(context, tokens):
             return run_host(experts, None, call)
-        plan = context.plans_in_use[tokens]
+        plan = context.plans[tokens]
         if isinstance(plan, FusedPlan):
-            assert not context.has_gains
             return _apply_fused(experts, context, plan, call)
         x, routing = _unquantised_input(context, call), _routing(experts, context, call)
         if isinstance(plan, GemvPlan):
-            assert not context.has_gains
             base = readable_weights(experts, call["w1"], call["w2"])
             return run_gemv(context.kernels, plan, context.layer, base, routing, x, call["output"])
         if shape.is_fp8 and call["expert_map"] is not None:
             # We skip the rows of other ranks' experts, yet a tensor-wide scale spans them.
             _scratch(call["workspace13"], routing.pairs, shape.width).zero_()
-        stages = begin_stages(context.kernels, plan, context.layer, routing, x, context.has_gains)
+        stages = begin_stages(context.kernels, plan, context.layer, routing, x)
         run_host(experts, stages, call)
         if not stages.finished:
             raise RuntimeError("vLLM skipped its moe_sum stage, which would drop the adapters.")
