@@ -73,7 +73,16 @@ def test_what_serving_takes_from_vllm_is_a_declared_target():
         for target in importlib.import_module(row.patch_module).TARGETS
         for word in re.split("[.:]", target.path)
     }
-    of_torch = {"_cdata", "_modules", "_parameters", "_to_copy", "value", "weight", "__dict__"}
+    of_torch = {
+        "_buffers",
+        "_cdata",
+        "_modules",
+        "_parameters",
+        "_to_copy",
+        "value",
+        "weight",
+        "__dict__",
+    }
     # Each is set by a few models alone, and on no class that all of them share.
     of_models = {"get_expert_mapping", "hf_to_vllm_mapper", "logits_processor", "model_type"}
     of_models |= {
@@ -82,6 +91,7 @@ def test_what_serving_takes_from_vllm_is_a_declared_target():
         "lora_packed_modules",
         "padding_size",
         "runner",
+        "weight_scale_inv",
     }
     trees = [ast.parse(path.read_bytes()) for path in serving_modules()]
     used = {name for tree in trees for name in names_taken_from_the_host(tree)}

@@ -5,6 +5,7 @@ import statistics
 from pathlib import Path
 
 import torch
+from layer_cases import uneven
 from parity import Toy
 from safetensors.torch import save_file
 from toy_models import LAYERS
@@ -22,11 +23,13 @@ def _fp8(gate_up_or_down):
     return exact[0], lambda rows: {"weight": values[0, rows], "weight_scale": scales.view(())}
 
 
-def _fp8_blocks(weight):
-    values, scales, exact = round_to_fp8(weight[None], (_GROUP, _GROUP))
+def _fp8_blocks(weight, size=_GROUP):
+    if size > _GROUP:  # or such large blocks would all have nearly the same scale
+        weight = uneven(weight[None])[0] / 1.6
+    values, scales, exact = round_to_fp8(weight[None], (size, size))
 
     def tensors(rows):
-        blocks = slice(rows.start // _GROUP, rows.stop // _GROUP)
+        blocks = slice(rows.start // size, rows.stop // size)
         return {"weight": values[0, rows], "weight_scale_inv": scales[0, blocks]}
 
     return exact[0], tensors
@@ -88,6 +91,15 @@ _SCHEMES = {
         lambda *named: _per_expert(*named, _fp8_blocks),
         {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [_GROUP] * 2},
     ),
+    "fp8_128": (
+        lambda *named: _per_expert(*named, lambda weight: _fp8_blocks(weight, 128)),
+        {
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [128, 128],
+            "ignored_layers": [f"model.layers.{layer}.mlp.gate" for layer in range(LAYERS)],
+        },
+    ),
     "awq": (
         lambda *named: _per_expert(*named, lambda weight: _int4(weight, is_awq=True)),
         {"bits": 4, "group_size": _GROUP, "zero_point": True, "version": "gemm"},
@@ -101,14 +113,14 @@ _SCHEMES = {
 
 
 def quantised_toy(family, scheme, dtype, folder):
-    """The linear layers are quantised only in "fp8_block"."""
+    """The linear layers are quantised only in FP8 with blocks."""
     toy, (quantise, settings) = Toy(family, folder), _SCHEMES[scheme]
     saved = {}
     for name, weight in toy.model(None).state_dict().items():
         if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
             saved.update(quantise(name, weight))
-        elif scheme == "fp8_block" and name.endswith("_proj.weight"):
-            exact, tensors = _fp8_blocks(weight)
+        elif "weight_block_size" in settings and name.endswith("_proj.weight"):
+            exact, tensors = _fp8_blocks(weight, settings["weight_block_size"][0])
             weight.copy_(exact)
             parts = tensors(slice(0, len(weight))).items()
             saved |= {name.removesuffix("weight") + part: tensor for part, tensor in parts}

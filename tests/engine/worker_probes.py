@@ -254,3 +254,7 @@ def rope_dtypes_around_the_call_check(worker):
     with torch.inference_mode():
         calls._run_model(runner, 1, True)
     return str(after_the_check), str(rope.cos_sin_cache.dtype)
+
+
+def layers_on_our_gemm(worker):
+    return sum(bool(getattr(one, "_own_outputs", 0)) for one in worker.get_model().modules())
