@@ -18,10 +18,9 @@ class LogitsContext(LinearContext):
     ) -> None:
         """In this rank's own logits, before they are gathered and before the factors are added."""
         own = logits[:, : len(self._slicing.shard.tokens or ())]
-        if own.numel() and self._has_work(x):
-            self.kernels.replace_logits(
-                self._layer, self.token_slots.groups, kernel_rows(x), bias, own
-            )
+        if own.numel() and (self._has_work(x) or self.needs_compiling):
+            groups = self.token_slots.groups if self._has_work(x) else self._nobody(len(own))
+            self.kernels.replace_logits(self._layer, groups, kernel_rows(x), bias, own)
 
 
 class HeadContext(LogitsContext):
@@ -67,6 +66,7 @@ class HeadContext(LogitsContext):
     ) -> None:
         if self.is_served and self.is_adapted and len(x):
             self._assign(len(x), first_token)
+        if self.is_served and len(x) and (self.is_adapted or self.needs_compiling):
             self.replace_rows(x, logits, bias)
 
     def _assign(self, rows: int, first_token: int | None) -> None:

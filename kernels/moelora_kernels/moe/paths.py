@@ -187,12 +187,7 @@ def compile_plan(
     hidden, rows = new((shape.top_k, shape.width)), new((shape.top_k, shape.hidden))
     if isinstance(plan, FusedPlan):
         assert base is not None
-        quantised = None
-        if base.scales is not None:
-            scales = new((1, base.scales.gate_up.shape[2]), dtype=torch.float32)
-            quantised = Fp8Rows(x.to(base.gate_up.dtype), scales)
-        scratch = {"hidden": hidden, "rows": rows, "out": out}
-        run_fused(TRITON, plan, layer, base, routing, x, **scratch, quantised_x=quantised)
+        run_fused(TRITON, plan, layer, base, routing, x, hidden=hidden, rows=rows, out=out)
     elif isinstance(plan, GemvPlan):
         assert base is not None
         run_gemv(TRITON, plan, layer, base, routing, x, out)
