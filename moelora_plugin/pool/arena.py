@@ -109,7 +109,8 @@ class Pool:
         """To the arena, and to the adapter in CPU memory, for the next time that it is placed."""
         resident = self._residents[slot]
         stored = self.arena[offset : offset + len(values)].copy_(values)
-        resident.adapter.data[offset - resident.start :][: len(values)].copy_(stored)
+        # By way of unpinned memory, since a copy from the GPU must not span two pinned pieces.
+        resident.adapter.data[offset - resident.start :][: len(values)].copy_(stored.cpu())
 
     def is_ready(self, slot: int) -> bool:
         if slot in self._arriving and self._arriving[slot].query():

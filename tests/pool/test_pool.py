@@ -167,6 +167,17 @@ def test_a_background_copy_leaves_the_current_stream_free_and_arrives_whole():
     assert pool.arena.eq(3).all()
 
 
+@pytest.mark.gpu
+def test_a_write_may_span_two_pinned_pieces():
+    weights = cpu_memory.reserve(2**25, SHAPE.dtype)
+    adapter, edge = replace(packed({}), data=weights), len(cpu_memory.pieces(weights)[0])
+    cpu_memory.pin(weights, adapter)
+    pool = Pool(SHARDS, SLOTS, len(weights), SHAPE.dtype, torch.device("cuda"))
+    pool.place(0, adapter)
+    pool.write(0, edge - 2**19, torch.ones(2**20, device="cuda"))
+    assert weights.count_nonzero() == 2**20 and torch.equal(weights, pool.arena.cpu())
+
+
 @pytest.mark.parametrize("limits", [RankLimits(4, 4), RankLimits(4, 8)])
 def test_the_default_size_is_that_of_the_largest_adapter_admitted(limits):
     separate = {at: make_factors(at[1], limits.rank, seed) for seed, at in enumerate(PLACES)}
