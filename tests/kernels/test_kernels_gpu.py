@@ -74,7 +74,7 @@ def test_every_plan_with_factors_in_8_bits(name):
     shape = replace(SHAPES[name], int8_factors=True)
     case, plans = Case.make(shape, MIXED, CUDA), PlanTable(shape, 32, 8192, CUDA)
     for plan, tokens in {plans[tokens]: tokens for tokens in (1, 7, 29, 125, 500, 4000)}.items():
-        check_rounded(case, plan, tokens + 1)
+        check_rounded(case, plan, tokens + len(MIXED) + 1)  # so that every slot has a token
 
 
 PERSISTENT = {

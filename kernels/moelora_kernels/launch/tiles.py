@@ -116,7 +116,6 @@ class BaseTile:
     columns: int
     depth: int
     stages: int
-    knobs: int = 0
 
 
 @dataclass(frozen=True)

@@ -27,13 +27,12 @@ class BaseGemm(NamedTuple):
     columns: int
     depth: int
     stages: int
-    knobs: int
 
     @classmethod
     def of(cls, weights: LinearWeights, tile: BaseTile) -> "BaseGemm":
         outputs, stride = weights.values.shape[0], weights.values.stride(0)
         by_row, by_depth = (0, 0) if weights.scales is None else weights.scales.stride()
-        sizes = tile.rows, tile.columns, tile.depth, tile.stages, tile.knobs
+        sizes = tile.rows, tile.columns, tile.depth, tile.stages
         return cls(outputs, stride, by_row, by_depth, cdiv(outputs, tile.columns), *sizes)
 
 
@@ -52,7 +51,10 @@ def multiply_tile(
     BASE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """x [count, K] and weights [outputs, K] to one tile of out [count, outputs]."""
+    """x [count, K] and weights [outputs, K] to one tile of out [count, outputs].
+
+    On FP8, a K step is one block of `scales`, and of x_scales [count, blocks].
+    """
     BLOCK_M: tl.constexpr = BASE.rows
     BLOCK_N: tl.constexpr = BASE.columns
     BLOCK_K: tl.constexpr = BASE.depth
@@ -64,33 +66,17 @@ def multiply_tile(
     # The weights are on the left, where tensor cores want many rows.
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     await_previous(CHAINED)
-    STEPS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
-    first = tile % STEPS if BASE.knobs & 1 else 0
-    if scales is not None:
-        scales += first_column // _SCALE_BLOCK * BASE.scale_row_stride
-        x_scales += token[None, :] * STEPS
-        live = (token < count)[None, :]
-    if BASE.knobs & 2:
-        by_weight = tl.load(scales + first * BASE.scale_depth_stride)
-        by_token = tl.load(x_scales + first, live, 0.0)
-        for index in range(STEPS):
-            step, ahead = (first + index) % STEPS, (first + index + 1) % STEPS
-            scale = by_weight * by_token
-            by_weight = tl.load(scales + ahead * BASE.scale_depth_stride)
-            by_token = tl.load(x_scales + ahead, live, 0.0)
-            left = load_rows(weights, rows, inside, step * BLOCK_K + k, K)
-            right = load_rows(x, token * ROW_STRIDE, token < count, step * BLOCK_K + k, K)
-            total += tl.dot(left, right.T) * scale
-    else:
-        for index in tl.range(STEPS, num_stages=STAGES):
-            step = (first + index) % STEPS
-            left = load_rows(weights, rows, inside, step * BLOCK_K + k, K)
-            right = load_rows(x, token * ROW_STRIDE, token < count, step * BLOCK_K + k, K)
-            if scales is None:
-                total = tl.dot(left, right.T, total)
-            else:
-                scale = tl.load(scales + step * BASE.scale_depth_stride)
-                total += tl.dot(left, right.T) * (scale * tl.load(x_scales + step, live, 0.0))
+    for start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+        left = load_rows(weights, rows, inside, start + k, K)
+        right = load_rows(x, token * ROW_STRIDE, token < count, start + k, K)
+        if scales is None:
+            total = tl.dot(left, right.T, total)
+        else:
+            tl.static_assert(BLOCK_K == _SCALE_BLOCK)
+            step, block = start // BLOCK_K, first_column // _SCALE_BLOCK * BASE.scale_row_stride
+            scale = tl.load(scales + block + step * BASE.scale_depth_stride)
+            by_token = tl.load(x_scales + token * (K // BLOCK_K) + step, token < count, 0.0)
+            total += tl.dot(left, right.T) * (scale * by_token)[None, :]
     if bias is not None:
         total += tl.load(bias + n, inside)[:, None]
     at = token[None, :] * BASE.outputs + n[:, None]

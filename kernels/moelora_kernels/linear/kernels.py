@@ -199,7 +199,6 @@ def _shrink_launch(
         BASE=base,
         num_warps=tile.warps,
         STAGES=tile.stages,
-        num_stages=base.stages if base else tile.stages,
     )
 
 
