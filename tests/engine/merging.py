@@ -81,5 +81,17 @@ class Merged:
         self.saved.add(saved_name, a, torch.cat(parts) / scale)
         return self
 
+    def add_in_parts(self, whole, sizes, rank):
+        """As Tinker trains it: each run of rows in `sizes`, by name, has its own factors."""
+        weight, parent = self.model.get_parameter(f"{whole}.weight"), whole.rpartition(".")[0]
+        scale = self.trained.alpha / rank ** (0.5 if self.trained.rslora else 1)
+        self.saved.config["r"] = rank
+        for name, rows in zip(sizes, weight.data.split(list(sizes.values())), strict=True):
+            a = torch.randn(rank, rows.shape[1]) * rows.std()
+            b = torch.randn(len(rows), rank) / rank**0.5
+            rows += b @ a
+            self.saved.add(f"{parent}.{name}", a, b / scale)
+        return self
+
     def case(self, name=None, length=10):
         return self.toy.case(self.toy.adopt(name or self.trainer, self.saved, self.model), length)

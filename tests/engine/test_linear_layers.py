@@ -67,7 +67,13 @@ def test_a_batch_with_no_adapter_launches_nothing():
     assert torch.equal(case.layer(x)[0], case.base(x)[0])
 
 
-def test_the_first_call_launches_every_plan_and_changes_nothing(device):
+@pytest.fixture
+def launches_only(monkeypatch):
+    """On a GPU, each call is first made once more, only to compile."""
+    monkeypatch.setattr("moelora_plugin.pool.linear_context.precompile", lambda calls: None)
+
+
+def test_the_first_call_launches_every_plan_and_changes_nothing(device, launches_only):
     from moelora_plugin.tuning.linear_rule import linear_plan
 
     launch = mock.Mock(wraps=TRITON.expand_tokens)
@@ -79,7 +85,7 @@ def test_the_first_call_launches_every_plan_and_changes_nothing(device):
     assert [call.args[-1] for call in launch.call_args_list] == plans
 
 
-def test_small_batches_take_our_gemm_which_the_first_call_compiles(device):
+def test_small_batches_take_our_gemm_which_the_first_call_compiles(device, launches_only):
     launch = mock.Mock(wraps=TRITON.multiply_tokens)
     case = LinearCase("qkv", replace(TRITON, multiply_tokens=launch), device, max_tokens=200)
     case.context.needs_compiling = True
@@ -97,6 +103,29 @@ def test_the_expand_does_not_trust_a_shrink_of_another_copy(device):
     (tip,), (out, _) = torch.ops.moelora.shrink(handle, overwritten), case.base(x)
     torch.ops.moelora.expand(handle, tip, x, out)
     case.check(out, x)
+
+
+@pytest.mark.parametrize("is_reordered", [False, True])
+def test_a_part_keeps_the_hosts_slices_unless_its_rows_are_reordered(is_reordered):
+    """So that q, k and v, trained apart, each have the engine's whole rank."""
+    from moelora_patches.vllm.worker.checks.layouts import Layout, Linear
+    from moelora_patches.vllm.worker.checks.linear_shards import LinearShards
+    from moelora_patches.vllm.worker.checks.placement import Placement, Source
+    from moelora_patches.vllm.worker.stock_weights import describe
+
+    case, parts = LinearCase("merged, a part over three slices", TORCH), ["x.qkv", "x.z"]
+    sizes = tuple(case.base.output_sizes)
+    outputs = [sum(sizes[:3]), sizes[3]]
+    runs = [
+        (Source(part, size, INPUTS), torch.arange(size).roll(int(is_reordered)))
+        for part, size in zip(parts, outputs, strict=True)
+    ]
+    shards, layout = LinearShards(), Layout(Placement(runs, torch.arange(INPUTS)))
+    shards.add_pooled(Linear("x.qkvz", case.base, parts), layout, False)
+    assert not shards.faults
+    _, first, second = describe("x.qkvz", case.layer, parts, shards.slicings["x.qkvz"])
+    assert [first.outputs, second.outputs] == outputs
+    assert first.slices == (tuple(outputs) if is_reordered else sizes)
 
 
 def wrapper_module(base):

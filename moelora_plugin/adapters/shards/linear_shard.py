@@ -220,3 +220,4 @@ class Slicing:
     first_input: int = 0  # where the shard's columns start in this rank's input
     first_output: int = 0  # and its rows in this rank's output
     is_reduced: bool = False  # whether the ranks add up their shrinks before they expand
+    part_sizes: tuple[int, ...] = ()  # whole, where the checkpoint has shown them

@@ -57,7 +57,8 @@ class Linear:
         sizes = [sum(sizes[:first]), *sizes[first:]]
         refused = refused_extras(self.host.bias is not None, shard.takes_weight)
         for name, size in ((self.name, sum(sizes)), *zip(shard.parts, sizes, strict=False)):
-            yield LinearLayer(name, self.host.input_size, size, refused=refused)
+            own = tuple(one.size for one in shard.slices) if name in shard.parts[:1] else ()
+            yield LinearLayer(name, self.host.input_size, size, slices=own, refused=refused)
 
     def bind(self, context: LinearContext) -> None:
         """Decorates the layer's own method object, since the host's models test its class."""

@@ -88,8 +88,7 @@ class RunningModel:
         wrapped, slicings = manager.modules | manager.linear_layers, manager.linear_shards.slicings
         parts = manager.packed_modules | manager.linear_parts
         for name, module in wrapped.items():
-            slices = slicings[name].shard.slices if name in slicings else ()
-            for layer in describe(name, module, parts.get(name, ()), slices):
+            for layer in describe(name, module, parts.get(name, ()), slicings.get(name)):
                 # An indexer's wk is never called, but is also a part of a layer that is.
                 cause, other = manager.unserved.get(name), found.get(layer.name, UNCALLED)
                 if other == UNCALLED or cause not in (None, UNCALLED):

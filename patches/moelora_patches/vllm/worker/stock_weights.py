@@ -13,7 +13,7 @@ from moelora_patches.vllm.versions import features
 from moelora_patches.vllm.versions.release import installed
 from moelora_plugin.adapters.base_model import LinearLayer
 from moelora_plugin.adapters.canonical import LinearFactors
-from moelora_plugin.adapters.shards.linear_shard import Slice, adapted_twice
+from moelora_plugin.adapters.shards.linear_shard import Slicing, adapted_twice
 from moelora_plugin.adapters.values import converted, scaled_pair
 from moelora_plugin.errors import AdapterError
 
@@ -23,7 +23,7 @@ def _slice_sizes(linear: Any) -> list[int]:
 
 
 def describe(
-    name: str, module: Any, parts: Sequence[str], slices: Sequence[Slice] = ()
+    name: str, module: Any, parts: Sequence[str], slicing: Slicing | None
 ) -> list[LinearLayer]:
     """The names under which an adapter may address a layer, which packs `parts` if it has any."""
     base = module.base_layer
@@ -31,12 +31,16 @@ def describe(
         return [LinearLayer(name, base.org_vocab_size, base.embedding_dim, is_embedding=True)]
     if not hasattr(base, "input_size"):  # one of the host's wrappers for a single model
         return [LinearLayer(one, None, None) for one in parts or [name]]
-    sizes = [one.size for one in slices] or _slice_sizes(base)
-    own = tuple(one.size for one in slices)
+    own = tuple(one.size for one in slicing.shard.slices) if slicing else ()
+    sizes = (slicing and slicing.part_sizes) or own or _slice_sizes(base)
     if parts and len(parts) != len(sizes):  # their rows are checked as they are lined up
         return [LinearLayer(part, base.input_size, None, slices=own) for part in parts]
     outputs = {name: sum(sizes), **dict(zip(parts, sizes, strict=False))}
-    return [LinearLayer(one, base.input_size, size) for one, size in outputs.items()]
+    first = parts[0] if parts else None  # its slices are the layer's first
+    return [
+        LinearLayer(one, base.input_size, size, slices=own if one == first else ())
+        for one, size in outputs.items()
+    ]
 
 
 def host_weights(

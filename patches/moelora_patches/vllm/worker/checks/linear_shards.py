@@ -57,19 +57,28 @@ def _declared_rows(slices: Sequence[Slice]) -> list[int]:
     return [first + row for one, first in zip(slices, firsts, strict=False) for row in one.rows]
 
 
+def _edges(slices: Sequence[Slice]) -> set[int]:
+    return set(itertools.accumulate(one.size for one in slices))
+
+
 def _fit(layer: Linear, placement: Placement, is_fully_sharded: bool) -> Fitted:
     runs = _split_repeats(placement)
     slices = [Slice(source.outputs, _as_rows(rows)) for source, rows in runs]
     sources = [source.module for source, _ in runs]
+    part_sizes: tuple[int, ...] = ()
     if len(runs) > 1:
         names = parts = _part_names(layer, sources)
+        part_sizes, declared = tuple(one.size for one in slices), output_slices(layer.module)
+        # One part may fill several, as Qwen3.5's in_proj_qkv does. Tinker trains those apart.
+        if _edges(slices) < _edges(declared) and _declared_rows(declared) == _declared_rows(slices):
+            slices = declared
     else:
         names, parts, declared = [layer.name], [], output_slices(layer.module)
         is_whole = sum(one.size for one in declared) == slices[0].size
         if is_whole and _declared_rows(declared) == list(slices[0].rows):
             slices, parts = declared, list(layer.parts)  # so an adapter may also come in parts
     slicing = slice_layer(layer.module, parts, is_fully_sharded, slices)
-    return Fitted(slicing, dict(zip(sources, names, strict=True)))
+    return Fitted(replace(slicing, part_sizes=part_sizes), dict(zip(sources, names, strict=True)))
 
 
 def _packs_as_loaded(name: str, fitted: Fitted, placement: Placement) -> bool:
