@@ -112,7 +112,7 @@ def test_interleaved_experts_with_biases(toys, start, mode):
         engine.assert_moelora_serves("FusedMoE3DWithLoRA")
         cases = [toy.case(name) for name in (None, "fused_with_attention", "gate_up_only")]
         assert_matches_peft(engine, [*cases, toy.case("fused", LONG_PROMPT)])
-        if mode != "gpu":  # there the answers show it
+        if mode != "gpu" and since("0.36"):  # on a GPU, the answers show it
             (dtypes,) = engine.call("on_workers", worker_probes.rope_dtypes_around_the_call_check)
             assert dtypes == ("torch.float32", "torch.float16")
 

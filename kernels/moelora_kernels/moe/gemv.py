@@ -215,6 +215,7 @@ def _down_pairs(
     matrix = _load_lanes(weights, at, expert >= 0, LANE)
     slot, choice = tl.load(slots + token), tl.arange(0, CHOICES * RANKS) // RANKS
     chosen, r = tl.load(experts + choice, choice < TOP_K, -1), tl.arange(0, CHOICES * RANKS) % RANKS
+    slot += tl.zeros_like(chosen)  # Triton 3.9's interpreter cannot broadcast a comparison
     present = (chosen >= 0) & (slot >= 0) & (slot < SLOTS)
     entry = find_entry(table, slot, chosen, DOWN, SLOT_STRIDE)
     b_at, rank = load_offset(entry, present, B, ALIGN), load_rank(entry, present)
