@@ -152,7 +152,7 @@ def test_with_no_experts_a_request_sees_one_version_on_both_ranks(toys, tmp_path
 
 
 @pytest.mark.full_matrix
-@pytest.mark.parametrize("family", ["qwen3_moe", "glm4_moe"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
 def test_four_processes_with_sequence_parallel_moe(toys, tmp_path, family):
     """Routers, shared experts and routed experts each get a rank's half of the batch."""
     toy, names = toys(family), [*AT_START, "dora", "whole_both"]
