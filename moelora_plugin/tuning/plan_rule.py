@@ -17,7 +17,7 @@ from moelora_kernels.launch.tiles import (
     block_size,
 )
 from moelora_plugin.hookspecs import hookimpl
-from moelora_plugin.tuning.query import H100, PlanQuery
+from moelora_plugin.tuning.query import H100, INTERPRETER, PlanQuery
 
 _Tile = TypeVar("_Tile", ShrinkTile, GemmTile)
 
@@ -84,10 +84,13 @@ def gemv_plan(query: PlanQuery) -> GemvPlan:
 
     # With few outputs, each needs more threads to keep enough loads in flight.
     rows, most = (4, 8) if shape.hidden <= 2048 and not shape.is_fp8 else (8, 4)
+    least = 16 if query.card.name == INTERPRETER else 2  # where each program takes milliseconds
     return GemvPlan(
-        gate_up=GemvTile(2, warps(2 if shape.is_fp8 and shape.hidden <= 2048 else 4, shape.hidden)),
+        gate_up=GemvTile(
+            least, warps(2 if shape.is_fp8 and shape.hidden <= 2048 else 4, shape.hidden)
+        ),
         activate=PairTile(ranks, columns, warps=max(1, ranks * columns // 2048)),
-        down=GemvTile(rows, warps(most, shape.top_k * shape.width)),
+        down=GemvTile(max(rows, least), warps(most, shape.top_k * shape.width)),
     )
 
 

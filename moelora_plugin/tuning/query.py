@@ -8,6 +8,7 @@ import triton
 
 from moelora_kernels.moe.layer import LayerShape
 
+INTERPRETER = "interpreter"  # the name of the card where there is none
 _GLUON_RELEASES = ("3.6.", "3.7.", "3.8.")  # of Triton; Gluon's interface is not stable
 
 
@@ -23,7 +24,7 @@ class Card:
     def of(cls, device: torch.device) -> "Card":
         if device.type != "cuda":
             # So that the interpreter runs what a GPU would.
-            return replace(H100, name="interpreter", has_persistent_gemm=False)
+            return replace(H100, name=INTERPRETER, has_persistent_gemm=False)
         card = torch.cuda.get_device_properties(device)
         shared_bytes = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
         has_tma = card.major >= 9 and torch.version.hip is None
