@@ -177,7 +177,7 @@ def test_a_released_slot_is_base(device, plan):
     assert relative_error(case.reference(x, routing), base) > 0.1
 
 
-@pytest.mark.parametrize("tokens", [13, 150, 1900])
+@pytest.mark.parametrize("tokens", [13, 150, 2200])
 def test_sort_groups_the_pairs_and_tiles_cover_each_row_once(device, tokens):
     case = Case.make(small_shape(device), MIXED * 4, device)
     _, routing = case.batch(tokens, skew=1.0, padding=3)

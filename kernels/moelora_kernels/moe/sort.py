@@ -26,7 +26,7 @@ TILE_WORDS = tl.constexpr(8)
 GATE_UP_UNITS = tl.constexpr(4)
 DOWN_UNITS = tl.constexpr(6)
 _LOADS = tl.constexpr(4)  # in flight for each lane of a scan
-_MARKS = tl.constexpr(28)
+_MARKS = tl.constexpr(32)
 
 
 @dataclass(frozen=True)
@@ -120,30 +120,39 @@ def _place_rows(
 
 
 @triton.jit
+def _count_earlier(chosen: tl.tensor, expert: tl.tensor) -> tl.tensor:
+    return tl.sum(((chosen >= 0) & (chosen < expert)).to(tl.int32), 0)
+
+
+@triton.jit
 def _list_own_pairs(
     experts: tl.tensor, unsorted: tl.tensor, expert: tl.tensor, pairs: tl.tensor, SCAN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Into the rows that will be the expert's. Returns the first and the end."""
     lane, load = tl.arange(0, SCAN), tl.arange(0, _LOADS)[:, None]
+    # The pairs of earlier experts are counted as the first chunk is marked, and here past that.
     earlier = tl.zeros((SCAN,), tl.int32)
-    for first in range(0, pairs, _LOADS * SCAN):
+    for first in range(_MARKS * SCAN, pairs, _LOADS * SCAN):
         p = first + load * SCAN + lane[None, :]
-        chosen = tl.load(experts + p, p < pairs, -1)
-        earlier += tl.sum(((chosen >= 0) & (chosen < expert)).to(tl.int32), 0)
-    start = tl.sum(earlier)
+        earlier += _count_earlier(tl.load(experts + p, p < pairs, -1), expert)
 
-    end = start
+    start, end = 0, 0
     for first in range(0, pairs, _MARKS * SCAN):
         # Scans across warps are slow, so each lane first marks its own finds, a bit for each load.
         marks, count = tl.zeros((SCAN,), tl.int32), tl.zeros((SCAN,), tl.int32)
         for step in range(0, tl.minimum(_MARKS, tl.cdiv(pairs - first, SCAN)), _LOADS):
             p = first + (step + load) * SCAN + lane[None, :]
-            mine = (tl.load(experts + p, p < pairs, -1) == expert).to(tl.int32)
+            chosen = tl.load(experts + p, p < pairs, -1)
+            mine = (chosen == expert).to(tl.int32)
             marks, count = marks | tl.sum(mine << (step + load), 0), count + tl.sum(mine, 0)
+            earlier += _count_earlier(chosen, expert)
+        if first == 0:
+            start = tl.sum(earlier)
+            end = start
         place = end + tl.cumsum(count, 0) - count
         for taken in range(tl.max(count)):
             lowest = marks & -marks
-            exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+            exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127
             tl.store(unsorted + place + taken, first + exponent * SCAN + lane, marks != 0)
             marks ^= lowest
         end += tl.sum(count)
@@ -193,7 +202,7 @@ def _sort_pairs(
     if pairs <= BLOCK:  # a small batch waits on latency, so it is read once, into registers
         chosen = tl.load(experts + lane, lane < pairs, -1)
         own = tl.where(chosen == expert, _load_keys(slots, lane, lane < pairs, TOP_K, SLOTS), -1)
-        start = tl.sum(((chosen >= 0) & (chosen < expert)).to(tl.int32))
+        start = _count_earlier(chosen, expert)
         counts = _count(own, KEYS)
         end = start + tl.sum(counts)
         _place_rows(row_pairs, row_slots, start + tl.cumsum(counts, 0) - counts, lane, own)
