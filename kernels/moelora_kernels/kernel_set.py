@@ -17,8 +17,9 @@ from moelora_kernels.launch.tiles import (
 from moelora_kernels.linear import absorbed, by_token, head_rows
 from moelora_kernels.linear import kernels as linear
 from moelora_kernels.linear.layer import LinearLora, LinearWeights, TokenGroups
-from moelora_kernels.moe import fp8, fused, gain, gemv, shrink, sort, staged, staged_sorted, total
+from moelora_kernels.moe import fp8, fused, gain, gemv, shrink, sort, total
 from moelora_kernels.moe.layer import BaseWeights, Fp8Rows, LoraLayer, Routing
+from moelora_kernels.moe.staged import by_pair, by_tile
 from moelora_kernels.reference import gemv_torch, linear_torch, sorted_torch, staged_torch
 
 _Order = Any  # what a set's own `sort_pairs` returns
@@ -79,17 +80,17 @@ class Kernels:
 
 TRITON = Kernels(
     "Triton",
-    staged.shrink_pairs,
-    staged.activate_pairs,
-    staged.total_pairs,
+    by_pair.shrink_pairs,
+    by_pair.activate_pairs,
+    by_pair.total_pairs,
     gain.scale_pairs,
     gemv.gate_up_pairs,
     gemv.down_pairs,
     sort.sort_pairs,
     shrink.shrink_rows,
     total.sum_rows,
-    staged_sorted.activate_rows,
-    staged_sorted.add_down_rows,
+    by_tile.activate_rows,
+    by_tile.add_down_rows,
     fused.gate_up_rows,
     fp8.quantise_rows,
     fused.down_rows,

@@ -26,8 +26,6 @@ from moelora_plugin.tuning.linear_rule import (
     own_gemm_plans,
 )
 
-HostGemm = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]  # takes x and the bias
-
 
 def kernel_rows(tensor: torch.Tensor) -> torch.Tensor:
     """As the kernels take it. A copy only in an unusual layout."""
@@ -76,6 +74,7 @@ class LinearContext(ShardContext):
     """A linear layer's LoRA, around the host's GEMM."""
 
     base: BaseLinear  # the host's layer gives it
+    host_gemm: Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]  # of x and the bias
     has_bias_inside = True  # of what the GEMM returns, or else the host adds it later
 
     def __init__(
@@ -117,7 +116,7 @@ class LinearContext(ShardContext):
         self._check_rows(tokens * self._groups(tokens).share[1])
         return self._plans[bisect.bisect_left(BATCH_SIZES, tokens, hi=len(BATCH_SIZES) - 1)]
 
-    def run(self, x: torch.Tensor, bias: torch.Tensor | None, host_gemm: HostGemm) -> torch.Tensor:
+    def run(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """The whole layer."""
         self.has_bias_inside = bias is not None
         size = bisect.bisect_left(OWN_GEMM_SIZES, x.numel() // x.shape[-1])
@@ -131,7 +130,7 @@ class LinearContext(ShardContext):
                 out = self._multiply(self._own_plans[size], self._groups(len(rows)), rows, bias)
                 return out.view(*x.shape[:-1], -1)
         begun = self.begin(x)
-        out = host_gemm(x, bias)
+        out = self.host_gemm(x, bias)
         self.finish(begun, x, out)
         return out
 

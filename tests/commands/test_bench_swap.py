@@ -14,6 +14,7 @@ import pytest
 import torch
 from test_bench import BOTH, assert_one_sentence, bench  # noqa: F401
 
+from moelora_plugin.adapters import cpu_memory
 from moelora_plugin.commands.bench.results import Results
 from moelora_plugin.commands.bench.swap import plan, resources, steps
 from moelora_plugin.commands.bench.swap.gaps import longest_gap
@@ -82,7 +83,7 @@ def test_a_gap_counts_in_the_window_in_which_it_ends():
 )
 def test_a_small_machine_is_refused_before_anything_runs(monkeypatch, memory, disk, card, lacking):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (card * GIB, 80 * GIB))
-    monkeypatch.setattr(resources, "available_memory", lambda: memory * GIB)
+    monkeypatch.setattr(cpu_memory, "available", lambda: memory * GIB)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=disk * GIB))
     with pytest.raises(SetupError, match=f"{lacking}.*Lower --layers"):
         steps.run(STANDARD, torch.device("cuda"), Results("CPU", {}), pytest.fail)
@@ -92,9 +93,9 @@ def test_a_small_machine_is_refused_before_anything_runs(monkeypatch, memory, di
 @pytest.mark.parametrize(("limit", "is_limited"), [(str(3 * MIB), True), ("max", False)])
 def test_a_container_limits_the_memory(monkeypatch, tmp_path, limit, is_limited):
     (tmp_path / "memory.max").write_text(limit)
-    (tmp_path / "memory.stat").write_text(f"anon {MIB}\nfile {MIB}\n")
-    monkeypatch.setattr(resources, "_CGROUP", tmp_path)
-    assert (resources.available_memory() == 2 * MIB) == is_limited
+    (tmp_path / "memory.stat").write_text(f"anon {MIB}\nshmem 0\nfile {MIB}\n")
+    monkeypatch.setattr(cpu_memory, "_CGROUP_LIMITS", (tmp_path / "memory.max", tmp_path / "none"))
+    assert (cpu_memory.available() == 2 * MIB) == is_limited
 
 
 def test_a_failed_engine_is_noticed_and_takes_its_core_along(tmp_path):

@@ -134,8 +134,8 @@ class LinearCase:
         from vllm.lora.utils import from_layer
 
         from moelora_kernels.linear.layer import LinearLora
-        from moelora_patches.vllm.layers.linear_ops import LinearContext
-        from moelora_patches.vllm.layers.linear_slicing import slice_layer
+        from moelora_patches.vllm.layers.linear.ops import LinearContext
+        from moelora_patches.vllm.layers.linear.slicing import slice_layer
 
         torch.manual_seed(0)
         self.kind, self.device = KINDS[name], torch.device(device)

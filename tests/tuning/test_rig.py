@@ -9,8 +9,8 @@ from test_quantised import fp8_without_a_gpu  # noqa: F401
 from transformers import AutoConfig
 
 from moelora_kernels.kernel_set import TRITON
-from moelora_kernels.moe import staged
 from moelora_kernels.moe.layer import GPT_OSS_SWIGLU, Activation
+from moelora_kernels.moe.staged import by_pair
 from moelora_plugin.cli import main
 from moelora_plugin.commands.config_model import ConfigModel
 from moelora_plugin.commands.tune.search import UnusableError
@@ -66,7 +66,7 @@ def test_one_wrong_token_fails_the_check(rig_for, monkeypatch):
         total_pairs(layer, routing, rows, partials, out, tile)
         out[-1] *= 1.05
 
-    (rig, query), total_pairs = rig_for(), staged.total_pairs
+    (rig, query), total_pairs = rig_for(), by_pair.total_pairs
     monkeypatch.setitem(vars(TRITON), "total_pairs", spoil_one_token)
     assert not rig.is_right(4, (rig.host_tile(4), plan_rule.staged_plan(query)))
 

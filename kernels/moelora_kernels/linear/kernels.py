@@ -203,14 +203,21 @@ def _shrink_launch(
 
 
 def shrink_tokens(
-    layer: LinearLora, groups: TokenGroups, x: torch.Tensor, shrunk: torch.Tensor, plan: LinearPlan
+    layer: LinearLora,
+    groups: TokenGroups,
+    x: torch.Tensor,
+    shrunk: torch.Tensor,
+    plan: LinearPlan,
+    base: BaseGemm | None = None,
+    operands: tuple[torch.Tensor | None, ...] = (None,) * 6,
 ) -> None:
     """shrunk[t, :, slice, :rank] sums to scale A x[t]. Nothing else of it is written."""
     tile, count = plan.shrink, x.shape[0]
     programs = most_tiles(layer, groups, count, tile.rows) * plan.splits * tile.programs
-    launch = _shrink_launch(tile, None, layer.shape, *_sizes(layer, groups, x, shrunk))
+    programs += cdiv(count, base.rows) * base.blocks if base else 0
+    launch = _shrink_launch(tile, base, layer.shape, *_sizes(layer, groups, x, shrunk))
     pool = groups.tokens, groups.bounds, layer.arena, layer.table
-    launch(programs, x, shrunk, None, None, None, None, None, None, count, *pool)
+    launch(programs, x, shrunk, *operands, count, *pool)
 
 
 def multiply_tokens(
@@ -224,15 +231,12 @@ def multiply_tokens(
 ) -> torch.Tensor:
     """As `shrink_tokens`, and returns x weights^T + bias. `x` is contiguous."""
     assert plan.base
-    tile, count, base = plan.shrink, x.shape[0], BaseGemm.of(weights, plan.base)
-    out = x.new_empty((count, base.outputs))
-    programs = most_tiles(layer, groups, count, tile.rows) * plan.splits * tile.programs
-    launch = _shrink_launch(tile, base, layer.shape, *_sizes(layer, groups, x, shrunk))
-    pool = groups.tokens, groups.bounds, layer.arena, layer.table
-    programs += cdiv(count, base.rows) * base.blocks
+    base = BaseGemm.of(weights, plan.base)
+    out = x.new_empty((x.shape[0], base.outputs))
     rounded = None if weights.scales is None else quantise_rows(x, SCALE_BLOCK)
     inputs = (rounded.values, rounded.scales) if rounded else (x, None)
-    launch(programs, x, shrunk, *inputs, weights.values, weights.scales, bias, out, count, *pool)
+    operands = *inputs, weights.values, weights.scales, bias, out
+    shrink_tokens(layer, groups, x, shrunk, plan, base, operands)
     return out
 
 

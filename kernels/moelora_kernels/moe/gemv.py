@@ -1,6 +1,6 @@
 """The GEMV path's two passes over the base weights, for a token or two.
 
-Nothing is sorted, and `staged.activate_pairs` runs between them. The first pass treats the rows of
+Nothing is sorted, and `by_pair.activate_pairs` runs between them. The first pass treats the rows of
 A as more rows of the weights. The second also sums over a token's experts.
 
 A *lane* is the few neighbouring values of a row that one thread loads.
@@ -18,6 +18,7 @@ from moelora_kernels.launch.direct import Launch, cdiv, next_power_of_2
 from moelora_kernels.launch.tiles import GemvTile
 from moelora_kernels.moe.fp8 import Scaling, weight_scaling
 from moelora_kernels.moe.layer import BaseWeights, LayerShape, LoraLayer, Routing
+from moelora_kernels.moe.staged.by_pair import sum_parts
 from moelora_kernels.table import (
     DOWN,
     UP,
@@ -152,16 +153,6 @@ def _of_choice(
     return found
 
 
-@triton.jit
-def _sum_parts(
-    partials: tl.tensor, live: tl.tensor, MAX_RANK: tl.constexpr, PARTS: tl.constexpr
-) -> tl.tensor:
-    shrunk = tl.zeros(live.shape, tl.float32)
-    for part in tl.static_range(PARTS):
-        shrunk += tl.load(partials + part * MAX_RANK, live, 0.0)
-    return shrunk[:, None]
-
-
 @triton.jit(do_not_specialize_on_alignment=["scales"])
 def _down_pairs(
     hidden: tl.tensor,
@@ -223,7 +214,7 @@ def _down_pairs(
     await_previous(CHAINED)
 
     own = partials + (token * TOP_K + choice) * (PARTS * MAX_RANK) + r
-    delta = as_float32(b) * _sum_parts(own, r < rank, MAX_RANK, PARTS)
+    delta = as_float32(b) * sum_parts(own, r < rank, MAX_RANK, PARTS)
     total = tl.zeros((BLOCK_N, LANES), tl.float32)
     for start in tl.static_range(0, TOP_K * K, STEP):
         if start > 0:
@@ -246,7 +237,7 @@ def _down_pairs(
         for first in range(RANKS, tl.max(rank), RANKS):
             live = first + r < rank
             b = load_rows(arena, b_at + (first + r) * N, live, n, N)
-            delta += as_float32(b) * _sum_parts(own + first, live, MAX_RANK, PARTS)
+            delta += as_float32(b) * sum_parts(own + first, live, MAX_RANK, PARTS)
     tl.store(out + token * N + n, tl.sum(total, 1) + tl.sum(delta, 0), n < N)
 
 
@@ -297,7 +288,7 @@ def _gate_up_launch(
 def gate_up_pairs(
     layer: LoraLayer, base: BaseWeights, routing: Routing, x: torch.Tensor, tile: GemvTile
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """In float32: W x + bias for each routed pair, and what `staged.shrink_pairs` gives."""
+    """In float32: W x + bias for each routed pair, and what `by_pair.shrink_pairs` gives."""
     shape, pairs, outputs = layer.shape, routing.pairs, base.gate_up.shape[1]
     gate_up = x.new_empty((pairs, outputs), dtype=torch.float32)
     shrunk = gate_up.new_empty((pairs, 2, layer.max_gate_up_rank))

@@ -1,4 +1,4 @@
-"""Torch twins of `staged.py`, with the same signatures."""
+"""Torch twins of `staged/by_pair.py`, with the same signatures."""
 
 from collections.abc import Iterator
 

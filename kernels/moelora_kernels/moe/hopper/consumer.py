@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from moelora_kernels.moe.activation import activate
-from moelora_kernels.moe.fp8 import LARGEST
+from moelora_kernels.moe.fp8 import row_scales
 from moelora_kernels.moe.hopper.ring import (
     HALF,
     ONE_VALUE,
@@ -20,7 +20,6 @@ from moelora_kernels.moe.hopper.ring import (
 )
 from moelora_kernels.moe.sort import DOWN_UNITS, GATE_UP_UNITS, load_tile
 
-_LARGEST = gl.constexpr(LARGEST)
 _HALF_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 _WHOLE_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 _FP8_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
@@ -194,7 +193,7 @@ def consume(
                 )
                 _store(out, hidden, rows, column, S.N)
                 if S.IS_FP8:
-                    scale = gl.maximum(gl.max(gl.abs(hidden), 1), 1e-20) / _LARGEST
+                    scale = row_scales(hidden)
                     _store(rounded, hidden * (1 / scale)[:, None], rows, column, S.N)
                     gl.store(rounded_scales + row * S.BLOCKS + column // HALF, scale, rows >= 0)
         step = end_step

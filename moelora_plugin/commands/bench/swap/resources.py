@@ -1,11 +1,11 @@
 """Whether this machine has the memory and the disk that a plan needs."""
 
-import contextlib
 import shutil
 from pathlib import Path
 
 import torch
 
+from moelora_plugin.adapters import cpu_memory
 from moelora_plugin.commands.bench.swap.plan import RANK, Plan, adapter_bytes
 from moelora_plugin.errors import SetupError
 
@@ -14,7 +14,6 @@ _ENGINE_BYTES = 5 * _GIB  # a front end and a core, with their compilers
 _GPU_WORK_BYTES = 2 * _GIB  # an engine's context, activations and graphs
 _CACHE_BYTES = 1 * _GIB  # what the engines compile
 _STOCK_ROUNDING = 1.15  # torch rounds each pinned tensor up to a power of two
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 def _zipf_files(plan: Plan) -> int:
@@ -41,21 +40,9 @@ def gpu_memory_needed(plan: Plan) -> int:
     return max(sum(one.gpu_bytes + _GPU_WORK_BYTES for one in pair) for pair in pairs)
 
 
-def _fields(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
-
-
-def available_memory() -> int:
-    available = 1024 * _fields(Path("/proc/meminfo"))["MemAvailable:"]
-    with contextlib.suppress(OSError, ValueError, KeyError):  # where no container sets a limit
-        limit = int((_CGROUP / "memory.max").read_text())
-        available = min(available, limit - _fields(_CGROUP / "memory.stat")["anon"])
-    return available
-
-
 def check(plan: Plan, scratch: Path, device: torch.device) -> None:
     needs = [
-        ("CPU memory", memory_needed(plan), available_memory()),
+        ("CPU memory", memory_needed(plan), cpu_memory.available()),
         (f"disk in {str(scratch)!r}", disk_needed(plan), shutil.disk_usage(scratch).free),
     ]
     if device.type == "cuda":

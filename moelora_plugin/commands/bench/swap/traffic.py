@@ -3,14 +3,8 @@
 import random
 from dataclasses import dataclass
 
+from moelora_plugin.commands.bench.engine.cases import Request
 from moelora_plugin.commands.bench.presets import TOKEN_IDS
-
-
-@dataclass(frozen=True)
-class Request:
-    adapter: int  # from 0
-    prompt: list[int]
-    new_tokens: int
 
 
 @dataclass(frozen=True)
@@ -35,11 +29,8 @@ class Traffic:
         pick = random.Random(seed)
         order = pick.sample(range(self.adapters), self.adapters)
         weights = [1 / place for place in range(1, self.adapters + 1)]
+        tokens = range(TOKEN_IDS)
         return [
-            Request(
-                adapter,
-                pick.choices(range(TOKEN_IDS), k=self.prompt),
-                pick.randint(*self.new_tokens),
-            )
+            Request(pick.choices(tokens, k=self.prompt), pick.randint(*self.new_tokens), adapter)
             for adapter in pick.choices(order, weights, k=self.requests)
         ]

@@ -12,7 +12,7 @@ from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from moelora_patches.base_copies import own_tokens
-from moelora_patches.vllm.layers.linear_ops import new_handle
+from moelora_patches.vllm.layers.linear.ops import new_handle
 from moelora_plugin.adapters.module_names import standard_name
 from moelora_plugin.adapters.shards.linear_shard import LinearShard, Slice, Slicing
 from moelora_plugin.pool.token_contexts import EmbeddingContext

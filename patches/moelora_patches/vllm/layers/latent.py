@@ -11,7 +11,7 @@ import torch
 from vllm.config import get_current_vllm_config
 
 from moelora_kernels.linear.layer import TokenGroups
-from moelora_patches.vllm.layers.linear_ops import LinearContext
+from moelora_patches.vllm.layers.linear.ops import LinearContext
 from moelora_patches.vllm.versions import features
 from moelora_plugin.pool import latent_context
 

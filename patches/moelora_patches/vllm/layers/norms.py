@@ -6,7 +6,7 @@ import torch
 from vllm.config import CompilationMode, CUDAGraphMode, get_current_vllm_config
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
-from moelora_patches.vllm.layers.linear_ops import new_handle
+from moelora_patches.vllm.layers.linear.ops import new_handle
 from moelora_plugin import settings
 from moelora_plugin.adapters.shards.linear_shard import LinearShard, Slicing
 from moelora_plugin.pool.token_contexts import NormContext

@@ -5,7 +5,7 @@ from collections.abc import Sequence, Set
 import torch
 
 from moelora_kernels.linear.layer import TokenGroups
-from moelora_patches.vllm.layers.linear_ops import LinearContext
+from moelora_patches.vllm.layers.linear.ops import LinearContext
 
 
 class EncoderRows:

@@ -33,10 +33,10 @@ _patches = Patches()
 
 @hookimpl(trylast=True)
 def moelora_layer_classes(host: str) -> list[type]:
-    from moelora_patches.vllm.layers import linear_layers
     from moelora_patches.vllm.layers.experts import FusedMoE3DWithLoRA, FusedMoEWithLoRA
+    from moelora_patches.vllm.layers.linear.layers import CLASSES
 
-    return [FusedMoEWithLoRA, FusedMoE3DWithLoRA, *linear_layers.CLASSES] if host == "vllm" else []
+    return [FusedMoEWithLoRA, FusedMoE3DWithLoRA, *CLASSES] if host == "vllm" else []
 
 
 def _layer_classes() -> list[type]:

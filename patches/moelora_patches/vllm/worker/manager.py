@@ -14,8 +14,8 @@ from moelora_kernels.kernel_set import TORCH, TRITON
 from moelora_patches.base_copies import BaseCopies
 from moelora_patches.vllm.layers import latent
 from moelora_patches.vllm.layers.experts import PooledMoELayer, has_cuda_graphs
-from moelora_patches.vllm.layers.linear_layers import PooledLinear
-from moelora_patches.vllm.layers.linear_ops import LinearContext, SequenceParallelContext
+from moelora_patches.vllm.layers.linear.layers import PooledLinear
+from moelora_patches.vllm.layers.linear.ops import LinearContext, SequenceParallelContext
 from moelora_patches.vllm.layers.stages import ExpertContext
 from moelora_patches.vllm.layers.support import check_engine, refusal
 from moelora_patches.vllm.layers.towers import EncoderRows, TowerContext, only_adapter

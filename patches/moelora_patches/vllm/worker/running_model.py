@@ -8,7 +8,7 @@ from vllm.lora.lora_model import LoRAModel
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 
-from moelora_patches.vllm.layers.linear_slicing import dora_fault
+from moelora_patches.vllm.layers.linear.slicing import dora_fault
 from moelora_patches.vllm.layers.norms import is_norm
 from moelora_patches.vllm.versions import lora_parts, moe_parts
 from moelora_patches.vllm.worker.checks.calls import UNCALLED

@@ -8,7 +8,7 @@ from vllm.lora import lora_weights
 from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
 from vllm.lora.lora_weights import LoRALayerWeights
 
-from moelora_patches.vllm.layers.linear_slicing import output_slices
+from moelora_patches.vllm.layers.linear.slicing import output_slices
 from moelora_patches.vllm.versions import features
 from moelora_patches.vllm.versions.release import installed
 from moelora_plugin.adapters.base_model import LinearLayer

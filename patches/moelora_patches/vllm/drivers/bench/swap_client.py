@@ -12,10 +12,10 @@ from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 
+from moelora_plugin.commands.bench.engine.cases import Request
 from moelora_plugin.commands.bench.presets import TOKEN_IDS
 from moelora_plugin.commands.bench.swap.gaps import longest_gap
 from moelora_plugin.commands.bench.swap.plan import SCORED_TOKENS, Decoding
-from moelora_plugin.commands.bench.swap.traffic import Request
 
 
 def random_prompts(count: int, length: int, seed: int) -> list[dict[str, list[int]]]:

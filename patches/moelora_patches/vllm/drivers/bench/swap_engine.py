@@ -17,8 +17,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from moelora_patches.vllm.drivers.bench.swap_client import Client
 from moelora_plugin import settings
+from moelora_plugin.commands.bench.engine.cases import Request
 from moelora_plugin.commands.bench.swap.plan import Decoding, Setup
-from moelora_plugin.commands.bench.swap.traffic import Request
 from moelora_plugin.commands.bench.worker import serve
 
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 192, 256)

@@ -12,7 +12,7 @@ from vllm.config import CUDAGraphMode
 from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
 
 from moelora_patches.vllm.layers.dispatch import DispatchedSlots
-from moelora_patches.vllm.layers.linear_ops import SequenceParallelContext
+from moelora_patches.vllm.layers.linear.ops import SequenceParallelContext
 from moelora_patches.vllm.layers.towers import TowerContext
 from moelora_patches.vllm.versions import features
 from moelora_plugin.pool.head_context import HeadContext

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
-from moelora_patches.vllm.layers.linear_slicing import input_columns, output_slices
+from moelora_patches.vllm.layers.linear.slicing import input_columns, output_slices
 from moelora_patches.vllm.worker.checks.checkpoint import Matrix, matrices_of
 from moelora_patches.vllm.worker.checks.model_copy import weight_name
 from moelora_patches.vllm.worker.checks.placement import Placement, Probe, Source, Unplain

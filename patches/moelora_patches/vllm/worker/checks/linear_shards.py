@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from moelora_patches.vllm.layers.linear_slicing import output_slices, slice_layer
+from moelora_patches.vllm.layers.linear.slicing import output_slices, slice_layer
 from moelora_patches.vllm.worker.checks.layouts import Layout, Linear, leaf
 from moelora_patches.vllm.worker.checks.placement import Placement, Source
 from moelora_plugin.adapters.base_model import is_router

@@ -29,8 +29,6 @@ def _context(handle: torch.Tensor) -> Any:
 
 
 class LinearContext(linear_context.LinearContext):
-    host_gemm: linear_context.HostGemm
-
     def __init__(self, layer: LinearLora, *others: Any) -> None:
         super().__init__(layer, *others)
         self.handle = new_handle(self, layer.arena.device)
@@ -63,8 +61,7 @@ def _expand(handle: torch.Tensor, tip: torch.Tensor, x: torch.Tensor, out: torch
 def _linear(
     handle: torch.Tensor, x: torch.Tensor, bias: torch.Tensor | None, outputs: int
 ) -> torch.Tensor:
-    context = _context(handle)
-    out = context.run(x, bias, context.host_gemm)
+    out = _context(handle).run(x, bias)
     assert (out.dtype, out.shape[-1]) == (x.dtype, outputs), "the graph expects another output"
     return out.contiguous()
 

@@ -1,4 +1,4 @@
-"""The staged path: three kernels around the host's two GEMMs, for small batches.
+"""The staged path's three kernels for small batches.
 
 Programs work on single pairs, so nothing is sorted. Each kernel loads the first block of ranks
 before it loops over the rest, so that for usual ranks all its loads are in flight at once.
@@ -223,6 +223,17 @@ def activate_pairs(
 
 
 @triton.jit
+def sum_parts(
+    partials: tl.tensor, live: tl.tensor, MAX_RANK: tl.constexpr, PARTS: tl.constexpr
+) -> tl.tensor:
+    shrunk = tl.zeros(live.shape, tl.float32)
+    # One load for each part: after a 2D load, Triton would move B into that load's layout.
+    for part in tl.static_range(PARTS):
+        shrunk += tl.load(partials + part * MAX_RANK, live, 0.0)
+    return shrunk[:, None]
+
+
+@triton.jit
 def _down_products(
     arena: tl.tensor,
     b_at: tl.tensor,
@@ -235,11 +246,7 @@ def _down_products(
     PARTS: tl.constexpr,
 ) -> tl.tensor:
     b = load_rows(arena, b_at + r * HIDDEN, r < rank, n, HIDDEN)
-    shrunk = tl.zeros(r.shape, tl.float32)
-    # One load for each part: after a 2D load, Triton would move `b` into that load's layout.
-    for part in tl.static_range(PARTS):
-        shrunk += tl.load(partials + part * MAX_RANK + r, r < rank, 0.0)
-    return as_float32(b) * shrunk[:, None]
+    return as_float32(b) * sum_parts(partials + r, r < rank, MAX_RANK, PARTS)
 
 
 @triton.jit

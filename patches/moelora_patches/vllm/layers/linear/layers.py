@@ -12,9 +12,9 @@ from vllm.lora import layers as stock
 from vllm.lora import utils as host_registry
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 
-from moelora_patches.vllm.layers.linear_ops import LinearContext
-from moelora_patches.vllm.layers.linear_slicing import HostLinear
-from moelora_patches.vllm.layers.linear_weights import weights_reader
+from moelora_patches.vllm.layers.linear.ops import LinearContext
+from moelora_patches.vllm.layers.linear.slicing import HostLinear
+from moelora_patches.vllm.layers.linear.weights import weights_reader
 from moelora_patches.vllm.versions.lora_parts import apply_skips_lora
 
 _NO_SLOT_WEIGHTS = "moelora's pool holds this layer's adapters. Load them through the LoRA manager."
@@ -71,7 +71,7 @@ class PooledLinear(BaseLinearLayerWithLoRA):
 
     def apply(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         if not torch.compiler.is_compiling():  # spares the dispatcher's time
-            return self._context.run(x, bias, self._base_output)
+            return self._context.run(x, bias)
         if self._own_outputs:
             return torch.ops.moelora.linear(self._handle, x, bias, self._own_outputs)
         (tip,) = torch.ops.moelora.shrink(self._handle, x)

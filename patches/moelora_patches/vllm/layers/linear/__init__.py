@@ -1,0 +1,1 @@
+"""The linear LoRA layers, their ops, and what they read of the host's layers."""
