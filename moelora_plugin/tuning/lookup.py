@@ -1,4 +1,4 @@
-"""Serve tuned plans: the user's, then those shipped. The rule fills whatever they leave."""
+"""Serve the plans that the user has tuned. The rule fills whatever they leave."""
 
 import functools
 import os
@@ -11,8 +11,6 @@ from moelora_plugin.hookspecs import hookimpl
 from moelora_plugin.tuning import store
 from moelora_plugin.tuning.plans import logger
 from moelora_plugin.tuning.query import PlanQuery
-
-SHIPPED = Path(__file__).with_name("configs")
 
 
 @functools.cache
@@ -33,10 +31,8 @@ def _entries(path: Path, query: PlanQuery, modified: int) -> dict[int, store.Ent
 
 @hookimpl
 def moelora_kernel_plan(query: PlanQuery) -> Plan | None:
-    for folder in (settings.config_folder(), SHIPPED):
-        path = folder / store.relative_path(query)
-        if os.path.exists(path):
-            entries = _entries(path, replace(query, tokens=1), path.stat().st_mtime_ns)
-            if query.tokens in entries:
-                return entries[query.tokens].plan
-    return None
+    path = settings.config_folder() / store.relative_path(query)
+    if not os.path.exists(path):
+        return None
+    entry = _entries(path, replace(query, tokens=1), path.stat().st_mtime_ns).get(query.tokens)
+    return entry.plan if entry else None

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,6 @@ from changed_host import RENAMED, with_a_renamed_method
 
 from moelora_plugin import compat, settings
 from moelora_plugin.commands.doctor import device, host, tuned_configs, variables
-from moelora_plugin.tuning.lookup import SHIPPED
 
 
 @pytest.fixture(autouse=True)
@@ -113,8 +113,7 @@ def test_a_gpu_is_needed_unless_the_cpu_is_chosen(monkeypatch):
 def test_tuned_configs_that_are_damaged_or_from_another_triton(tmp_path):
     card = "NVIDIA H100 80GB HBM3"
     assert "0 in" in tuned_configs.check(card)[0].message
-    assert "0 shipped" in tuned_configs.check("Another card")[0].message
-    shutil.copytree(SHIPPED, tmp_path / "configs")
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "tuned-0.2", tmp_path / "configs")
     damaged, stale, *sound = sorted(tmp_path.glob("configs/*/*.json"))
     for path in (stale, *sound):
         triton = "1.0" if path == stale else compat.measured_versions()["triton"]
@@ -126,3 +125,4 @@ def test_tuned_configs_that_are_damaged_or_from_another_triton(tmp_path):
     damaged.unlink()
     stale.unlink()
     assert tuned_configs.check(card)[0].message.startswith(f"{len(sound)} in")
+    assert tuned_configs.check("Another card")[0].message.startswith("0 in")

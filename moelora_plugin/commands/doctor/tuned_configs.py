@@ -5,7 +5,7 @@ from pathlib import Path
 
 from moelora_plugin import settings
 from moelora_plugin.commands.doctor.finding import Finding
-from moelora_plugin.tuning import lookup, store
+from moelora_plugin.tuning import store
 
 _CHECK = "tuned configs"
 
@@ -41,7 +41,5 @@ def check(card: str | None) -> list[Finding]:
         return [Finding(_CHECK, "warning", message)]
     if complaints := [text for path in _configs(folder) if (text := _complaint(path))]:
         return [Finding(_CHECK, "warning", text) for text in complaints]
-    name = store.card_folder(card) if card else "*"
-    yours, shipped = (len(_configs(one, name)) for one in (folder, lookup.SHIPPED))
-    message = f"{yours} in {str(folder)!r} and {shipped} shipped, for {card or 'any GPU'}"
-    return [Finding(_CHECK, "ok", message)]
+    count = len(_configs(folder, store.card_folder(card) if card else "*"))
+    return [Finding(_CHECK, "ok", f"{count} in {str(folder)!r}, for {card or 'any GPU'}")]
