@@ -7,7 +7,7 @@ import worker_probes
 from hosts import GPU, needs
 from launching import FORKED_RANKS, announcements
 from linear_cases import KINDS, check_every_kind
-from parity import NEW_TOKENS, assert_matches_peft
+from parity import NEW_TOKENS, TOLERANCE, assert_matches_peft
 from server import serve
 from toy_models import LAYERS
 
@@ -69,13 +69,26 @@ def test_large_steps_run_in_graphs_by_default(toys, start):
     with start(toy, "gpu", max_num_batched_tokens=1024, compilation_config={}) as engine:
         assert engine.call("on_workers", worker_probes.largest_graph) == [1024]
         check_mixed_batch_and_swaps(engine, toy)
-        for names in (MIXED, SWAPPED_IN):
-            assert_matches_peft(
-                engine, [toy.case(name, LONG_PROMPT) for name in (None, *names)] * 2
-            )
+        batches = [
+            [toy.case(name, LONG_PROMPT) for name in (None, *names)] * 2
+            for names in (MIXED, SWAPPED_IN)
+        ]
+        for batch in batches:
+            assert_matches_peft(engine, batch)
+        in_graphs = [answer for batch in batches for answer in engine.generate(batch)]
+        engine.call("on_workers", worker_probes.stop_using_graphs)
+        eager = [answer for batch in batches for answer in engine.generate(batch)]
+    distance = max(
+        abs(one[token] - other[token])
+        for (_, ones), (_, others) in zip(in_graphs, eager, strict=True)
+        for one, other in zip(ones, others, strict=True)
+        for token in one.keys() & other.keys()
+    )
+    print(f"with and without graphs: {distance:.4f} apart")
+    assert distance < TOLERANCE
 
 
-@pytest.mark.parametrize(("family", "mode"), list(matrix([("granitemoe", "interpret")])))
+@pytest.mark.parametrize(("family", "mode"), list(matrix([("granitemoe", "torch")])))
 def test_serve(toys, tmp_path, family, mode):
     toy = toys(family)
     as_users_start_it = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}

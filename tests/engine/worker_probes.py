@@ -100,6 +100,11 @@ def largest_graph(worker):
     return worker.vllm_config.compilation_config.max_cudagraph_capture_size
 
 
+def stop_using_graphs(worker):
+    assert worker.model_runner.cudagraph_manager._graphs_captured
+    worker.model_runner.cudagraph_manager._graphs_captured = False
+
+
 def graph_sizes(worker, has_lora, settings):
     """The largest graphs, for any step and for decoding, as a GPU's config would have them."""
     from vllm.config import CompilationConfig

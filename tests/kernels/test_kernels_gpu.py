@@ -17,7 +17,7 @@ from moelora_kernels.linear.layer import LinearShape
 from moelora_kernels.moe.layer import GPT_OSS_SWIGLU, Activation, LayerShape
 from moelora_kernels.moe.paths import compile_plan
 from moelora_plugin.tuning.linear_rule import OWN_GEMM_SIZES, linear_plan, own_gemm_plans
-from moelora_plugin.tuning.plan_rule import fused_plan
+from moelora_plugin.tuning.plan_rule import fused_plan, gemv_plan, sorted_plan, staged_plan
 from moelora_plugin.tuning.plans import PlanTable
 from moelora_plugin.tuning.query import Card, PlanQuery
 
@@ -150,9 +150,14 @@ def assign(slots, routing):
     slots.update([slot + 1 for slot in routing.slots.tolist()], [1, 2, 3])
 
 
-@pytest.mark.parametrize("tokens", [1, 4, 200])
-def test_a_captured_graph_follows_swaps_and_new_batches(tokens):
-    case, _, layer, slots = small_hosted_layer()
+@pytest.mark.parametrize(
+    ("tokens", "rule"),
+    [(1, gemv_plan), (4, staged_plan), (100, fused_plan), (1000, fused_plan), (1000, sorted_plan)],
+    ids=["gemv", "staged", "fused", "persistent", "sorted"],
+)
+def test_a_captured_graph_follows_swaps_and_new_batches(tokens, rule):
+    case, plans, layer, slots = small_hosted_layer()
+    plans._plans = [rule(PlanQuery(case.layer.shape, tokens, 16, Card.of(CUDA)))]
     x, routing = case.batch(tokens)
     assign(slots, routing)
     layer(x, routing)
@@ -169,6 +174,7 @@ def test_a_captured_graph_follows_swaps_and_new_batches(tokens):
         out.fill_(torch.nan)
         graph.replay()
         case.check(out, x, routing)
+        assert torch.equal(out.clone(), layer(x, routing))
 
 
 def test_no_sync_and_no_compilation_after_warm_up(monkeypatch):
