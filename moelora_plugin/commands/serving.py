@@ -43,7 +43,7 @@ def serve(job: dict[str, Any], mode: CpuMode, folder: Path, **variables: str) ->
     return _drive("vllm", job, mode, folder, variables)
 
 
-def serve_on_sglang(job: dict[str, Any], mode: CpuMode, folder: Path) -> dict[str, Any]:
+def sglang_variables(mode: CpuMode, folder: Path) -> dict[str, str]:
     variables = {
         "SGLANG_USE_CPU_ENGINE": str(int(mode is not CpuMode.OFF)),
         # With these three, nothing listens beyond loopback.
@@ -57,7 +57,11 @@ def serve_on_sglang(job: dict[str, Any], mode: CpuMode, folder: Path) -> dict[st
             "TORCHDYNAMO_DISABLE": "1",  # compiling its small ops takes longer than the batch
             "TRITON_INTERPRET": str(int(mode is CpuMode.INTERPRET)),
         }
-    return _drive("sglang", job, mode, folder, variables)
+    return variables
+
+
+def serve_on_sglang(job: dict[str, Any], mode: CpuMode, folder: Path) -> dict[str, Any]:
+    return _drive("sglang", job, mode, folder, sglang_variables(mode, folder))
 
 
 def _drive(

@@ -1,4 +1,4 @@
-"""The contents of sweep_result.json, which tests/sweep writes."""
+"""The stored results of the sweep, which tests/sweep writes."""
 
 from importlib import resources
 from typing import Literal
@@ -10,6 +10,7 @@ Outcome = Literal["right", "refused", "no effect", "wrong"]
 # How much of the model ran. docs/families.md explains each.
 Method = Literal["whole", "stand-ins", "each layer", "not run"]
 TOGETHER = "all together"
+FILES = {"vllm": "sweep_result.json", "sglang": "sglang_sweep_result.json"}
 
 
 class _Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -27,7 +28,7 @@ class Target(_Record, frozen=True):
 
 
 class Run(_Record, frozen=True):
-    vllm: str
+    release: str  # of the host
     method: Method = "not run"
     model_class: str = ""
     targets: dict[str, Target] = {}
@@ -54,7 +55,5 @@ def decode(text: bytes) -> dict[str, Family]:
     return msgspec.json.decode(text, type=dict[str, Family])
 
 
-def load() -> dict[str, Family]:
-    return decode(
-        resources.files("moelora_plugin.compat").joinpath("sweep_result.json").read_bytes()
-    )
+def load(host: str = "vllm") -> dict[str, Family]:
+    return decode(resources.files("moelora_plugin.compat").joinpath(FILES[host]).read_bytes())

@@ -105,7 +105,7 @@ def start(model, folder, mode="torch", variables=(), **overrides):
         end(process)
 
 
-def _obey(connection):
+def obey(connection):
     import sglang
 
     options = connection.recv()[1]
@@ -130,4 +130,4 @@ def _obey(connection):
 
 if __name__ == "__main__":
     os.set_inheritable(descriptor := int(sys.argv[1]), False)
-    _obey(Connection(descriptor))
+    obey(Connection(descriptor))

@@ -1,11 +1,17 @@
-"""`moelora bench layer --host sglang`. SGLang's LoRA runners refuse any device but a GPU."""
+"""`moelora bench --host sglang`. SGLang's LoRA runners refuse any device but a GPU."""
 
 import json
+from pathlib import Path
 
 import pytest
+import torch
 
 from moelora_plugin.cli import main
-from moelora_plugin.commands.bench.presets import PEERS
+from moelora_plugin.commands.bench.engine import comparison, scenarios
+from moelora_plugin.commands.bench.engine.cases import Case
+from moelora_plugin.commands.bench.presets import PEERS, Model, Preset, Trunk
+from moelora_plugin.commands.bench.results import Results
+from moelora_plugin.compat import installed_version, is_since
 
 
 @pytest.mark.gpu
@@ -18,3 +24,23 @@ def test_the_peer_and_moelora_compute_the_same(capsys, peer):
     for row in rows:
         assert 0 < row["error"] < 0.02 and row["adapter_effect"] > 0.5
         assert row["stock_us"] == min(row["plans_us"].values())
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="`moelora bench engine` runs it on a GPU")
+@pytest.mark.skipif(not is_since(installed_version("sglang"), "1.0"), reason="it needs 1.0")
+def test_the_engine_level_times_real_servers(monkeypatch):
+    monkeypatch.setenv("MOELORA_CPU", "1")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("cpu_host")))
+    model = Model("tiny", Preset(8, 2, 128, 64), 2, Trunk("qwen3_moe", 4, 2, 32, 3072, 2))
+    cases = Case("decode", "step", 2, 2, 8, 17), Case("chat", "total", 4, 2, 32, 3, 0.5, "zipf")
+    ours, results = scenarios.pairing("attention", model, 8, cases), Results("CPU", {})
+    comparison.run([ours.on_sglang(PEERS[0])], 2, 1e4, 2**40, results, lambda: None)
+
+    assert results.faults() == []  # so the adapter has an effect, and the routing is spread
+    run = results.scenarios["attention"]
+    assert run.columns == ("moelora", "limit", "moelora, no adapter", "base")
+    assert all(row.base_ms > 0 for row in run.rows) and len(run.rows) == len(run.loads) == 2
+    chat = run.rows[1].serving["moelora"]
+    assert 0 < chat.per_token_p50 <= chat.per_token_p99 and chat.tokens_per_second > 0
+    # Without a GPU, only the shared weights are counted.
+    assert {facts.gpu_bytes for facts in run.facts.values()} == {2 * 8 * 3 * 128 * 64 * 2}

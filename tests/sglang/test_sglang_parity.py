@@ -74,6 +74,14 @@ def test_what_peft_trains_beside_lora_pairs(toy, engine):
     assert "Serve it on vLLM" in engine.call("load_lora_adapter", **call)[1]
 
 
+def test_dora_on_the_experts(toy, engine):
+    names = ("per_expert_dora", "per_expert_sparse_dora")
+    for name in names:
+        assert engine.call("load_lora_adapter", lora_name=name, lora_path=toy.adapter_path(name))[0]
+    assert_matches_peft(engine, [toy.case(name) for name in (*names, "per_expert", None)])
+    assert_matches_peft(engine, [toy.case("per_expert")])
+
+
 def update_weight(engine, key, weight):
     engine.call("begin_weight_update")
     assert engine.call("update_weights_from_tensor", named_tensors=[(key, weight)])[0]

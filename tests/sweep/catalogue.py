@@ -7,6 +7,8 @@ import yaml
 
 from moelora_plugin.compat.sweep_result import Method
 
+_FOR_VLLM = ("also", "engine", "lora_targets", "note", "stand_ins")
+
 
 class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: str
@@ -32,13 +34,16 @@ def _read():
     return yaml.safe_load(Path(__file__).with_name("families.yaml").read_text())
 
 
-def recipes(device):
-    """By key. The GPU has only those with a `gpu` entry."""
+def recipes(device, host="vllm"):
+    """By key. The GPU has only those with a `gpu` entry, and SGLang those with `sglang`."""
+    place = device if host == "vllm" else host
     found = {}
     for key, entry in _read()["families"].items():
-        own = {one: entry.pop(one, None) for one in ("cpu", "gpu")}[device]
-        if own is None and device == "gpu":
+        own = {one: entry.pop(one, None) for one in ("cpu", "gpu", "sglang")}[place]
+        if own is None and place != "cpu":
             continue
+        for field in () if host == "vllm" else _FOR_VLLM:
+            entry.pop(field, None)
         for field, value in (own or {}).items():
             if isinstance(value, dict):
                 value = entry.get(field, {}) | value

@@ -21,6 +21,12 @@ parts:
             mrope_interleaved: true}
   - &half_mrope {rope_type: default, rope_theta: 10000.0, mrope_section: [6, 5, 5],
                  partial_rotary_factor: 0.5}
+  - &without_indexer {saved: {moe_layer_freq: 1}, variables: {TEST_NO_INDEXER: "1"}, method: stand-ins,
+                      note: Without the indexer}
+  - &with_mamba {method: stand-ins, note: With a stand-in for Mamba's kernels}
+  - &every_layer {saved: {moe_layer_freq: 1}}
+  - &with_delta_rule {config: {layer_types: *hybrid}, method: stand-ins,
+                      note: With a stand-in for the delta rule}
 
   - &each_layer {method: each layer}
   - &first_dense [dense, sparse]
@@ -61,6 +67,7 @@ families:
     config: {<<: *plain, first_k_dense_replace: 1, num_shared_experts: 1, embedding_dropout: 0.0,
              use_bias: false, use_qkv_bias: false, use_qk_norm: true, score_function: sigmoid,
              moe_router_enable_expert_bias: true, n_group: 1, topk_group: 1}
+    sglang: {}
   beam:
     name: Beam
     architecture: BeamForCausalLM
@@ -80,6 +87,7 @@ families:
     config: {<<: *mla, q_lora_rank: null}
     cpu: *without_mla
     gpu: *with_mla
+    sglang: {saved: {moe_layer_freq: 1, scoring_func: softmax}}
   deepseek_v3:
     name: DeepSeek-V3 and Kimi K2
     architecture: DeepseekV3ForCausalLM
@@ -87,11 +95,13 @@ families:
     config: {<<: [*mla, *v3_routing]}
     cpu: *without_mla
     gpu: *with_mla
+    sglang: *every_layer
   deepseek_v32:
     name: DeepSeek-V3.2
     architecture: DeepseekV32ForCausalLM
     config: {<<: [*mla, *v3_routing], index_n_heads: 4, index_topk: 128}
     cpu: {method: stand-ins, stand_ins: deepseek_v32}
+    sglang: *without_indexer
   deepseek_v4:
     name: DeepSeek-V4
     architecture: DeepseekV4ForCausalLM
@@ -116,7 +126,7 @@ families:
     renames: {'^language_model\.(model\.|lm_)': '', embed_tokens: embed}
     engine: *text_only
     cpu: {method: each layer, stand_ins: deepseek_v41}
-  ernie4_5_moe: {name: ERNIE-4.5, architecture: Ernie4_5_MoeForCausalLM, config: {moe_layer_end_index: 1}}
+  ernie4_5_moe: {name: ERNIE-4.5, architecture: Ernie4_5_MoeForCausalLM, config: {moe_layer_end_index: 1}, sglang: {}}
   ernie4_5_vl_moe:
     name: ERNIE-4.5-VL
     architecture: Ernie4_5_VLMoeForConditionalGeneration
@@ -137,6 +147,7 @@ families:
     architecture: ExaoneMoeForCausalLM
     also: [ExaoneMoEForCausalLM]
     config: {layer_types: *both_windows}
+    sglang: {config: {layer_types: *full}, saved: {is_moe_layer: [false, true]}}
   flex_olmo: {name: FlexOlmo, architecture: FlexOlmoForCausalLM}
   gemma4_text:
     name: Gemma 4 (text)
@@ -144,6 +155,7 @@ families:
     config: &gemma4 {enable_moe_block: true, layer_types: *both_windows, attention_k_eq_v: true,
                      hidden_size_per_layer_input: 0, vocab_size_per_layer_input: 64,
                      pad_token_id: 0, global_head_dim: 128, num_global_key_value_heads: 1}
+    sglang: {}
   gemma4:
     name: Gemma 4
     architecture: Gemma4ForConditionalGeneration
@@ -153,7 +165,8 @@ families:
       vision_config: {num_hidden_layers: 1, hidden_size: 64, intermediate_size: 64, head_dim: 32,
                       num_attention_heads: 2, num_key_value_heads: 2, position_embedding_size: 16}
     engine: *text_only
-  glm4_moe: {name: GLM-4.5, architecture: Glm4MoeForCausalLM, config: {head_dim: 64}}
+    sglang: {}
+  glm4_moe: {name: GLM-4.5, architecture: Glm4MoeForCausalLM, config: {head_dim: 64}, sglang: {}}
   glm4_moe_lite:
     name: GLM-4.7-Flash
     architecture: Glm4MoeLiteForCausalLM
@@ -161,17 +174,20 @@ families:
     config: {<<: [*mla, *v3_routing]}
     cpu: *without_mla
     gpu: *with_mla
+    sglang: {}
   glm4v_moe:
     name: GLM-4.5V
     architecture: Glm4vMoeForConditionalGeneration
     saved: {text_config: {use_qk_norm: false}}
     config: {head_dim: 64, rope_parameters: *half_mrope}
     engine: *text_only
+    sglang: {}
   glm_moe_dsa:
     name: GLM-5
     architecture: GlmMoeDsaForCausalLM
     config: {<<: [*mla, *v3_routing], index_n_heads: 4, index_topk: 128}
     cpu: {method: stand-ins, stand_ins: deepseek_v32}
+    sglang: *without_indexer
   glm5_next:
     name: GLM-5-Next
     architecture: Glm5NextForConditionalGeneration
@@ -189,26 +205,31 @@ families:
       intermediate_size: 96
       rope_parameters: {rope_type: yarn, rope_theta: 150000.0, factor: 2.0, beta_fast: 32.0,
                         beta_slow: 1.0, truncate: false, original_max_position_embeddings: 64}
-  granitemoe: {name: Granite MoE, architecture: GraniteMoeForCausalLM, config: &granite {attention_multiplier: 0.125}}
+    sglang: {}
+  granitemoe: {name: Granite MoE, architecture: GraniteMoeForCausalLM, config: &granite {attention_multiplier: 0.125}, sglang: {}}
   granitemoehybrid:
     name: Granite 4 hybrid
     architecture: GraniteMoeHybridForCausalLM
     config: {<<: *granite, shared_intermediate_size: 192, mamba_n_heads: 4, mamba_d_state: 64, mamba_chunk_size: 64}
     cpu: {config: {layer_types: *full}, note: Without Mamba layers}
     gpu: {config: {layer_types: *hybrid}}
+    sglang: {<<: *with_mamba, config: {layer_types: *hybrid, mamba_n_groups: 2}}
   granitemoe_swa:
     name: Granite MoE SWA
     architecture: GraniteMoeSWAForCausalLM
     config: {<<: *granite, shared_intermediate_size: 192}
+    sglang: {}
   granitemoeshared:
     name: Granite MoE Shared
     architecture: GraniteMoeSharedForCausalLM
     config: {<<: *granite, shared_intermediate_size: 192}
+    sglang: {}
   hunyuan_v1_moe: {name: Hunyuan-A13B, architecture: HunYuanMoEV1ForCausalLM}
   hy_v3:
     name: HY-V3
     architecture: HYV3ForCausalLM
     saved: {first_k_dense_replace: 1, expert_hidden_dim: 96, route_norm: true, qk_norm: true}
+    sglang: {}
   hy_v4:
     name: HY-V4
     architecture: HYV4ForCausalLM
@@ -289,6 +310,10 @@ families:
     engine: *text_only
     cpu: *without_mla
     gpu: *with_mla
+    sglang: {saved: {text_config: {architectures: [DeepseekV3ForCausalLM], moe_layer_freq: 1},
+                     vision_config: {vt_hidden_size: 64, vt_intermediate_size: 64, vt_num_attention_heads: 2,
+                                     vt_num_hidden_layers: 1, mm_hidden_size: 64, text_hidden_size: 128}},
+             variables: {TEST_NO_TOWER: "1"}}
   kolibri1: {name: Kolibri 1, architecture: Kolibri1ForCausalLM, config: {layer_types: *both_windows}}
   laguna:
     name: Laguna
@@ -296,6 +321,7 @@ families:
     config: {layer_types: *both_windows}
     # vLLM's count of loaded weights misses the router's bias.
     engine: {model_loader_extra_config: {enable_weights_track: false}}
+    sglang: {}
   lfm2_moe:
     name: LFM2-MoE
     architecture: Lfm2MoeForCausalLM
@@ -317,6 +343,7 @@ families:
       vision_config: {intermediate_size: 256, vision_output_dim: 64, projector_input_dim: 64,
                       projector_output_dim: 64}
     engine: {<<: *text_only, block_size: 16}
+    sglang: {config: {use_qk_norm: false, attention_chunk_size: 128}}
   longcat_flash:
     name: LongCat-Flash
     architecture: LongcatFlashForCausalLM
@@ -332,7 +359,7 @@ families:
     saved: *longcat_saved
     engine: {model_loader_extra_config: {enable_weights_track: false}}
     cpu: {method: each layer, note: Without its n-gram embedding}
-  mellum: {name: Mellum, architecture: MellumForCausalLM}
+  mellum: {name: Mellum, architecture: MellumForCausalLM, sglang: {config: {layer_types: *both_windows}}}
   minicpm:
     name: MiniCPM-MoE
     architecture: MiniCPMForCausalLM
@@ -340,7 +367,7 @@ families:
     config: {<<: *plain, dim_model_base: 128, scale_depth: 1.4, scale_emb: 1, head_dim: 32}
     stand_ins: minicpm
   minicpm5_moe: {name: MiniCPM5-MoE, architecture: MiniCPM5MoEForCausalLM}
-  minimax_m2: {name: MiniMax-M2, architecture: MiniMaxM2ForCausalLM, saved: {scoring_func: sigmoid, use_routing_bias: true, rotary_dim: 64}}
+  minimax_m2: {name: MiniMax-M2, architecture: MiniMaxM2ForCausalLM, saved: {scoring_func: sigmoid, use_routing_bias: true, rotary_dim: 64}, sglang: {}}
   mistral_large_3:
     name: Mistral Large 3
     architecture: MistralLarge3ForCausalLM
@@ -348,7 +375,7 @@ families:
     note: Under the names of DeepSeek-V3, not those of Mistral's own format
     config: {<<: [*mla, *v3_routing]}
     cpu: *without_mla
-  mixtral: {name: Mixtral, architecture: MixtralForCausalLM}
+  mixtral: {name: Mixtral, architecture: MixtralForCausalLM, sglang: {config: {head_dim: 32}}}
   muse_spark:
     name: Muse Spark
     architecture: MuseSparkForConditionalGeneration
@@ -370,12 +397,14 @@ families:
     config: {num_hidden_layers: 4, mamba_num_heads: 4, n_groups: 2, chunk_size: 64}
     cpu: {config: {layers_block_type: [full_attention, mlp, full_attention, moe]}, note: Without Mamba layers}
     gpu: {config: {layers_block_type: [linear_attention, mlp, full_attention, moe]}}
+    sglang: {<<: *with_mamba, config: {layers_block_type: [linear_attention, mlp, full_attention, moe]},
+             saved: {mamba_n_groups: 2}}
   nomic_bert:
     name: Nomic Embed v2
     architecture: NomicBertModel
     method: not run
     note: An encoder, which has no logprobs. In the source, its experts have no LoRA layer
-  olmoe: {name: OLMoE, architecture: OlmoeForCausalLM}
+  olmoe: {name: OLMoE, architecture: OlmoeForCausalLM, sglang: {config: {num_key_value_heads: 4}, engine: {tp_size: 1}}}
   pangu_ultra_moe:
     name: openPangu Ultra
     architecture: PanguUltraMoEForCausalLM
@@ -390,14 +419,15 @@ families:
     config: *pangu
   param2moe: {name: Param2, architecture: Param2MoEForCausalLM}
   phimoe: {name: Phi-3.5-MoE, architecture: PhiMoEForCausalLM,
-           config: {lm_head_bias: true, attention_bias: true}}
-  qwen2_moe: {name: Qwen2-MoE, architecture: Qwen2MoeForCausalLM}
-  qwen3_moe: {name: Qwen3-MoE, architecture: Qwen3MoeForCausalLM, gpu: {}}
+           config: {lm_head_bias: true, attention_bias: true}, sglang: {}}
+  qwen2_moe: {name: Qwen2-MoE, architecture: Qwen2MoeForCausalLM, sglang: {}}
+  qwen3_moe: {name: Qwen3-MoE, architecture: Qwen3MoeForCausalLM, gpu: {}, sglang: {}}
   qwen3_next:
     name: Qwen3-Next
     architecture: Qwen3NextForCausalLM
     cpu: *without_linear_attention
     gpu: *with_linear_attention
+    sglang: {<<: *with_delta_rule, saved: {full_attention_interval: 2}}
   qwen3_omni_moe_thinker:
     name: Qwen3-Omni
     architecture: Qwen3OmniMoeThinkerForConditionalGeneration
@@ -413,12 +443,14 @@ families:
     transposed: experts
     config: {head_dim: 64, rope_parameters: *mrope}
     engine: *text_only
+    sglang: {}
   qwen3_5_moe_text:
     name: Qwen3.5-MoE (text)
     architecture: Qwen3_5MoeForCausalLM
     config: &qwen3_5 {rope_parameters: {<<: *half_mrope, mrope_interleaved: true}}
     cpu: *without_linear_attention
     gpu: *with_linear_attention
+    sglang: {<<: *with_delta_rule, saved: &interval {full_attention_interval: 2, partial_rotary_factor: 0.5}}
   qwen3_5_moe:
     name: Qwen3.5-MoE
     architecture: Qwen3_5MoeForConditionalGeneration
@@ -427,6 +459,7 @@ families:
     engine: *text_only
     cpu: *without_linear_attention
     gpu: *with_linear_attention
+    sglang: {<<: *with_delta_rule, saved: {text_config: *interval}}
   qwen4_moe:
     name: Qwen4
     architecture: Qwen4MoeForConditionalGeneration

@@ -1,4 +1,4 @@
-"""For a family that transformers lacks: a checkpoint named after the vLLM model's parameters."""
+"""For a family that transformers lacks: a checkpoint named after the host model's parameters."""
 
 import json
 import re
@@ -10,13 +10,9 @@ from random_weights import ALPHA, RANK, by_target, draw, draw_factors, is_embedd
 from safetensors.torch import save_file
 from tiny_config import COMMON, renamed, save
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
-from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
 
-def _experts(block, firsts, lasts, gate, up, down):
+def experts_apart(block, firsts, lasts, gate, up, down):
     inputs = [one for one in (gate, up) if one]
     for expert, (first, last) in enumerate(zip(firsts, lasts, strict=True)):
         for part, weight in zip(inputs, first.chunk(len(inputs)), strict=True):
@@ -24,38 +20,28 @@ def _experts(block, firsts, lasts, gate, up, down):
         yield f"{block}.{expert}.{down}.weight", last
 
 
-def _unpacked(model):
-    """Each parameter, in the parts that a checkpoint has."""
-    packed, seen = {}, set()
-    for name, module in model.named_modules():
-        packed |= getattr(module, "packed_modules_mapping", None) or {}
-        parent, _, leaf = name.rpartition(".")
-        if isinstance(module, RoutedExperts):
-            parts = [getattr(module, f"ckpt_{one}_proj_name") for one in ("gate", "up", "down")]
-            yield from _experts(parent, module.w13_weight, module.w2_weight, *parts)
-            continue
-        if hasattr(module, "w2s"):  # MiniCPM has experts of its own
-            yield from _experts(f"{name}.experts", module.ws, module.w2s, "w1", "w3", "w2")
-            continue
-        for kind, weight in module.named_parameters(recurse=False):
-            if id(weight) in seen:
-                continue
-            seen.add(id(weight))
-            if isinstance(module, VocabParallelEmbedding):
-                yield f"{name}.{kind}", weight[: module.org_vocab_size]
-            elif len(parts := packed.get(leaf, ())) > 1:
-                sizes = getattr(module, "part_sizes", None) or getattr(module, "output_sizes", None)
-                sizes = sizes or len(weight) // len(parts)
-                for part, rows in zip(parts, weight.split(sizes), strict=True):
-                    yield f"{parent}.{part}.{kind}", rows
-            else:
-                yield f"{name}.{kind}".removeprefix("."), weight
+def parameters_apart(name, module, packed):
+    """The module's own parameters, in the parts that a checkpoint has."""
+    parent, _, leaf = name.rpartition(".")
+    for kind, weight in module.named_parameters(recurse=False):
+        if hasattr(module, "shard_indices"):  # a vocabulary, which may be padded
+            yield f"{name}.{kind}", weight[: module.org_vocab_size]
+        elif len(parts := packed.get(leaf, ())) > 1:
+            sizes = getattr(module, "part_sizes", None) or getattr(module, "output_sizes", None)
+            sizes = sizes or len(weight) // len(parts)
+            for part, rows in zip(parts, weight.split(sizes), strict=True):
+                yield f"{parent}.{part}.{kind}", rows
+        else:
+            yield f"{name}.{kind}".removeprefix("."), weight
 
 
-def _draw_weights(model):
+def draw_weights(parameters):
     torch.manual_seed(0)
-    tensors = {}
-    for name, weight in _unpacked(model):
+    tensors, seen = {}, set()
+    for name, weight in parameters:
+        if weight.numel() and weight.data_ptr() in seen:  # tied
+            continue
+        seen.add(weight.data_ptr())
         values = torch.zeros(weight.shape, dtype=torch.float32, device="cpu")
         if weight.is_floating_point():
             draw(name, values)
@@ -63,7 +49,7 @@ def _draw_weights(model):
     return tensors
 
 
-def _register_config(name):
+def register_config(name):
     """In place of the class that real checkpoints bring along."""
 
     class RemoteConfig(PreTrainedConfig):
@@ -74,35 +60,24 @@ def _register_config(name):
             super().__init__(**fields)
             vars(self).update({key: PreTrainedConfig(**part) for key, part in parts.items()})
 
-    AutoConfig.register(name, RemoteConfig)
+    RemoteConfig.__qualname__, globals()[name] = name, RemoteConfig  # SGLang pickles its config
+    if name not in CONFIG_MAPPING:
+        AutoConfig.register(name, RemoteConfig)
 
 
 class FromParameters:
+    """A host's subclass has `_weights` once its first engine has started."""
+
     logprobs = None
 
     def __init__(self, recipe, folder):
         self.base = folder / "base"
         self.base.mkdir()
-        if recipe.model_type not in {*CONFIG_MAPPING, *_CONFIG_REGISTRY}:
-            _register_config(recipe.model_type)
         fields = {"architectures": [recipe.architecture], "model_type": recipe.model_type}
         language = COMMON | recipe.config
         fields |= recipe.outer | {"text_config": language} if recipe.outer else language
         (self.base / "config.json").write_text(json.dumps(fields))
         self._recipe = recipe
-        self._write_when_built()
-
-    def _write_when_built(self):
-        """The checkpoint is made for the first model that vLLM builds, which then loads it."""
-        host_load = DefaultModelLoader.load_weights
-
-        def load_weights(loader, model, *args):
-            DefaultModelLoader.load_weights = host_load
-            self._weights = _draw_weights(model)
-            save(self._weights, self.base, self._recipe)
-            host_load(loader, model, *args)
-
-        DefaultModelLoader.load_weights = load_weights
 
     def targets(self):
         return by_target(

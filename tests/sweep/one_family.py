@@ -1,39 +1,36 @@
 """Serves each target of a family, and compares with the checkpoint that has it merged."""
 
+import importlib
 import os
 import re
 import traceback
 
-from from_parameters import FromParameters
 from from_transformers import FromTransformers
 from judging import LIMITS, batch, distance, judge, mixed
 from random_weights import is_embedding
-from scoring_engine import Engine
 
-from moelora_patches.vllm.versions.release import installed
+from moelora_plugin import compat
 from moelora_plugin.compat.sweep_result import TOGETHER, Run, Target
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.scheduling.refusals import MARK
 
-_LORA = {"enable_lora": True, "max_lora_rank": 8}
-
 
 class _Sweep:
-    def __init__(self, recipe, device, folder):
-        self._recipe, self._device, self._folder = recipe, device, folder
-        self._source = (FromTransformers if recipe.transformers else FromParameters)(recipe, folder)
+    def __init__(self, driver, recipe, device, folder):
+        self._driver, self._recipe, self._device, self._folder = driver, recipe, device, folder
+        kind = FromTransformers if recipe.transformers else driver.FromParameters
+        self._source = kind(recipe, folder)
         self.targets, self.notes = {}, [recipe.note]
         self._served = {}
 
     def _start(self, checkpoint, **options):
-        return Engine(self._recipe, self._device, checkpoint, **options)
+        return self._driver.Engine(self._recipe, self._device, checkpoint, **options)
 
     def _merged(self, target):
         return self._folder / target / "merged"
 
     def serve(self):
-        lora = _LORA | {"lora_target_modules": self._recipe.lora_targets}
-        self._engine = self._start(self._source.base, **lora)
+        self._engine = self._start(self._source.base, **self._driver.lora_options(self._recipe))
         self.model_class = self._engine.model_class()
         self._engine.logprobs()  # if this fails, no adapter is at fault
         targets = self._source.targets()
@@ -42,8 +39,8 @@ class _Sweep:
         if taken:
             self._serve(TOGETHER, [name for names in taken for name in names])
         self._engine.stop()
-        lora["lora_target_modules"] = self._recipe.lora_targets and list(ends)
-        self._engine = self._start(self._source.base, **lora, enable_lora_embedding_modules=True)
+        lora = self._driver.lora_options(self._recipe, list(ends))
+        self._engine = self._start(self._source.base, **lora)
         for target, names in ends.items():
             self._serve(target, names)
         self._engine.stop()
@@ -75,7 +72,7 @@ class _Sweep:
             self.notes.append("transformers cannot run this tiny model")
             return None
         if (gap := distance(base, theirs, self._device)) > LIMITS[self._device][0] / 2:
-            self.notes.append(f"With no adapter, vLLM is {gap:.2g} from transformers")
+            self.notes.append(f"With no adapter, the host is {gap:.2g} from transformers")
             return None
         return theirs
 
@@ -99,27 +96,16 @@ class _Sweep:
         engine.stop()
 
 
-def _replace_kernels(recipe):
-    import each_layer
-    import stand_ins
-
-    if recipe.method != "whole":
-        stand_ins.without_attention()
-    if recipe.stand_ins:
-        getattr(stand_ins, recipe.stand_ins)()
-    if recipe.method == "each layer":
-        each_layer.install()
-
-
-def run(recipe, device, folder):
+def run(host, recipe, device, folder):
     """It changes the process for good, so give each family its own."""
+    release = compat.installed_version(host)
     if recipe.method == "not run":
-        return Run(installed(), note=recipe.note)
+        return Run(release, note=recipe.note)
     os.environ.update(recipe.variables)
-    if device == "cpu":
-        _replace_kernels(recipe)
-    sweep = _Sweep(recipe, device, folder)
+    driver = importlib.import_module(f"on_{host}")
+    driver.prepare(recipe, device)
+    sweep = _Sweep(driver, recipe, device, folder)
     sweep.serve()
     sweep.compare()
     note = ". ".join(filter(None, sweep.notes))
-    return Run(installed(), recipe.method, sweep.model_class, sweep.targets, note)
+    return Run(release, recipe.method, sweep.model_class, sweep.targets, note)

@@ -1,7 +1,8 @@
-"""Runs the sweep, and merges each family's result into moelora_plugin/sweep_result.json."""
+"""Runs the sweep, and merges each family's result into those in moelora_plugin/compat."""
 
 import argparse
 import gc
+import importlib
 import multiprocessing
 import os
 import re
@@ -20,7 +21,7 @@ from moelora_plugin import compat
 from moelora_plugin.compat import sweep_result
 from moelora_plugin.compat.sweep_result import Family, Run
 
-RESULT = Path(__file__).parents[2] / "moelora_plugin" / "compat" / "sweep_result.json"
+RESULTS = Path(__file__).parents[2] / "moelora_plugin" / "compat"
 _VARIABLES = {
     "MOELORA": "1",
     "HF_HUB_OFFLINE": "1",
@@ -41,22 +42,24 @@ _DEVICE_VARIABLES = {
 def _arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", help="keys of families.yaml (default: all)")
+    parser.add_argument("--host", choices=sweep_result.FILES, default="vllm")
     parser.add_argument("--device", choices=_DEVICE_VARIABLES, default="cpu")
     parser.add_argument("--jobs", type=int, default=1, help="families at a time")
     parser.add_argument("--timeout", type=float, default=300, help="seconds for each family")
     parser.add_argument("--out", type=Path, help="folder for each family's result and log")
     parser.add_argument("--resume", action="store_true", help="skip those that passed in --out")
     parser.add_argument("--merge", action="store_true", help="run nothing: only merge --out")
-    parser.add_argument("--result", type=Path, default=RESULT, help="the file to merge into")
+    parser.add_argument("--result", type=Path, help="the file to merge into")
     return parser.parse_args()
 
 
-def _failed(error):
-    return Run(compat.installed_version("vllm"), error=error)
+def _failed(host, error):
+    return Run(compat.installed_version(host), error=error)
 
 
-def _child(recipe, device, path):
-    with path.with_suffix(".log").open("w") as log:
+def _child(host, recipe, device, path):
+    path.with_suffix(".log").unlink(missing_ok=True)
+    with path.with_suffix(".log").open("a") as log:  # engines may append too
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     # vLLM collects ten times for each engine, which would take most of a family's time.
@@ -66,10 +69,10 @@ def _child(recipe, device, path):
         import one_family
 
         with tempfile.TemporaryDirectory() as folder:
-            run = one_family.run(recipe, device, Path(folder))
+            run = one_family.run(host, recipe, device, Path(folder))
     except Exception as error:
         traceback.print_exc()
-        run = _failed(f"{type(error).__name__}: {error}"[:400])
+        run = _failed(host, f"{type(error).__name__}: {error}"[:400])
     path.write_bytes(msgspec.json.encode(run))
     sys.stdout.flush()
     os._exit(0)
@@ -81,14 +84,13 @@ def _touch_the_gpu():
     torch.zeros(1, device="cuda")
 
 
-def _processes(device):
+def _processes(host, device):
     """Forking spares each family the imports, unless one of them has started CUDA."""
     import one_family  # noqa: F401
 
+    importlib.import_module(f"on_{host}").preload(device)
     forking = multiprocessing.get_context("fork")
     if device == "cpu":
-        import moelora_patches.vllm.cpu.worker  # noqa: F401
-
         return forking
     (probe := forking.Process(target=_touch_the_gpu)).start()
     probe.join()
@@ -107,12 +109,13 @@ def _describe(run):
 
 
 def _run(waiting, paths, arguments):
-    context, running = _processes(arguments.device), {}
+    host, device = arguments.host, arguments.device
+    context, running = _processes(host, device), {}
     while waiting or running:
         while waiting and len(running) < arguments.jobs:
             key, recipe = waiting.pop(0)
             paths[key].unlink(missing_ok=True)
-            process = context.Process(target=_child, args=(recipe, arguments.device, paths[key]))
+            process = context.Process(target=_child, args=(host, recipe, device, paths[key]))
             process.start()
             running[key] = process, time.monotonic()
         wait([process.sentinel for process, _ in running.values()], timeout=1)
@@ -124,7 +127,7 @@ def _run(waiting, paths, arguments):
             process.join()
             del running[key]
             if not paths[key].exists():
-                run = _failed(f"Ended with status {process.exitcode} after {seconds:.0f} s")
+                run = _failed(host, f"Ended with status {process.exitcode} after {seconds:.0f} s")
                 paths[key].write_bytes(msgspec.json.encode(run))
             print(f"{key} ({seconds:.0f} s): {_describe(_read(paths[key]))}", flush=True)
 
@@ -133,10 +136,10 @@ def _on_one_line(match):
     return msgspec.json.format(match[0], indent=0)
 
 
-def _merge(runs, device, path):
+def _merge(runs, host, device, path):
     before = sweep_result.decode(path.read_bytes()) if path.exists() else {}
     after = {}
-    for key, recipe in recipes("cpu").items():
+    for key, recipe in recipes("cpu", host).items():
         own = before[key].runs if key in before else {}
         own = own | ({device: runs[key]} if key in runs else {})
         if own:
@@ -149,7 +152,7 @@ def _merge(runs, device, path):
 
 def main():
     arguments = _arguments()
-    known = recipes(arguments.device)
+    known = recipes(arguments.device, arguments.host)
     if unknown := set(arguments.families) - set(known):
         sys.exit(f"families.yaml has no {arguments.device} entry for {', '.join(sorted(unknown))}.")
     os.environ.update(_VARIABLES | _DEVICE_VARIABLES[arguments.device])
@@ -165,7 +168,8 @@ def main():
     if waiting and not arguments.merge:
         _run(waiting, paths, arguments)
     runs = {key: _read(path) for key, path in paths.items() if path.exists()}
-    _merge(runs, arguments.device, arguments.result)
+    result = arguments.result or RESULTS / sweep_result.FILES[arguments.host]
+    _merge(runs, arguments.host, arguments.device, result)
     return not all(run.passed for run in runs.values())
 
 

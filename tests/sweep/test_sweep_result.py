@@ -18,23 +18,27 @@ RESULT = sweep_result.load()
 
 def test_each_family_of_the_installed_vllm_has_a_row():
     installed = Version(compat.installed_version("vllm"))
-    if installed < max(Version(family.runs["cpu"].vllm) for family in RESULT.values()):
+    if installed < max(Version(family.runs["cpu"].release) for family in RESULT.values()):
         pytest.skip("the sweep is of a later release")
     in_rows = {name for family in RESULT.values() for name in family.architectures}
     assert candidates() == in_rows | without_a_row(), "edit families.yaml, and run the sweep"
 
 
-def test_the_rows_are_those_of_the_recipes():
+@pytest.mark.parametrize("host", sweep_result.FILES)
+def test_the_rows_are_those_of_the_recipes(host):
     expected = {
         key: (one.name, [one.architecture, *one.also], one.method)
-        for key, one in recipes("cpu").items()
+        for key, one in recipes("cpu", host).items()
     }
-    rows = {k: (one.name, one.architectures, one.runs["cpu"].method) for k, one in RESULT.items()}
+    result = sweep_result.load(host)
+    rows = {k: (one.name, one.architectures, one.runs["cpu"].method) for k, one in result.items()}
     assert rows == expected
 
 
-def test_each_target_is_right_or_refused_with_a_cause():
-    runs = {(key, device): run for key in RESULT for device, run in RESULT[key].runs.items()}
+@pytest.mark.parametrize("host", sweep_result.FILES)
+def test_each_target_is_right_or_refused_with_a_cause(host):
+    result = sweep_result.load(host)
+    runs = {(key, device): run for key in result for device, run in result[key].runs.items()}
     assert [where for where, run in runs.items() if not run.passed] == []
     for run in runs.values():
         assert all(run.targets[name].cause for name in run.named("refused"))

@@ -47,7 +47,13 @@ def add_parser(commands: Any) -> None:
         default="all",
         help="default: all, which is layer and engine",
     )
-    add("--host", choices=HOST_PRESETS, default="vllm", help="default: vllm; sglang is for layer")
+    add(
+        "--host",
+        choices=HOST_PRESETS,
+        default="vllm",
+        help="default: vllm; sglang has no swap level",
+    )
+    add("--peer", choices=PEERS, help=f"SGLang's runner to time as stock (default: {PEERS[0]})")
     presets = list(dict.fromkeys(name for own in HOST_PRESETS.values() for name in own))
     add(
         "--preset",
@@ -75,7 +81,6 @@ def add_parser(commands: Any) -> None:
     add("--slots", type=positive, metavar="N", help=f"default: {SLOTS}, or the most --adapters")
     add("--max-rank", type=int, choices=_RANKS, metavar="N", help="the rank limit; default: --rank")
     add("--base", choices=BASE_FORMATS, default="bf16", help="the experts' format (default: bf16)")
-    add("--peer", choices=PEERS, help=f"SGLang's runner to time as stock (default: {PEERS[0]})")
 
     add = parser.add_argument_group("engine level").add_argument
     names: dict[str, Any] = {"choices": scenarios.DESCRIPTIONS, "metavar": "NAME"}
@@ -127,10 +132,10 @@ def _check_host(arguments: argparse.Namespace) -> None:
     if arguments.host == "vllm":
         if arguments.peer:
             raise SetupError("--peer names one of SGLang's runners. Add --host sglang.")
-    elif arguments.level != "layer" and not arguments.load:
-        raise SetupError(
-            "SGLang has only the layer level. Run `moelora bench layer --host sglang`."
-        )
+    elif arguments.level == "swap":
+        raise SetupError("SGLang has no swap level. Choose layer or engine.")
+    elif stray := [one for one in arguments.scenario if one.startswith(("gpt-oss", "tuned"))]:
+        raise SetupError(f"The scenario {stray[0]} is only for vLLM. Leave it out.")
     elif arguments.base != "bf16":
         raise SetupError("The benchmark has no quantised experts on SGLang. Leave out --base.")
 
@@ -192,6 +197,7 @@ def _measure(arguments: argparse.Namespace) -> Results:
         planned = plan.standard(presets[0], arguments.layers, arguments.zipf_layers, repeats)
         steps.run(planned, torch.device("cuda"), results, save)
         return results
+    peer = arguments.peer or PEERS[0] if host == "sglang" else None
     if arguments.level != "layer":  # first, while this process holds no GPU memory
         bandwidth = timing.bytes_per_microsecond()
         torch.cuda.empty_cache()
@@ -203,12 +209,12 @@ def _measure(arguments: argparse.Namespace) -> Results:
             arguments.layers,
             ranks[0],
             arguments.tuned_folder,
+            peer,
         )
         free_bytes, _ = torch.cuda.mem_get_info()
         comparison.run(pairings, repeats, bandwidth, free_bytes, results, save)
     if arguments.level != "engine":
         grid = arguments.routing, arguments.adapters, arguments.tokens
-        peer = arguments.peer or PEERS[0] if host == "sglang" else None
         rows = layer.run(
             presets,
             ranks,

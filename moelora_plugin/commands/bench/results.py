@@ -111,7 +111,7 @@ class EngineFacts:
     adapter_effect: float  # the mean change in a prompt's logprobs
     experts_met: Finite | None = None  # by one prompt: the least share of any layer's
     start_seconds: Finite | None = None  # while the other engines start too
-    backend: str | None = None  # that vLLM picked for the experts
+    backend: str | None = None  # that the host picked for the experts
 
 
 @dataclass(frozen=True)

@@ -78,8 +78,6 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         )
     if arguments.host == "sglang" and arguments.gpu:
         raise SetupError("SGLang's tests all run on the CPU: drop --gpu.")
-    if arguments.host == "sglang" and (arguments.sweep or arguments.families):
-        raise SetupError("The sweep is of vLLM's families: drop --host.")
     if arguments.frameworks and (arguments.host == "sglang" or arguments.gpu):
         raise SetupError("The frameworks are tested on vLLM, on the CPU: drop --host and --gpu.")
     if only_prints and arguments.hosts:
@@ -100,8 +98,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(as_json if arguments.json else tables.markdown(arguments.host))
         return 0
     if arguments.families:
-        as_json = json.dumps(msgspec.to_builtins(sweep_result.load()), indent=2)
-        print(as_json if arguments.json else tables.families_page())
+        as_json = json.dumps(msgspec.to_builtins(sweep_result.load(arguments.host)), indent=2)
+        print(as_json if arguments.json else tables.families_page(arguments.host))
         return 0
 
     # The sweep's recipes follow the newest release's model code.

@@ -37,7 +37,8 @@ class Options:
     def for_pytest(self, host: str) -> list[str]:
         selection = [f"-k={self.selection}"] if self.selection else []
         if self.sweep:
-            return [f"{_SWEEP}::test_on_{'gpu' if self.gpu else 'cpu'}", "-m", "sweep", *selection]
+            place = host if host != "vllm" else "gpu" if self.gpu else "cpu"
+            return [f"{_SWEEP}::test_on_{place}", "-m", "sweep", *selection]
         if self.frameworks:
             return [str(_TESTS[host]), "-m", "frameworks", *selection]
         return [

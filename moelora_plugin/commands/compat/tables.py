@@ -37,15 +37,15 @@ def _group(family: Family) -> str:
     return next(title for how, title in _GROUPS.items() if how in ran)
 
 
-def _swept_table() -> str:
-    families = sweep_result.load().values()
-    releases = sorted({run.vllm for family in families for run in family.runs.values()})
+def _swept_table(host: str) -> str:
+    families = sweep_result.load(host).values()
+    releases = sorted({run.release for family in families for run in family.runs.values()})
     rows = [
         (title, ", ".join(names))
         for title in ("**Failed**", *_GROUPS.values())
         if (names := [one.name for one in families if _group(one) == title])
     ]
-    return _table((f"How it ran on vLLM {', '.join(releases)}", "Families"), rows)
+    return _table((f"How it ran on {HOSTS[host]} {', '.join(releases)}", "Families"), rows)
 
 
 def _run_cells(run: Run, causes: list[str]) -> list[str]:
@@ -65,10 +65,10 @@ def _run_cells(run: Run, causes: list[str]) -> list[str]:
     ]
 
 
-def families_page() -> str:
+def families_page(host: str) -> str:
     runs = [
         (family.name, f"{device.upper()}, {run.method}", run)
-        for family in sweep_result.load().values()
+        for family in sweep_result.load(host).values()
         for device, run in family.runs.items()
     ]
     refused = [run.targets[name] for _, _, run in runs for name in run.named("refused")]
@@ -80,7 +80,7 @@ def families_page() -> str:
             "\n".join(f"{number}. {cause}" for number, cause in enumerate(causes, 1)),
             "## Other releases",
             "On these, a tiny model with one adapter on several targets came within 0.02 of PEFT.",
-            _tested_table("Family", matrix.load("vllm").families),
+            _tested_table("Family", matrix.load(host).families),
         ]
     )
 
@@ -95,7 +95,7 @@ def markdown(host: str) -> str:
     return "\n\n".join(
         [
             _table((title, "CPU", "GPU"), versions),
-            _swept_table() if host == "vllm" else _tested_table("Family", declared.families),
+            _swept_table(host),
             _tested_table("Layout", declared.layouts),
         ]
     )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from moelora_plugin import cpu_entry
 from moelora_plugin.commands import arguments as shared
+from moelora_plugin.commands.packages import installed_host
 from moelora_plugin.terminal import printable, table
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ def add_parser(commands: Any) -> None:
         help="batch sizes, rounded up to powers of two (default: 1, 2, 4 ... 8192)",
     )
     add("--minutes", type=_minutes, default=10.0, metavar="N", help="to search (default: 10)")
+    shared.add_host(parser)
     shared.add_json(parser)
     parser.set_defaults(run=run)
 
@@ -71,16 +73,16 @@ def _as_text(outcome: "Outcome") -> list[str]:
     ]
     lines = table([("tokens", "path", "tuned us", "untuned us"), *rows])
     state = "Finished" if outcome.is_finished else "Out of time; run it again to go on"
-    variable = f"VLLM_TUNED_CONFIG_FOLDER={shlex.quote(str(outcome.host_folder))}"
-    return [
-        *lines,
-        f"{state}. Wrote {outcome.path}",
-        f"For vLLM's own GEMMs, serve with {variable}",
-    ]
+    lines += [f"{state}. Wrote {outcome.path}"]
+    if outcome.host_folder:
+        variable = f"VLLM_TUNED_CONFIG_FOLDER={shlex.quote(str(outcome.host_folder))}"
+        lines += [f"For vLLM's own GEMMs, serve with {variable}"]
+    return lines
 
 
 def run(arguments: argparse.Namespace) -> int:
-    cpu_entry.vllm_platform()  # Triton's interpreter must be chosen before Triton is imported
+    if (arguments.host or installed_host()) == "vllm":
+        cpu_entry.vllm_platform()  # Triton's interpreter must be chosen before Triton is imported
     from moelora_plugin.commands.tune.steps import tune_model
 
     outcomes = tune_model(arguments)

@@ -17,7 +17,8 @@ _MOST_GEMV_PAIRS = 128
 _KINDS = ("host", "staged", "fused", "gemv")
 _AHEAD = 8  # settings of each kind that are compiled at once; more would eat a short budget
 
-Trial = tuple[HostTile, Plan | None]  # with no plan, the base model alone
+# With no plan, the base model alone. With no tile, none of the host's GEMMs runs.
+Trial = tuple[HostTile | None, Plan | None]
 
 
 class UnusableError(Exception):
@@ -25,8 +26,8 @@ class UnusableError(Exception):
 
 
 class Rig(Protocol):
-    def host_tile(self, tokens: int) -> HostTile:
-        """The host's own choice."""
+    def host_tile(self, tokens: int) -> HostTile | None:
+        """The host's own choice, if a plan can use its GEMMs."""
 
     def prepare(self, tokens: int, trials: Sequence[Trial]) -> None:
         """Compile side by side what may be timed next."""
@@ -41,7 +42,7 @@ class Rig(Protocol):
 class Progress:
     """The best settings so far for one batch size. A path that is out of the race is None."""
 
-    host: HostTile
+    host: HostTile | None
     staged: StagedPlan | None
     fused: FusedPlan | None
     gemv: GemvPlan | None = None
@@ -71,15 +72,20 @@ class Search:
         self.wrong: list[tuple[int, object]] = []  # settings that won, with a wrong result
 
     def _rule(self, tokens: int) -> Plan:
-        return plan_rule.moelora_kernel_plan(replace(self._query, tokens=tokens))
+        has_stages = self._rig.host_tile(tokens) is not None
+        rule: Callable[..., Plan] = (
+            plan_rule.moelora_kernel_plan if has_stages else plan_rule.whole_layer_plan
+        )
+        return rule(replace(self._query, tokens=tokens))
 
     def _begin(self, tokens: int) -> None:
         query, rule = replace(self._query, tokens=tokens), self._rule(tokens)
         host = self._rig.host_tile(tokens)
-        others: list[Plan] = [plan_rule.staged_plan(query), plan_rule.fused_plan(query)]
+        others: list[Plan] = [plan_rule.staged_plan(query)] if host else []
+        others += [plan_rule.fused_plan(query)]
         others += [plan_rule.gemv_plan(query)] * (query.pairs <= _MOST_GEMV_PAIRS)
         others = [one for one in others if type(one) is not type(rule) and is_allowed(one, query)]
-        self._prepare(tokens, [host, rule, *others])
+        self._prepare(tokens, [one for one in (host, rule, *others) if one])
         near = [o for o in others if self._beats(tokens, (host, o), (host, rule), _WORTH_TUNING)]
         paths: dict[type, Any] = {type(plan): plan for plan in (rule, *near)}
         staged, fused, gemv = map(paths.get, (StagedPlan, FusedPlan, GemvPlan))

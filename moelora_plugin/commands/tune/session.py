@@ -14,6 +14,7 @@ import torch
 from tqdm import tqdm
 
 from moelora_plugin import atomic
+from moelora_plugin.commands.tune.rigs import OwnGemmsRig
 from moelora_plugin.commands.tune.search import Progress, Search
 from moelora_plugin.terminal import printable
 from moelora_plugin.tuning import store
@@ -24,7 +25,7 @@ from moelora_plugin.tuning.space import is_allowed, is_plausible
 @dataclass(frozen=True)
 class Outcome:
     path: Path
-    host_folder: Path
+    host_folder: Path | None  # with the settings of vLLM's own GEMMs
     entries: dict[int, store.Entry]  # those of this run's batch sizes that it reached
     is_finished: bool
     wrong: list[str]
@@ -45,7 +46,7 @@ def _read_progress(path: Path, query: PlanQuery, versions: dict[str, str]) -> di
         progress = msgspec.convert(saved.get("progress"), dict[int, Progress], str_keys=True)
         for state in progress.values():
             are_allowed = all(is_allowed(plan, query) for plan in state.plans)
-            if not (is_plausible(state.host) and are_allowed):
+            if not are_allowed or (state.host and not is_plausible(state.host)):
                 raise store.DamagedFileError("a setting is out of range")
     except (store.DamagedFileError, msgspec.ValidationError) as error:
         return _start_afresh(path, error)
@@ -60,7 +61,9 @@ def _read_entries(path: Path, query: PlanQuery) -> dict[int, store.Entry]:
         return _start_afresh(path, error)
 
 
-def make_rig(query: PlanQuery, device: torch.device) -> Any:
+def make_rig(query: PlanQuery, device: torch.device, host: str = "vllm") -> Any:
+    if host == "sglang":
+        return OwnGemmsRig(query, device)
     return importlib.import_module("moelora_patches.vllm.drivers.tuning_rig").Rig(query, device)
 
 
@@ -94,9 +97,10 @@ def tune(
             bar.refresh()
 
     entries = {tokens: search.result(tokens) for tokens in sizes if tokens in progress}
-    host_folder = folder / "vllm"
+    host_folder = folder / "vllm" if rig.host_tile(1) else None
     store.write(path, _read_entries(path, query) | entries, versions)
-    host_folder.mkdir(exist_ok=True)
-    rig.write_host_tiles(host_folder, {tokens: progress[tokens].host for tokens in entries})
+    if host_folder:
+        host_folder.mkdir(exist_ok=True)
+        rig.write_host_tiles(host_folder, {tokens: progress[tokens].host for tokens in entries})
     wrong = [f"{setting} at {tokens} tokens" for tokens, setting in search.wrong]
     return Outcome(path, host_folder, entries, not unfinished, wrong)

@@ -10,12 +10,14 @@ import torch
 from moelora_plugin import compat, settings
 from moelora_plugin.commands.config_model import ConfigModel
 from moelora_plugin.commands.inputs import serving_dtype
+from moelora_plugin.commands.packages import installed_host
 from moelora_plugin.commands.tune import session
 from moelora_plugin.commands.tune.shapes import layer_shapes
 from moelora_plugin.errors import SetupError
 from moelora_plugin.tuning.query import Card, PlanQuery
 
 _MAX_TOKENS, _MAX_RANK = 2**17, 512
+_FIRST_RELEASES = {"vllm": "0.35", "sglang": "0.5"}
 
 
 def _device(dtype: torch.dtype) -> torch.device:
@@ -28,7 +30,8 @@ def _device(dtype: torch.dtype) -> torch.device:
 
 
 def tune_model(arguments: argparse.Namespace) -> list[session.Outcome]:
-    compat.require_since("vllm", "0.35", "Tuning")
+    host = arguments.host or installed_host()
+    compat.require_since(host, _FIRST_RELEASES[host], "Tuning")
     sizes = sorted({1 << (tokens - 1).bit_length() for tokens in arguments.tokens})
     if sizes[-1] > _MAX_TOKENS or max(arguments.max_lora_rank) > _MAX_RANK:
         raise SetupError(f"--tokens goes up to {_MAX_TOKENS}, and --max-lora-rank to {_MAX_RANK}.")
@@ -39,14 +42,14 @@ def tune_model(arguments: argparse.Namespace) -> list[session.Outcome]:
     device = _device(dtype)
 
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for results
-    versions = compat.measured_versions()
+    versions = compat.measured_versions(host)
     jobs = list(itertools.product(shapes, dict.fromkeys(arguments.max_lora_rank)))
     folder, outcomes = settings.config_folder(), []
     deadline = time.monotonic() + 60 * arguments.minutes
     for done, (shape, rank) in enumerate(jobs):
         query = PlanQuery(shape, sizes[-1], rank, Card.of(device))
         try:
-            rig = session.make_rig(query, device)
+            rig = session.make_rig(query, device, host)
             seconds = max(1e-3, (deadline - time.monotonic()) / (len(jobs) - done))
             outcomes.append(session.tune(rig, query, sizes, seconds, folder, versions))
             del rig  # before the next one's weights are drawn

@@ -6,30 +6,46 @@ import os
 import sys
 import time
 
+import faulty_layers
 import fp8_in_torch
 import fusing_glm
 import linear_attention
 import torch
 import torch.nn.functional as F
+import torch_attention
+
+
+def _activate(both, config):
+    from sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe import swiglu_gpt_oss_sigmoid_alpha
+
+    if config.gemm1_alpha is not None:
+        return swiglu_gpt_oss_sigmoid_alpha(both, config.gemm1_alpha, config.gemm1_clamp_limit)
+    function = {
+        "silu": F.silu,
+        "gelu": F.gelu,
+        "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+        "relu2": lambda x: x.relu().square(),
+    }[config.activation]
+    if not config.is_gated:
+        return function(both)
+    (gate, up), limit = both.chunk(2, 1), config.swiglu_limit or torch.inf
+    return function(gate.clamp(max=limit)) * up.clamp(-limit, limit)
 
 
 def base_experts(layer, x, choice, config):
     """SGLang's own torch code leaves out the routed scale, and cannot take an expert map."""
-    from sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe import swiglu_gpt_oss_sigmoid_alpha
-
     out = torch.zeros_like(x, dtype=torch.float32)
+    biases = [getattr(layer, f"{name}_weight_bias", None) for name in ("w13", "w2")]
     for expert, (gate_up, down) in enumerate(zip(layer.w13_weight, layer.w2_weight, strict=True)):
         tokens, places = (choice.topk_ids == expert).nonzero().T
-        both = F.linear(x[tokens], gate_up)
-        if config.gemm1_alpha is None:
-            gate, up = both.chunk(2, 1)
-            rows = F.linear(F.silu(gate) * up, down).float()
-        else:
-            limits = config.gemm1_alpha, config.gemm1_clamp_limit
-            hidden = swiglu_gpt_oss_sigmoid_alpha(both + layer.w13_weight_bias[expert], *limits)
-            rows = F.linear(hidden.to(x.dtype), down) + layer.w2_weight_bias[expert]
-        out.index_add_(0, tokens, rows * choice.topk_weights[tokens, places, None])
-    return (out * (config.routed_scaling_factor or 1)).to(x.dtype)
+        first, second = (0 if one is None else one[expert] for one in biases)
+        weights = choice.topk_weights[tokens, places, None]
+        before, after = (weights, 1) if config.apply_router_weight_on_input else (1, weights)
+        hidden = _activate(F.linear(x[tokens], gate_up) * before + first, config)
+        rows = (F.linear(hidden.to(x.dtype), down) + second).float()
+        out.index_add_(0, tokens, rows * after)
+    scale = (config.routed_scaling_factor or 1) * float(os.environ.get("TEST_EXPERTS_SCALE", 1))
+    return (out * scale).to(x.dtype)
 
 
 def route_in_blocks(logits, bias, block_size, capacity, top_k):
@@ -131,6 +147,10 @@ def install():
     fusing_glm.install()
     count_requests_late()
     unpack_slowly()
+    if os.environ.get("TEST_FAULTY_LAYERS"):
+        faulty_layers.install()
+    if os.environ.get("TEST_TORCH_ATTENTION"):
+        torch_attention.install()
     if os.environ.get("TEST_LINEAR_ATTENTION"):
         linear_attention.install()
     if os.environ.get("TEST_EXPANDS_CACHE"):

@@ -5,7 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from moelora_plugin.commands.bench.engine.cases import CASES, Case
-from moelora_plugin.commands.bench.presets import GPT_OSS_TRUNK, PRESETS, SLOTS, Model
+from moelora_plugin.commands.bench.presets import (
+    GPT_OSS_TRUNK,
+    PRESETS,
+    SGLANG_PRESETS,
+    SLOTS,
+    Model,
+)
 from moelora_plugin.commands.bench.results import DEFAULT_BASE
 
 _ELEMENT_BYTES = 2
@@ -60,6 +66,8 @@ class EngineSpec:
     max_rank: int = 0
     tuned_folder: Path | None = None
     expert_bits: int = 16
+    host: str = "vllm"
+    peer: str = ""  # SGLang's runner, for its stock LoRA
 
     @property
     def adapter(self) -> Adapter | None:
@@ -107,6 +115,12 @@ class Pairing:
     def for_stock(self) -> "Pairing":
         return replace(self, contender=replace(self.contender, kind="stock", expert_bits=16))
 
+    def on_sglang(self, peer: str) -> "Pairing":
+        contender, base = (
+            replace(one, host="sglang", peer=peer) for one in (self.contender, self.base)
+        )
+        return Pairing(self.scenario, contender, base)
+
     def for_default_base(self) -> "Pairing":
         return replace(self, contender=replace(self.base, kind=DEFAULT_BASE))
 
@@ -145,8 +159,11 @@ def pairings(
     layers: int | None,
     rank: int,
     tuned_folder: Path | None,
+    peer: str | None = None,
 ) -> list[Pairing]:
-    model = Model(preset, PRESETS[preset], layers or PRESETS[preset].engine_layers)
+    """With a `peer`, on SGLang."""
+    shape = (PRESETS | SGLANG_PRESETS)[preset]
+    model = Model(preset, shape, layers or shape.engine_layers)
     name, trunk = "gpt-oss-20b", GPT_OSS_TRUNK
     gpt_oss = Model(name, PRESETS[name], layers or trunk.depth, trunk, "mxfp4")
     ours = [
@@ -156,4 +173,6 @@ def pairings(
         for scenario in dict.fromkeys(scenarios)
     ]
     stock = [one.for_stock() for one in ours if one.scenario not in without_stock]
+    if peer:  # its base keeps its own graphs
+        return [one.on_sglang(peer) for one in (*ours, *stock)]
     return [*ours, *(one.for_default_base() for one in ours), *stock]

@@ -17,6 +17,10 @@ from moelora_plugin.commands.bench.worker import Worker, WorkerStoppedError, eng
 from moelora_plugin.settings import EXPERT_BITS
 
 _TIMED_LOADS = 3
+_DRIVERS = {
+    "vllm": "moelora_patches.vllm.drivers.bench.engine",
+    "sglang": "moelora_patches.sglang.drivers.bench_engine",
+}
 
 
 class Servers:
@@ -34,15 +38,16 @@ class Servers:
         self._paths = (scratch / str(number) for number in itertools.count())
 
     def spawn(self, spec: EngineSpec) -> None:
-        """Imports vLLM, which takes long but needs no GPU memory."""
+        """Imports the host, which takes long but needs no GPU memory."""
         if spec in self._waiting:
             return
         variables = engine_variables(spec.kind, next(self._paths), spec.pool_bytes)
         variables[EXPERT_BITS] = str(spec.expert_bits)
         if spec.tuned_folder:
             variables["VLLM_TUNED_CONFIG_FOLDER"] = str(spec.tuned_folder)
-        module = "moelora_patches.vllm.drivers.bench.engine"
-        self._waiting[spec] = Worker(module, next(self._paths), variables, has_group=True)
+        self._waiting[spec] = Worker(
+            _DRIVERS[spec.host], next(self._paths), variables, has_group=True
+        )
 
     def share(self, model: Model) -> None:
         self._holder = shared_weights.start_holder(next(self._paths))

@@ -53,11 +53,11 @@ def decorate_inputs(host_process: HostMethod) -> HostMethod:
         reads, others = manager.reads, []
         for request in requests:
             if isinstance(request, io_struct.LoadLoRAAdapterReqInput):
-                reads.start(request, partial(manager.read_file, request.to_ref()))
+                reads.start(request, partial(manager.reader.read_file, request.to_ref()))
                 continue
             if isinstance(request, io_struct.LoadLoRAAdapterFromTensorsReqInput):
                 unpack = partial(_unpack, scheduler.tp_worker, request)
-                reads.start(request, partial(manager.read_tensors, unpack))
+                reads.start(request, partial(manager.reader.read_tensors, unpack))
                 continue
             if isinstance(request, io_struct.UnloadLoRAAdapterReqInput):
                 manager.held_unloads.append(request)

@@ -10,6 +10,7 @@ from sglang.srt.managers.io_struct import AbortReq
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
 
 from moelora_patches.sglang.worker.manager import Manager
+from moelora_patches.sglang.worker.reads import from_every_rank
 
 _UNLOADED = "The adapter is not loaded: it was unloaded as this request arrived. Load it again."
 
@@ -26,7 +27,8 @@ def take_due(scheduler: Any, manager: Manager) -> list[Any]:
     """The held unloads that may go ahead, and aborts for the requests that have missed theirs."""
     due = []
     if manager.held_unloads:
-        running = _running_adapters(scheduler)
+        # Under data-parallel attention, the ranks run different requests.
+        running = set().union(*from_every_rank(_running_adapters(scheduler)))
         due = [one for one in manager.held_unloads if one.lora_id not in running]
         manager.held_unloads = [one for one in manager.held_unloads if one.lora_id in running]
     if manager.has_met_unloaded:

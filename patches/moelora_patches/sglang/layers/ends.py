@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from moelora_patches.base_copies import own_tokens
@@ -33,22 +32,6 @@ class Embedding:
         self.host._embed_local_shard = embed_local_shard
 
 
-def _rows_by_request(batch: Any) -> Sequence[int] | None:
-    """How many of each request's rows reach the head. None if they are the batch's tokens."""
-    mode = batch.forward_mode
-    if mode.is_decode_or_idle() or mode.is_target_verify() or mode.is_dllm_extend():
-        return None
-    for name in ("token_indices_to_pool", "multi_item_delimiter_indices"):
-        if batch.is_prefill_only and (positions := getattr(batch, name, None)) is not None:
-            return [len(own) for own in positions]
-    lengths = batch.extend_seq_lens_cpu
-    scored = [
-        n - skip
-        for n, skip in zip(lengths, batch.extend_logprob_start_lens_cpu or lengths, strict=True)
-    ]
-    return [max(1, count) for count in scored] if batch.return_logprob else [1] * len(lengths)
-
-
 class Head:
     """It runs inside the CUDA graphs of decoding, where its rows are the batch's tokens."""
 
@@ -63,10 +46,14 @@ class Head:
         self._pending: list[int] | None = None  # the adapters of the rows to come
         self._by_slot: Sequence[int | None] = ()
 
-    def follow(self, batch: Any, adapters: Sequence[int], by_slot: Sequence[int | None]) -> None:
-        """Takes the adapter of each request."""
-        counts, self._by_slot = _rows_by_request(batch), by_slot
-        self._pending = None if counts is None else np.repeat(adapters, counts).tolist()
+    @property
+    def is_gathered(self) -> bool:
+        """Whether it gets the rows of all data-parallel ranks."""
+        return self._processor.do_tensor_parallel_all_gather_dp_attn
+
+    def follow(self, adapters: list[int] | None, by_slot: Sequence[int | None]) -> None:
+        """Takes the adapter of each row, or None if the rows are the batch's tokens."""
+        self._pending, self._by_slot = adapters, by_slot
 
     def bind(self, context: LogitsContext) -> None:
         host_compute, tokens = self._processor._compute_lm_head, context.token_slots
@@ -75,7 +62,7 @@ class Head:
 
         def compute_lm_head(x: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
             logits = host_compute(x, *arguments, **options)
-            if context.is_adapted and tokens.adapters and self._pending is not None:
+            if context.is_adapted and self._pending is not None:
                 # A long prompt's rows come in chunks, in order.
                 own, self._pending = self._pending[: len(x)], self._pending[len(x) :]
                 if len(own) != len(x):

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
+from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disabled
+from sglang.srt.runtime_context import get_parallel
 
-from moelora_kernels.launch.tiles import FusedPlan, GemvPlan
 from moelora_kernels.moe.layer import (
     Activation,
     BaseWeights,
@@ -14,22 +15,35 @@ from moelora_kernels.moe.layer import (
     Routing,
     WeightKind,
 )
-from moelora_kernels.moe.paths import run_fused, run_gemv
 from moelora_patches.sglang.layers.support import check_experts
 from moelora_plugin import settings
 from moelora_plugin.adapters.canonical import ExpertGeometry
+from moelora_plugin.adapters.config.fields import MERGE
 from moelora_plugin.adapters.shards.expert_shard import ExpertShard
 from moelora_plugin.pool.contexts import ExpertContext
+from moelora_plugin.pool.whole_layer import run_whole_layer
 
 # Off CUDA, these families multiply the layer's output by the routed scale themselves.
-_SCALED_OUTSIDE = ("glm4_moe", "glm4_moe_lite", "deepseek_v2", "deepseek_v3", "kimi_k2")
+_SCALED_OUTSIDE = ("glm4", "glm_moe", "deepseek", "kimi_k2")
+# Of the host's output. Rounding gives a tenth of these, and a wrong scale or activation far more.
+_TOLERANCE, _FP8_TOLERANCE = 0.05, 0.25
+_ROUNDING_NEAR_ZERO = 1e-6
 
 
 def _activation(config: Any) -> Activation:
-    if config.gemm1_alpha is None:
-        return Activation(config.activation)
-    limit, is_interleaved = config.gemm1_clamp_limit, config.gate_up_interleaved
-    return Activation(interleaved=is_interleaved, limit=limit, alpha=config.gemm1_alpha, beta=1.0)
+    """As the host's Triton runner reads its config."""
+    alpha, limit = config.gemm1_alpha, config.gemm1_clamp_limit
+    if config.activation == "situ":
+        return Activation("situ", limit=limit, alpha=4.0 if alpha is None else alpha)
+    if alpha is not None:
+        return Activation("silu", True, config.gate_up_interleaved, limit, alpha, beta=1.0)
+    if limit is not None:
+        return Activation("silu_step", limit=limit)
+    return Activation(config.activation, config.is_gated, limit=config.swiglu_limit or None)
+
+
+def _rms(values: torch.Tensor) -> float:
+    return values.float().square().mean().sqrt().item()
 
 
 def _scales(host: Any) -> Fp8Scales | None:
@@ -40,6 +54,8 @@ def _scales(host: Any) -> Fp8Scales | None:
 
 
 class Experts:
+    is_compared = differs_from_host = False  # in the start-up check, with no adapter
+
     def __init__(self, host: Any, model_config: Any, dtype: torch.dtype) -> None:
         check_experts(host)
         self._host, config = host, host.moe_runner_config
@@ -49,7 +65,9 @@ class Experts:
         weights: WeightKind = "plain"
         if (scales := self.base_weights.scales) is not None:
             weights = "fp8_block" if scales.block else "fp8"
-        self.shape = LayerShape(*sizes, dtype, activation, weights=weights, int8_factors=is_int8)
+        self.shape = LayerShape(
+            *sizes, dtype, activation, config.apply_router_weight_on_input, weights, is_int8
+        )
         # Not from the weights, which the host may pad.
         whole_width = getattr(model_config, "moe_intermediate_size", 0)
         whole_width = whole_width or model_config.intermediate_size
@@ -66,7 +84,7 @@ class Experts:
             is_int8=is_int8,
         )
         is_on_cuda = torch.version.cuda and torch.cuda.is_available()  # as the host decides it
-        is_scaled_outside = family in _SCALED_OUTSIDE and not is_on_cuda
+        is_scaled_outside = family.startswith(_SCALED_OUTSIDE) and not is_on_cuda
         is_left_to_host = is_scaled_outside or host.should_fuse_routed_scaling_factor_in_topk
         # On a fused shared expert too: the host has divided its routing weight by the scale.
         self._scale = 1.0 if is_left_to_host else config.routed_scaling_factor or 1.0
@@ -77,6 +95,37 @@ class Experts:
         first, second = (getattr(host, f"{name}_weight_bias", None) for name in ("w13", "w2"))
         return BaseWeights(host.w13_weight, host.w2_weight, first, second, _scales(host))
 
+    def dora_fault(self, is_invariant: bool) -> str | None:
+        """Why these experts cannot take DoRA, with the remedy."""
+        has_biases = self.base_weights.down_bias is not None
+        if has_biases or is_invariant:
+            return f"moelora has none for experts with biases, or in deterministic mode. {MERGE}"
+        if self.shape.int8_factors:
+            return f"Unset {settings.EXPERT_BITS}."
+        if settings.serves_expert_dora(default=cuda_graph_fully_disabled()):
+            return None
+        return f"Set {settings.EXPERT_DORA}=1, at a cost to every adapter in SGLang's CUDA graphs."
+
+    def sum_over_width(self, partial: torch.Tensor) -> torch.Tensor:
+        is_split = self._host.moe_tp_size > 1
+        return get_parallel().moe_tp_group.all_reduce(partial) if is_split else partial
+
+    def _run(self, context: ExpertContext, x: torch.Tensor, choice: Any) -> torch.Tensor:
+        weights = choice.topk_weights.float().contiguous()
+        routing = Routing(
+            choice.topk_ids.int().contiguous(),  # the dispatcher has made them this rank's
+            weights if self._scale == 1 else weights * self._scale,
+            context.token_slots.slots,
+        )
+        if self.shape.weight_on_input:
+            x = x * weights.to(x.dtype)
+        plan, base = context.plans[x.shape[0]], self.base_weights
+        return run_whole_layer(context.kernels, plan, context.layer, base, routing, x.contiguous())
+
+    def _compare(self, ours: torch.Tensor, theirs: torch.Tensor) -> None:
+        share = _FP8_TOLERANCE if self.shape.is_fp8 else _TOLERANCE
+        self.differs_from_host |= _rms(ours - theirs) > share * _rms(theirs) + _ROUNDING_NEAR_ZERO
+
     def bind(self, context: ExpertContext) -> None:
         host_core, tokens = self._host.run_moe_core, context.token_slots
 
@@ -84,26 +133,16 @@ class Experts:
             x, choice = dispatch_output.hidden_states, dispatch_output.topk_output
             if context.on_call:
                 context.on_call(x.shape[0])
+            if self.is_compared:
+                ours = self._run(context, x, choice)  # first, since the host overwrites x
+                answer = host_core(dispatch_output=dispatch_output)
+                self._compare(ours, answer.hidden_states)
+                return answer
             # One CUDA graph serves batches with and without adapters.
             has_work = tokens.adapters or context.runs_without_adapters
             has_work = has_work or (x.is_cuda and torch.cuda.is_current_stream_capturing())
-            if not (has_work and x.shape[0]):
+            if not (has_work and x.shape[0] and context.is_served):
                 return host_core(dispatch_output=dispatch_output)
-            weights = choice.topk_weights.float().contiguous()
-            routing = Routing(
-                choice.topk_ids.int().contiguous(),  # the dispatcher has made them this rank's
-                weights if self._scale == 1 else weights * self._scale,
-                tokens.slots,
-            )
-            plan, x = context.plans[x.shape[0]], x.contiguous()
-            batch, out = (context.layer, self.base_weights, routing, x), torch.empty_like(x)
-            if isinstance(plan, GemvPlan):
-                run_gemv(context.kernels, plan, *batch, out)
-            else:
-                assert isinstance(plan, FusedPlan)
-                hidden = x.new_empty((routing.pairs, self.shape.width))
-                rows = x.new_empty((routing.pairs, self.shape.hidden))
-                run_fused(context.kernels, plan, *batch, hidden=hidden, rows=rows, out=out)
-            return StandardCombineInput(hidden_states=out)
+            return StandardCombineInput(hidden_states=self._run(context, x, choice))
 
         self._host.run_moe_core = run_moe_core

@@ -12,9 +12,12 @@ from moelora_plugin.adapters.shards.linear_shard import LinearShard, Slice, colu
 from moelora_plugin.pool.linear_context import LinearContext
 
 _COLUMNS = linear.ColumnParallelLinear, linear.MergedColumnParallelLinear, linear.QKVParallelLinear
-CLASSES = (*_COLUMNS, linear.RowParallelLinear, linear.ReplicatedLinear)
+_CLASSES = (*_COLUMNS, linear.RowParallelLinear, linear.ReplicatedLinear)
 # Their forward multiplies by the weight itself.
-BARE_ROUTERS = ("Glm4MoeGate", "Glm4MoeLiteGate", "LLaDA2MoeGate", "MoEGate", "TinyGemmLinear")
+BARE_ROUTERS = (
+    *("BailingMoEGate", "Glm4MoeGate", "Glm4MoeLiteGate", "LagunaMoEGate", "LLaDA2MoeGate"),
+    *("MoEGate", "TinyGemmLinear"),
+)
 _LATENTS = "fused_qkv_a_proj_with_mqa"
 _PARTS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
@@ -25,15 +28,29 @@ _PARTS = {
 }
 
 
+def is_served(name: str, module: Any) -> bool:
+    # Where ranks share Mamba's one group, a loader of its own spreads the rows.
+    has_copies = name.endswith(".in_proj") and type(module) is linear.ColumnParallelLinear
+    return type(module) in _CLASSES and not has_copies
+
+
+def _pairs_apart(rows: Slice, head_size: int) -> Slice:
+    """Within each head, the even rows and then the odd ones."""
+    order = torch.tensor(rows.rows).view(-1, head_size // 2, 2).mT
+    return Slice(rows.size, tuple(order.flatten().tolist()))
+
+
 class Linear:
     """Also a `BaseLinear`."""
 
     context_class: type[LinearContext] = LinearContext
 
-    def __init__(self, name: str, host: Any, owner: Any = None) -> None:
+    def __init__(self, name: str, host: Any, owner: Any = None, reorders_qk: bool = False) -> None:
         parent, _, leaf = name.rpartition(".")
         self.name, self.host, self._host_apply = name, host, host.quant_method.apply
         rank, ranks = get_group_rank_size(getattr(host, "tp_group", None))
+        # Qwen3-Next's checkpoint has its merged layers whole, in the order of their heads.
+        is_by_head = type(owner).__name__ == "Qwen3GatedDeltaNet"
         columns, slices = range(host.input_size), [Slice(host.output_size, range(host.output_size))]
         self._splits_inputs = isinstance(host, linear.RowParallelLinear) and ranks > 1
         self.adds_bias = not self._splits_inputs or rank == 0
@@ -41,12 +58,14 @@ class Linear:
             columns = share(host.input_size, rank, ranks)
         elif isinstance(host, _COLUMNS):
             copies = dict.fromkeys((1, 2), getattr(host, "num_kv_head_replicas", 1))
-            sizes = getattr(host, "output_sizes", None) or [host.output_size]
+            sizes = (not is_by_head and getattr(host, "output_sizes", None)) or [host.output_size]
             slices = column_slices(sizes, copies, rank, ranks)
+            if reorders_qk and isinstance(host, linear.QKVParallelLinear):
+                slices[:2] = (_pairs_apart(one, host.head_size) for one in slices[:2])
         elif leaf == _LATENTS:
             sizes = owner.q_lora_rank, host.output_size - owner.q_lora_rank
             slices = [Slice(size, range(size)) for size in sizes]
-        parts = tuple(f"{parent}.{part}" for part in _PARTS.get(leaf, ()))
+        parts = tuple(f"{parent}.{part}" for part in _PARTS.get(leaf, ()) if not is_by_head)
         is_whole = type(host) is linear.ReplicatedLinear and is_router(name, host.output_size)
         self.shard = LinearShard(columns, tuple(slices), parts, host.params_dtype, is_whole)
 
@@ -89,19 +108,21 @@ def _logits(answer: Any) -> torch.Tensor:
     return answer[0] if isinstance(answer, tuple) else answer
 
 
-class BareRouter:
-    """Also a `BaseLinear`."""
+class Bare:
+    """A whole matrix on every rank, outside the host's linear classes. Also a `BaseLinear`."""
 
     context_class, adds_bias = LinearContext, True
 
     def __init__(self, name: str, host: Any, dtype: torch.dtype) -> None:
         self.name, self.host = name, host
         outputs, inputs = host.weight.shape
-        self.shard = LinearShard(range(inputs), (Slice(outputs, range(outputs)),), (), dtype, True)
+        slices, is_whole = (Slice(outputs, range(outputs)),), is_router(name, outputs)
+        self.shard = LinearShard(range(inputs), slices, (), dtype, is_whole)
 
     def layers(self) -> Iterator[LinearLayer]:
         (outputs, inputs), has_bias = self.host.weight.shape, self.bias() is not None
-        yield LinearLayer(self.name, inputs, outputs, refused=refused_extras(has_bias, True))
+        refused = refused_extras(has_bias, self.shard.takes_weight)
+        yield LinearLayer(self.name, inputs, outputs, refused=refused)
 
     def bind(self, context: LinearContext) -> None:
         host_forward = self.host.forward
@@ -122,3 +143,27 @@ class BareRouter:
 
     def sum_over_inputs(self, partial: torch.Tensor) -> torch.Tensor:
         return partial
+
+
+def is_shared_gate(module: Any, block: Any) -> bool:
+    has_expert = getattr(block, "shared_expert", None) is not None
+    return has_expert and getattr(block, "shared_expert_gate", None) is module
+
+
+class SharedGate(Bare):
+    """Qwen's gate on its shared expert. The host's kernel would read the weight itself."""
+
+    def __init__(self, name: str, host: Any, block: Any, dtype: torch.dtype) -> None:
+        super().__init__(name, host, dtype)
+        self._block = block
+
+    def bind(self, context: LinearContext) -> None:
+        super().bind(context)
+        host_expert = self._block.shared_expert.forward
+
+        def forward(x: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
+            return self.host(x).sigmoid() * host_expert(x, *arguments, **options)
+
+        self._block.shared_expert.forward = forward
+        # The block now sees no gate, while loaders still find it among the submodules.
+        vars(self._block)["shared_expert_gate"] = None

@@ -1,14 +1,12 @@
-"""The model's layers on one pool, and the batch that they serve."""
+"""The model's layers on one pool, and the batch that they serve. In the scheduler's process."""
 
-import functools
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence, Set
+from typing import Any, cast
 
-import torch
+from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disabled
+from sglang.srt.runtime_context import LoRABatchLayout, get_forward
 
 from moelora_kernels.kernel_set import TORCH, TRITON
-from moelora_patches.sglang.layers.ends import Embedding
 from moelora_patches.sglang.worker.running_model import RunningModel
 from moelora_plugin import settings
 from moelora_plugin.adapters.ranks import RankLimits
@@ -16,6 +14,17 @@ from moelora_plugin.adapters.shards.linear_shard import Slicing
 from moelora_plugin.pool.arena import Pool
 from moelora_plugin.pool.binding import Bindings
 from moelora_plugin.pool.token_slots import TokenSlots
+
+
+class _ByLayout:
+    """Under data-parallel attention, the host says before each block whose tokens it gets."""
+
+    def __init__(self, own: TokenSlots, gathered: TokenSlots) -> None:
+        self._own, self._gathered = own, gathered
+
+    def __getattr__(self, name: str) -> Any:
+        is_gathered = get_forward().lora_batch_layout is LoRABatchLayout.TP_GLOBAL
+        return getattr(self._gathered if is_gathered else self._own, name)
 
 
 class PooledLayers:
@@ -27,71 +36,49 @@ class PooledLayers:
         slots: int,
         max_tokens: int,
         is_invariant: bool = False,
+        gathers_tokens: bool = False,
     ) -> None:
-        device, is_interpreted = (
-            pool.arena.device,
-            settings.cpu_mode() is settings.CpuMode.INTERPRET,
-        )
+        device = pool.arena.device
+        is_interpreted = settings.cpu_mode() is settings.CpuMode.INTERPRET
         self.kernels = TORCH if device.type == "cpu" and not is_interpreted else TRITON
-        self._tokens, self._max_tokens = TokenSlots(max_tokens, device, slots), max_tokens
-        self.bindings = bindings = Bindings(pool, self._tokens, self.kernels, is_invariant)
-        self._model, self._adapted = model, frozenset[str]()
-        self._called: set[str] = set()
-        self._count = 0
-        self.loaded: Callable[[], frozenset[str]] = frozenset  # the layers that adapters have
-        self.bypassed: set[str] = set()  # by CUDA graphs
+        self.tokens = self.own_tokens = TokenSlots(max_tokens, device, slots)
+        self._gathered = TokenSlots(max_tokens, device, slots) if gathers_tokens else None
+        if self._gathered:
+            self.tokens = cast(TokenSlots, _ByLayout(self.own_tokens, self._gathered))
+        self.bindings = bindings = Bindings(pool, self.tokens, self.kernels, is_invariant)
         for name, layer in model.others.items():
             bindings.bind_linear(
                 name, layer, Slicing(layer.shard), limits.rank, layer.context_class
             )
         for name, experts in model.experts.items():
             bindings.bind_experts(name, experts, limits, lacks_stages=True)
-        for name, context in bindings.contexts.items():
+            if model.dora_faults.get(name, "not asked") is None:
+                bindings.admit_dora(name, experts, not cuda_graph_fully_disabled())
+        for context in bindings.contexts.values():
             context.has_graphs_without_adapters = False
-            context.on_call = partial(self._note_call, name)
-
-    def _note_call(self, name: str, rows: int) -> None:
-        self._called.add(name)
+        self.adapted: Set[str] = frozenset()
+        bindings.mark_adapted(self.adapted)
 
     def assign(
-        self, token_adapters: Sequence[int], by_slot: Sequence[int | None], adapted: frozenset[str]
+        self,
+        own: Sequence[int],
+        by_slot: Sequence[int | None],
+        adapted: Set[str],
+        gathered: Sequence[int] = (),
     ) -> None:
-        """`adapted` names the layers that the batch's adapters have weights for."""
-        if len(token_adapters) > self._max_tokens:
+        """Takes the adapter of each of this rank's tokens, and then of all ranks' tokens.
+
+        `adapted` names the linear layers that those adapters have, and their experts with DoRA.
+        """
+        count, most = max(len(own), len(gathered)), len(self.own_tokens.slots)
+        if count > most:
             raise RuntimeError(
-                f"A batch has {len(token_adapters)} tokens, where moelora expected at most "
-                f"{self._max_tokens}. Raise --max-prefill-tokens."
+                f"A batch has {count} tokens, where moelora expected at most {most}. "
+                "Raise --max-prefill-tokens."
             )
-        self._tokens.update(token_adapters, by_slot)
-        self._count = len(token_adapters)
-        if adapted != self._adapted:
-            self._adapted = adapted
+        self.own_tokens.update(own, by_slot)
+        if self._gathered:
+            self._gathered.update(gathered, by_slot)
+        if adapted != self.adapted:
+            self.adapted = adapted
             self.bindings.mark_adapted(adapted)
-
-    def guard(self, model: torch.nn.Module) -> None:
-        """The host has fused paths that read a layer's weights directly, and so skip its LoRA."""
-        host_forward, head = model.forward, self._model.head
-        # A request may bring embeddings in place of tokens.
-        embeddings = {name for name, one in self._model.ends.items() if isinstance(one, Embedding)}
-
-        @functools.wraps(host_forward)
-        def forward(input_ids: torch.Tensor, *arguments: Any, **options: Any) -> Any:
-            if self._adapted and len(input_ids) != self._count:
-                raise RuntimeError("SGLang changed a batch after it had named the adapters.")
-            self._called.clear()
-            output = host_forward(input_ids, *arguments, **options)
-            is_captured = input_ids.is_cuda and torch.cuda.is_current_stream_capturing()
-            skipped = self._adapted - self._called - embeddings
-            if is_captured:
-                self.bypassed |= self._model.others.keys() - self._called
-                skipped = self.loaded() & self.bypassed
-            elif head and head.has_rows_left and head.layer.name in self._adapted:
-                skipped |= {head.layer.name}
-            if skipped:
-                raise RuntimeError(
-                    f"SGLang computed {min(skipped)} in a way that moelora cannot add LoRA to. "
-                    "Turn off the fusion that covers this layer, or set MOELORA=0."
-                )
-            return output
-
-        model.forward = forward

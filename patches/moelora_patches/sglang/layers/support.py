@@ -11,22 +11,19 @@ from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.runtime_context import get_lora, get_parallel
 
 from moelora_plugin import settings
+from moelora_plugin.compat import sweep_result
 from moelora_plugin.errors import SetupError
 
-# SGLang's models each scale and combine their experts in a way of their own.
-_MODELS = (
-    *("Qwen2MoeForCausalLM", "Qwen3MoeForCausalLM", "Glm4MoeForCausalLM", "GptOssForCausalLM"),
-    *("MixtralForCausalLM", "OlmoeForCausalLM", "GraniteMoeForCausalLM", "LLaDA2MoeModelLM"),
-    *("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM", "Glm4MoeLiteForCausalLM"),
-    "Qwen3_5MoeForConditionalGeneration",
-)
+# The sweep cannot score a diffusion model, so this one has tests of its own.
+_NOT_SWEPT = "LLaDA2MoeModelLM"
 
 # These verify as many tokens for each request, and their drafts call no layer of the target.
 _DRAFTS = ("NONE", "NGRAM", "EAGLE", "EAGLE3")
+_GATED, _UNGATED = ("silu", "gelu", "gelu_tanh", "situ"), ("silu", "gelu", "relu2")
 _SERVED_FORMATS = "Serve an unquantised model, or one in FP8 with dynamic activation scales"
 
 
-def _refuse_any(*cases: tuple[object, str, str]) -> None:
+def refuse_any(*cases: tuple[object, str, str]) -> None:
     for applies, what, remedy in cases:
         if applies:
             raise SetupError(
@@ -35,19 +32,29 @@ def _refuse_any(*cases: tuple[object, str, str]) -> None:
             )
 
 
+def _served_models() -> set[str]:
+    """No start-up check shows how SGLang lays out a layer's rows, so the sweep must have."""
+    runs = (run for one in sweep_result.load("sglang").values() for run in one.runs.values())
+    return {_NOT_SWEPT, *(run.model_class for run in runs if run.passed)}
+
+
 def check_engine(runner: Any) -> None:
     parallel, options, model = get_parallel(), runner.server_args, type(runner.model).__name__
     all_to_all, quantisation = get_moe_a2a_backend().value, runner.model_config.quantization
-    is_known = model in _MODELS or settings.allows_unsupported()
+    is_known = settings.allows_unsupported() or model in _served_models()
     is_wide = runner.dtype == torch.float32 and torch.device(runner.device).type != "cpu"
     drafts = runner.spec_algorithm.name
-    is_dense_split = parallel.moe_dense_tp_size == 1 and parallel.tp_size > 1
-    _refuse_any(
+    is_dense_split = parallel.moe_dense_tp_size == 1 and parallel.attn_tp_size > 1
+    refuse_any(
         (not is_known, f"the model {model}", f"Set {settings.OPT_IN}=1 to try it"),
         (quantisation not in (None, "fp8"), f"{quantisation} quantisation", _SERVED_FORMATS),
         (is_wide, "float32 on a GPU", "Pass --dtype bfloat16"),
         (all_to_all != "none", f"the all-to-all backend {all_to_all}", "Drop --moe-a2a-backend"),
-        (parallel.attn_dp_enabled, "data-parallel attention", "Turn it off"),
+        (
+            parallel.attn_dp_enabled and parallel.attn_tp_size > 1,
+            "attention that is both data-parallel and tensor-parallel",
+            "Make --attn-dp-size equal to --tp-size",
+        ),
         (max(parallel.attn_cp_size, parallel.dcp_size) > 1, "context parallelism", "Turn it off"),
         # Dense MLPs would see one rank's share of the tokens.
         (is_dense_split, "--moe-dense-tp-size 1", "Drop it"),
@@ -59,7 +66,7 @@ def check_engine(runner: Any) -> None:
             (getattr(options, name), f"--{name.replace('_', '-')}", "Drop it")
             for name in (
                 *("enable_eplb", "ep_num_redundant_experts", "enable_two_batch_overlap"),
-                "enable_torch_compile",
+                *("enable_torch_compile", "enable_dp_attention_local_control_broadcast"),
             )
         ),
     )
@@ -72,7 +79,7 @@ def _check_fp8(layer: Any) -> None:
     is_triton = method.runner is not None and method.runner.runner_backend.is_triton()
     rows, columns = held.block_shape or (1, 1)
     is_split = any(size % step for size in (hidden, width) for step in (rows, columns))
-    _refuse_any(
+    refuse_any(
         (is_other or held.a13_scale is not None, "this kind of FP8 experts", _SERVED_FORMATS),
         (not is_triton, "FP8 experts on this runner", "Pass --moe-runner-backend triton"),
         (
@@ -92,9 +99,11 @@ def check_experts(layer: Any) -> None:
         and backend in ("auto", "triton")
         and not getattr(layer, "use_intel_amx_backend", False)
     )
-    has_extras = config.swiglu_limit or config.no_combine or config.apply_router_weight_on_input
-    has_extras = has_extras or (config.gemm1_alpha is None) != (config.gemm1_clamp_limit is None)
-    _refuse_any(
+    has_limit = config.gemm1_clamp_limit is not None
+    functions = _GATED if config.is_gated else _UNGATED
+    has_extras = config.no_combine or (config.apply_router_weight_on_input and config.top_k != 1)
+    has_extras = has_extras or (has_limit and not config.is_gated)
+    refuse_any(
         (not is_plain, f"the experts runner {backend}", "Pass --moe-runner-backend triton"),
         (
             layer.num_fused_shared_experts > 1,
@@ -102,8 +111,8 @@ def check_experts(layer: Any) -> None:
             "Pass --disable-shared-experts-fusion",
         ),
         (
-            has_extras or not config.is_gated or config.activation not in ("silu", "gelu"),
-            "experts other than GPT-OSS's, or plain gated SiLU or GELU ones",
+            has_extras or config.activation not in functions,
+            f"this kind of {config.activation} experts",
             "Serve this model on vLLM",
         ),
     )

@@ -17,6 +17,9 @@ _DLLM_RESOLUTION = PatchTarget(f"{_SRT}.arg_groups.dllm_hook:declare_resolution"
 _DLLM_LOGGER = PatchTarget(f"{_SRT}.arg_groups.dllm_hook:logger")
 _DLLM_ADMISSION = PatchTarget(f"{_SRT}.dllm.mixin.scheduler:SchedulerDllmMixin._fetch_waiting_reqs")
 _INPUTS = PatchTarget(f"{_SRT}.managers.scheduler:Scheduler.process_input_requests")
+_CAPTURE = PatchTarget(f"{_RUNNER}.init_cuda_graphs")
+_RUN = PatchTarget(f"{_SRT}.managers.scheduler:Scheduler.run_batch", ("batch",))
+_EAGER = f"{_SRT}.model_executor.runner.base_runner:BaseRunner"
 _RESOLVE = PatchTarget(f"{_SRT}.managers.tokenizer_manager:TokenizerManager._resolve_lora_path")
 _REFERENCE = PatchTarget(f"{_SRT}.managers.tokenizer_control_mixin:LoRARef")
 _WORKER = f"{_SRT}.managers.tp_worker:BaseTpWorker"
@@ -28,7 +31,14 @@ _VALUE = PatchTarget(f"{_ABSORBED}:apply_v_correction", ("attn_output", "attn_bm
 # What we replace, what we call, and then what the host asks of a manager.
 TARGETS = (
     *(_INIT_MANAGER, _DLLM_RESOLUTION, _DLLM_LOGGER, _DLLM_ADMISSION, _RESOLVE, _REFERENCE),
-    *(_INPUTS, _QUERY, _VALUE, _TENSOR_LOAD),
+    *(_INPUTS, _QUERY, _VALUE, _TENSOR_LOAD, _CAPTURE, _RUN),
+    PatchTarget(f"{_RUNNER}.decode_num_tokens_per_req"),
+    PatchTarget(f"{_EAGER}._dummy_run", ("forward_mode_override", "extend_num_tokens_per_req")),
+    PatchTarget(f"{_EAGER}._alloc_dummy_decode_buffers", ("allocate_logits_buffer",)),
+    PatchTarget(f"{_SRT}.model_executor.forward_batch_info:ForwardMode.EXTEND"),
+    PatchTarget(f"{_SRT}.model_executor.cuda_graph_config:cuda_graph_fully_disabled"),
+    PatchTarget(f"{_SRT}.runtime_context:LoRABatchLayout.TP_GLOBAL"),
+    PatchTarget(f"{_SRT}.layers.dp_attention:dp_slot_in"),
     PatchTarget(f"{_WORKER}.deserialize_own_rank"),
     PatchTarget(f"{_SRT}.managers.io_struct:LoadLoRAAdapterFromTensorsReqInput"),
     PatchTarget(f"{_SRT}.lora.utils:kv_b_lora_correction"),
@@ -53,7 +63,7 @@ TARGETS = (
     ),
     *(
         PatchTarget(f"{_SRT}.runtime_context:get_{part}")
-        for part in ("lora", "parallel", "schedule")
+        for part in ("forward", "lora", "parallel", "schedule")
     ),
     PatchTarget(f"{_SRT}.distributed.utils:get_group_rank_size"),
     PatchTarget(f"{_SRT}.managers.io_struct:LoRAUpdateOutput"),
@@ -110,10 +120,12 @@ def apply() -> None:
     version = compat.installed_version("sglang")
     require([target for target in TARGETS if target.is_in(version)], compat.remedy("sglang"))
     from moelora_patches.quiet import WithoutWarning
-    from moelora_patches.sglang.engine import diffusion, loads, second_reads
+    from moelora_patches.sglang.engine import bypasses, diffusion, loads, second_reads
     from moelora_patches.sglang.layers import latent
 
     _patches.replace(_INIT_MANAGER, lambda _: _init_lora_manager)
+    _patches.replace(_CAPTURE, bypasses.decorate_capture)
+    _patches.replace(_RUN, bypasses.decorate_run)
     _patches.replace(_DLLM_RESOLUTION, _decorate_resolution)
     _patches.replace(_DLLM_LOGGER, lambda host: WithoutWarning(host, "Currently LoRA is not"))
     _patches.replace(_DLLM_ADMISSION, diffusion.decorate_admission)

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -11,22 +11,28 @@ from typing import Any
 
 import numpy as np
 from sglang.srt.managers.io_struct import LoRAUpdateOutput
-from sglang.srt.runtime_context import get_lora, get_parallel, get_schedule
+from sglang.srt.runtime_context import (
+    LoRABatchLayout,
+    get_forward,
+    get_lora,
+    get_parallel,
+    get_schedule,
+)
 
 from moelora_patches.sglang.engine.second_reads import is_second_read
 from moelora_patches.sglang.layers.pooled_layers import PooledLayers
 from moelora_patches.sglang.layers.support import check_engine
+from moelora_patches.sglang.worker.batches import Runs, rows_of, rows_of_all_ranks
+from moelora_patches.sglang.worker.checks import Checks
 from moelora_patches.sglang.worker.metrics import Metrics
+from moelora_patches.sglang.worker.reading import Opened, Read, Reader
 from moelora_patches.sglang.worker.reads import Reads, from_every_rank
 from moelora_patches.sglang.worker.running_model import RunningModel
 from moelora_plugin import settings
-from moelora_plugin.adapters.loading import Adapter
-from moelora_plugin.adapters.ranks import check_ranks, expert_rank_limits, least_rank_limit
-from moelora_plugin.adapters.shards.packing import PackedAdapter, largest_adapter, pack
-from moelora_plugin.adapters.storage.files import SavedAdapter, copy_for_serving
+from moelora_plugin.adapters.ranks import expert_rank_limits, least_rank_limit
+from moelora_plugin.adapters.shards.packing import PackedAdapter, largest_adapter
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.pool.arena import Pool
-from moelora_plugin.pool.loader import beside_steps
 from moelora_plugin.scheduling import refusals
 from moelora_plugin.scheduling.capacity import Capacity, fits, left
 from moelora_plugin.scheduling.gpu_cache import GpuCache
@@ -36,16 +42,10 @@ from moelora_plugin.terminal import printable
 
 logger = logging.getLogger("sglang.moelora")
 
-
-@dataclass(frozen=True)
-class _Read:
-    """This rank's shard, or why there is none."""
-
-    packed: PackedAdapter | str
-    digest: bytes = b""  # of the files
-    layers: frozenset[str] = frozenset()
-    warnings: Sequence[str] = ()
-    started: float = 0.0
+_ALL_STAY = (
+    "Under data-parallel attention all loaded adapters stay in the pool, which has no room for "
+    "it. Unload one, or start with more slots or a larger MOELORA_POOL_GB."
+)
 
 
 @dataclass(frozen=True)
@@ -54,15 +54,17 @@ class _Loaded:
     packed: PackedAdapter
     size: Capacity  # one slot, and its bytes on the rank that has most, so that all schedule alike
     layers: frozenset[str]
+    marked: frozenset[str]
 
 
 class Manager:
-    attn_dp_enabled = supports_prefill_cuda_graph = False
+    supports_prefill_cuda_graph = False
     lora_backend = SimpleNamespace(skip_inactive_dense_lora=False)
 
     def __init__(self, runner: Any) -> None:
         check_engine(runner)
-        options, self._dtype = get_lora(), runner.dtype
+        options, dtype = get_lora(), runner.dtype
+        self.attn_dp_enabled: bool = get_parallel().attn_dp_enabled
         slots = getattr(options, "max_device_loras", None) or options.max_loras_per_batch
         self.memory_pool = SimpleNamespace(max_device_loras=slots, max_loras_per_batch=slots)
         self.lora_refs: dict[str, Any] = {}
@@ -78,34 +80,37 @@ class Manager:
         self.has_met_unloaded = False  # in a waiting request
 
         self._host_model = runner.model
-        self._model = model = RunningModel(
-            runner.model, runner.model_config.hf_text_config, self._dtype
-        )
-        self._shards = {name: one.shard for name, one in (model.experts | model.others).items()}
+        self._model = model = RunningModel(runner.model, runner.model_config.hf_text_config, dtype)
+        is_invariant = runner.server_args.enable_deterministic_inference
+        model.dora_faults = {n: one.dora_fault(is_invariant) for n, one in model.experts.items()}
+        device = next(runner.model.parameters()).device
+        self.reader = reader = Reader(model, dtype, pins_memory=device.type == "cuda")
         first = [(ref, self._open_at_start(ref)) for ref in options.lora_paths or ()]
-        self._max_rank = options.max_lora_rank or max(
+        reader.max_rank = max_rank = options.max_lora_rank or max(
             least_rank_limit(one) for _, (one, _) in first
         )
-        limits, _ = expert_rank_limits(self._max_rank, None)
-        own = slots * largest_adapter(self._shards, limits, self._max_rank) * self._dtype.itemsize
+        limits, _ = expert_rank_limits(max_rank, None)
+        own = slots * largest_adapter(reader.shards, limits, max_rank) * dtype.itemsize
         pool_bytes = settings.pool_bytes() or max(from_every_rank(own))
         self._gpu_cache = GpuCache((slots, pool_bytes), self._carry_out)
-        device = next(runner.model.parameters()).device
-        elements = pool_bytes // self._dtype.itemsize
-        self._pool = Pool(self._shards, slots, elements, self._dtype, device)
-        is_invariant = runner.server_args.enable_deterministic_inference
+        self._pool = Pool(reader.shards, slots, pool_bytes // dtype.itemsize, dtype, device)
         self._layers = PooledLayers(
-            model, self._pool, limits, slots, _most_tokens(runner), is_invariant
+            model,
+            self._pool,
+            limits,
+            slots,
+            _most_tokens(runner),
+            is_invariant,
+            self.attn_dp_enabled,
         )
-        self._layers.loaded = lambda: _layers_of(self._loaded.values())
-        self._layers.guard(runner.model)
-        self.reads = Reads[_Read](device)
+        self.checks = Checks(runner.model, model, self._layers)
+        self.reads = Reads[Read](device)
         has_metrics = (
             runner.server_args.enable_metrics and get_parallel().tp_group.rank_in_group == 0
         )
         self._metrics = Metrics() if has_metrics else None
         for ref, opened in first:
-            if not (result := self._load(ref, self._pack(partial(tuple, opened)))).success:
+            if not (result := self._load(ref, reader.pack(partial(tuple, opened)))).success:
                 raise AdapterError(result.error_message)
         self._publish()
         logger.info(
@@ -115,59 +120,23 @@ class Manager:
             self._pool.arena.nbytes / 2**30,
         )
 
-    # Reading, on any thread
-
-    def _open(self, saved: SavedAdapter, digest: bytes = b"") -> tuple[Adapter, bytes]:
-        adapter = self._model.read(saved)
-        if adapter.heads:
-            raise AdapterError("It has a classifier head, which moelora serves only on vLLM.")
-        return adapter, digest
-
-    def _open_file(self, ref: Any) -> tuple[Adapter, bytes]:
-        files = copy_for_serving(ref.lora_path)
-        digest = files.digest()
-        with beside_steps():
-            return self._open(files.parse(), digest)
-
-    def _open_at_start(self, ref: Any) -> tuple[Adapter, bytes]:
+    def _open_at_start(self, ref: Any) -> Opened:
         try:
-            return self._open_file(ref)
+            return self.reader.open_file(ref)
         except AdapterError as error:
             raise AdapterError(refusal_message(ref.lora_name, error)) from None
 
-    def _pack(self, opening: Callable[[], Any]) -> _Read:
-        started = time.monotonic()
-        try:
-            (adapter, digest), pins = opening(), self._pool.arena.is_cuda
-            check_ranks(adapter, self._max_rank, None)
-            with beside_steps():
-                linears = adapter.linears
-                packed = pack(
-                    adapter.experts, self._shards, self._dtype, linears=linears, pin_memory=pins
-                )
-        except Exception as error:  # or the other ranks would wait for ever
-            return _Read(str(error) if isinstance(error, AdapterError) else repr(error))
-        layers = {
-            name
-            for name, one in self._model.others.items()
-            if not linears.keys().isdisjoint((name, *one.shard.parts))
-        }
-        layers = layers.union(adapter.experts)
-        return _Read(packed, digest, frozenset(layers), adapter.findings.warnings, started)
+    def check_model(self, runner: Any) -> None:
+        self.checks.run_at_start(runner)
+        self.reset_lora_batch()
+        for key, ref in self.lora_refs.items():
+            if cause := self.fault_of(key):
+                raise AdapterError(refusal_message(ref.lora_name, cause))
 
-    def read_file(self, ref: Any) -> _Read:
-        return self._pack(partial(self._open_file, ref))
-
-    def _open_tensors(self, unpack: Callable[[], tuple[Any, ...]]) -> tuple[Adapter, bytes]:
-        with beside_steps():
-            tensors, config, added_tokens = unpack()
-            if added_tokens:
-                raise AdapterError("It adds tokens. Leave them out.")
-            return self._open(SavedAdapter(config, tensors))
-
-    def read_tensors(self, unpack: Callable[[], tuple[Any, ...]]) -> _Read:
-        """`unpack` gives the tensors, the config and the added tokens."""
-        return self._pack(partial(self._open_tensors, unpack))
+    def fault_of(self, lora_id: str | None) -> str | None:
+        """Why a loaded adapter has turned out not to be served."""
+        adapter = self._loaded.get(lora_id or "")
+        return self.checks.fault_in(adapter.layers) if adapter else None
 
     # Loading. Every tensor-parallel rank gets each call.
 
@@ -175,7 +144,7 @@ class Manager:
         loaded = {ref.lora_name: ref.lora_path for ref in self.lora_refs.values()}
         return LoRAUpdateOutput(success=not error, error_message=error, loaded_adapters=loaded)
 
-    def _fault(self, ref: Any, read: _Read) -> str | None:
+    def _fault(self, ref: Any, read: Read) -> str | None:
         if any(one.lora_name == ref.lora_name for one in self.lora_refs.values()):
             # SGLang looks for these two words when requests race to load an adapter again.
             return "That name is already loaded. Unload it first."
@@ -186,11 +155,9 @@ class Manager:
                 "It had to be read again, and its files now hold other weights than those "
                 "that were loaded. Restore them, or load the new ones."
             )
-        if bypassed := read.layers & self._layers.bypassed:
-            return f"SGLang's CUDA graphs bypass {min(bypassed)}. Train without that module."
-        return None
+        return self.checks.fault_in(read.layers)
 
-    def _load(self, ref: Any, read: _Read) -> Any:
+    def _load(self, ref: Any, read: Read) -> Any:
         """On every rank, or on none."""
         packed = read.packed
         own = self._fault(ref, read), getattr(packed, "nbytes", 0), read.digest
@@ -205,8 +172,9 @@ class Manager:
         for sentence in read.warnings:
             logger.warning("Adapter %r: %s", ref.lora_name, sentence)
         assert isinstance(packed, PackedAdapter)
-        self._loaded[ref.lora_id] = loaded = _Loaded(next(self._numbers), packed, size, read.layers)
-        self._gpu_cache.set_pin(loaded.number, size if ref.pinned else None)
+        number = next(self._numbers)
+        self._loaded[ref.lora_id] = _Loaded(number, packed, size, read.layers, read.marked)
+        self._gpu_cache.set_pin(number, size if ref.pinned or self.attn_dp_enabled else None)
         self.lora_refs[ref.lora_id], self._digests[ref.lora_name] = ref, read.digest
         if self._metrics:
             self._metrics.load_seconds.observe(time.monotonic() - read.started)
@@ -232,6 +200,8 @@ class Manager:
         gpu_cache, room = self._gpu_cache, self._gpu_cache.beside_pins
         if not fits(size, gpu_cache.capacity):
             return refusals.larger_than_pool(size, gpu_cache.capacity).message
+        if self.attn_dp_enabled:  # each rank schedules alone, and any mix must fit
+            return None if fits(size, room) else _ALL_STAY
         if not fits(size, room):
             return refusals.beside_pins(size, room).message
         others = [one.size for one in self._loaded.values() if one.number not in gpu_cache.pinned]
@@ -240,12 +210,13 @@ class Manager:
         return None
 
     def load_lora_adapter(self, lora_ref: Any) -> Any:
-        return self._load(lora_ref, self.reads.take_result(lora_ref) or self.read_file(lora_ref))
+        read = self.reads.take_result(lora_ref) or self.reader.read_file(lora_ref)
+        return self._load(lora_ref, read)
 
     def load_lora_adapter_from_tensors(
         self, lora_ref: Any, tensors: Any, config_dict: Any, added_tokens_config: Any = None
     ) -> Any:
-        read = self.read_tensors(lambda: (tensors, config_dict, added_tokens_config))
+        read = self.reader.read_tensors(lambda: (tensors, config_dict, added_tokens_config))
         return self._load(lora_ref, read)
 
     def unload_lora_adapter(self, lora_ref: Any) -> Any:
@@ -315,17 +286,29 @@ class Manager:
     # A step
 
     def prepare_lora_batch(self, forward_batch: Any) -> None:
-        if not any(keys := forward_batch.lora_ids):
+        head = self._model.head
+        if self.attn_dp_enabled:
+            get_forward().set("lora_batch_layout", LoRABatchLayout.DP_LOCAL)
+            rows = rows_of_all_ranks(forward_batch, bool(head and head.is_gathered))
+            self.fetch_new_loras(rows.adapters)
+        elif any(forward_batch.lora_ids) or self.checks.is_starting:
+            rows = rows_of(forward_batch)
+        else:
             return self.reset_lora_batch()
-        numbers = [self._loaded[key].number if key else 0 for key in keys]
-        lengths = _tokens_by_request(forward_batch)
-        if (batch := (numbers, lengths, list(self._by_slot))) != self._batch:
-            adapted = _layers_of(self._adapters(keys).values())
-            self._layers.assign(np.repeat(numbers, lengths).tolist(), self._by_slot, adapted)
+        adapters = self._adapters(rows.adapters)
+        if (batch := (rows.tokens, rows.gathered, list(self._by_slot))) != self._batch:
+            marked = frozenset[str]().union(*(one.marked for one in adapters.values()))
+            own, gathered = self._numbers_of(rows.tokens), self._numbers_of(rows.gathered)
+            self._layers.assign(own, self._by_slot, marked, gathered)
             self._batch = batch
-        if self._model.head:
-            self._model.head.follow(forward_batch, numbers, self._by_slot)
-        self._layers.bindings.derive(self._by_slot.index(number) for number in set(numbers) - {0})
+        if head:
+            head.follow(self._numbers_of(rows.scored) if rows.scored else None, self._by_slot)
+        self._layers.bindings.derive(map(self._by_slot.index, adapters))
+
+    def _numbers_of(self, runs: Runs) -> list[int]:
+        """Of each row's adapter."""
+        numbers = [self._loaded[key].number if key else 0 for key, _ in runs]
+        return np.repeat(numbers, [length for _, length in runs]).tolist() if runs else []
 
     def reset_lora_batch(self) -> None:
         self._layers.assign([], self._by_slot, frozenset())
@@ -338,20 +321,9 @@ class Manager:
         """Our buffers never move."""
 
 
-def _tokens_by_request(batch: Any) -> list[int]:
-    if batch.forward_mode.is_decode():
-        return [1] * len(batch.lora_ids)
-    if batch.forward_mode.is_target_verify():
-        return [batch.spec_info.draft_token_num] * len(batch.lora_ids)
-    return list(batch.extend_seq_lens_cpu)
-
-
-def _layers_of(adapters: Iterable[_Loaded]) -> frozenset[str]:
-    return frozenset[str]().union(*(one.layers for one in adapters))
-
-
 def _most_tokens(runner: Any) -> int:
     """One request may pass the limit on a prefill, and decoding requests may join a chunk."""
     schedule = get_schedule()
     chunk = schedule.chunked_prefill_size or 0
-    return (chunk if chunk > 0 else runner.model_config.context_len) + schedule.max_prefill_tokens
+    own = (chunk if chunk > 0 else runner.model_config.context_len) + schedule.max_prefill_tokens
+    return own * get_parallel().attn_dp_size

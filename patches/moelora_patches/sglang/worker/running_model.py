@@ -1,5 +1,6 @@
 """The layers of the running model that take LoRA, under the names that adapters give them."""
 
+import re
 from typing import Any
 
 import torch
@@ -18,6 +19,16 @@ from moelora_plugin.adapters.loading import Adapter, read_adapter
 from moelora_plugin.adapters.module_names import by_standard_name, standard_name
 from moelora_plugin.adapters.storage.files import SavedAdapter
 
+# The first is never called. The second runs only on a GPU, where nothing has checked its layout.
+_UNSERVED = re.compile(r"\.conv1d$|\.indexer\.")
+
+
+def _values_from_keys(config: Any) -> set[str]:
+    """Gemma 4's k_proj layers that SGLang loads into v_proj too, by standard name."""
+    kinds = config.layer_types if getattr(config, "attention_k_eq_v", False) else ()
+    numbers = (number for number, kind in enumerate(kinds) if kind == "full_attention")
+    return {f"layers.{number}.self_attn.k_proj" for number in numbers}
+
 
 def _is_sharded_plainly(module: Any) -> bool:
     """By tokens, over the ranks that get the same batch."""
@@ -33,27 +44,33 @@ class RunningModel:
         self.is_tied: bool = getattr(config, "tie_word_embeddings", False)
         self.base_copies = BaseCopies()
         self.experts: dict[str, Experts] = {}
-        self.linears: dict[str, linears.Linear | linears.BareRouter] = {}
+        self.dora_faults: dict[str, str | None] = {}  # by layer of experts
+        self.linears: dict[str, linears.Linear | linears.Bare] = {}
         self.ends: dict[str, Embedding | Head] = {}
+        reorders_qk = hasattr(model, "permute_qk_weight_for_rotary")  # Llama 4, as it loads
         for name, module in model.named_modules():
             owner = modules[name.rpartition(".")[0]]
             if isinstance(module, FusedMoE):
                 self.experts[name] = Experts(module, config, dtype)
-            elif not standard_name(name) or name.endswith(".conv1d"):
-                continue  # a tower's rows are not the batch's, and the other is never called
+            elif not standard_name(name) or _UNSERVED.search(name):
+                continue  # a tower's rows are not the batch's
             elif name.endswith(".kv_b_proj"):
                 if latent.is_served():
                     self.linears[name] = latent.Latent(name, module, owner)
-            elif type(module) in linears.CLASSES:
-                self.linears[name] = linears.Linear(name, module, owner)
-            elif type(module).__name__ in linears.BARE_ROUTERS:
-                self.linears[name] = linears.BareRouter(name, module, dtype)
+            elif linears.is_served(name, module):
+                self.linears[name] = linears.Linear(name, module, owner, reorders_qk)
+            elif type(module) is torch.nn.Linear and linears.is_shared_gate(module, owner):
+                self.linears[name] = linears.SharedGate(name, module, owner, dtype)
+            elif type(module) is torch.nn.Linear or type(module).__name__ in linears.BARE_ROUTERS:
+                self.linears[name] = linears.Bare(name, module, dtype)
             elif type(module) is VocabParallelEmbedding and _is_sharded_plainly(module):
                 self.ends[name] = Embedding(name, module)
-        processor, head = modules.get("logits_processor"), modules.get("lm_head")
         self.head: Head | None = None
-        if type(processor) is LogitsProcessor and _is_sharded_plainly(head):
-            self.head = self.ends["lm_head"] = Head("lm_head", processor, head)
+        for name, module in model.named_modules():  # a multimodal model has it further down
+            if type(module) is LogitsProcessor and name.endswith("logits_processor"):
+                name = name.removesuffix("logits_processor") + "lm_head"
+                if standard_name(name) and _is_sharded_plainly(head := modules.get(name)):
+                    self.head = self.ends[name] = Head(name, module, head)
 
         self._blocks = {name.rpartition(".")[0]: name for name in self.experts}
         self._owners = {
@@ -68,6 +85,13 @@ class RunningModel:
         ]
         for shared in self._shared:
             self._linears |= shared.linear_layers()
+        self._keys_to_values = {
+            name: name.replace(".k_proj", ".v_proj")
+            for name in self._linears
+            if standard_name(name) in _values_from_keys(config)
+        }
+        for name in self._keys_to_values.values():  # the trained model has no such layer
+            del self._linears[name]
         self._by_standard_name = by_standard_name([*modules])
         self._by_standard_name |= by_standard_name([*self._blocks, *self._linears])
 
@@ -81,6 +105,8 @@ class RunningModel:
         adapter = read_adapter(saved.fields, saved.tensors, self)
         for shared in self._shared:
             shared.move_factors(adapter)
+        for keys in self._keys_to_values.keys() & adapter.linears.keys():
+            adapter.linears[self._keys_to_values[keys]] = adapter.linears[keys]
         return adapter
 
     def _own_name(self, saved: str) -> str:
@@ -89,7 +115,7 @@ class RunningModel:
     def expert_layer(self, saved_block: str) -> ExpertLayer:
         if (name := self._blocks.get(self._own_name(saved_block))) is None:
             raise unknown_layer(f"{saved_block}.experts")
-        return ExpertLayer(name, self.experts[name].geometry, "Serve it on vLLM.")
+        return ExpertLayer(name, self.experts[name].geometry, self.dora_faults[name])
 
     def linear_layer(self, saved: str) -> LinearLayer:
         if (layer := self._linears.get(name := self._own_name(saved))) is None:

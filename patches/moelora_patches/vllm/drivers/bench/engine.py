@@ -4,31 +4,26 @@ import asyncio
 import json
 import multiprocessing
 import os
-import socket
 import statistics
 import sys
-import time
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-import requests
 from vllm.benchmarks import serve as client
 from vllm.entrypoints.cli.main import main as vllm_command
 from vllm.model_executor.models import registry
 
 from moelora_patches.vllm.drivers.bench import extension
 from moelora_patches.vllm.frontend.graph_sizes import MAX_GRAPH_TOKENS
-from moelora_plugin import settings
 from moelora_plugin.commands.bench.engine.cases import MAX_LENGTH, Case
 from moelora_plugin.commands.bench.engine.scenarios import EngineSpec
+from moelora_plugin.commands.bench.engine.served_engine import CHUNK_TOKENS, ServedEngine, figure_of
 from moelora_plugin.commands.bench.presets import SLOTS
-from moelora_plugin.commands.bench.results import DEFAULT_BASE, EngineFacts, Serving
+from moelora_plugin.commands.bench.results import DEFAULT_BASE, Serving
 from moelora_plugin.commands.bench.worker import serve
 
 _BASE = "base"
-# To time a step. With a chunk for each token, the HTTP server would lag behind a large batch.
-_CHUNK_TOKENS = 8
-_WARM_UP = Case("warm-up", "total", SLOTS, SLOTS, 32, 4)
 
 
 def _require_tuned_config(spec: EngineSpec, folder: Path) -> None:
@@ -70,86 +65,29 @@ def _run_server(arguments: list[str], shared_weights: bytes | None) -> None:
     vllm_command()
 
 
-class BenchEngine:
-    def start(self, spec: EngineSpec, model: Path, shared_weights: bytes | None) -> int:
-        """Returns the id of the process that holds the model."""
-        self._adapters: list[str] = []
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        self._url, began = f"http://127.0.0.1:{port}", time.perf_counter()
-        arguments = [str(model), f"--port={port}", *_flags(spec)], shared_weights
-        server = multiprocessing.get_context("fork").Process(target=_run_server, args=arguments)
-        server.start()
+class BenchEngine(ServedEngine):
+    routes = "/v1"
+
+    def launch(self, spec: EngineSpec, model: Path, shared_weights: bytes | None) -> BaseProcess:
         if spec.tuned_folder:
             _require_tuned_config(spec, spec.tuned_folder)
-        while not self._is_up():
-            server.join(0.2)
-            if not server.is_alive():
-                raise RuntimeError("The server stopped as it started.")
-        self._start_seconds = time.perf_counter() - began
-        self._on_worker("finish_random_weights")
-        state = self._on_worker("state")
-        if state["has_moelora_layers"] != settings.is_selected():
-            raise RuntimeError(
-                "The plugin did not load. Name moelora in VLLM_PLUGINS, or unset it."
-            )
-        return state["process"]
+        arguments = [str(model), f"--port={self.port}", *_flags(spec)], shared_weights
+        server = multiprocessing.get_context("fork").Process(target=_run_server, args=arguments)
+        server.start()
+        return server
 
-    def _is_up(self) -> bool:
-        try:
-            return requests.get(f"{self._url}/health").ok
-        except requests.ConnectionError:
-            return False
+    def on_worker(self, method: str) -> Any:
+        return self.post("/collective_rpc", method=method).json()["results"][0]
 
-    def _post(self, route: str, **body: Any) -> requests.Response:
-        answer = requests.post(self._url + route, json=body)
-        if not answer.ok:
-            raise RuntimeError(f"{route} gave {answer.status_code}: {answer.text}")
-        return answer
-
-    def _on_worker(self, method: str) -> Any:
-        return self._post("/collective_rpc", method=method).json()["results"][0]
-
-    def unload(self) -> None:
-        while self._adapters:
-            self._post("/v1/unload_lora_adapter", lora_name=self._adapters.pop())
-
-    def load(self, folder: Path) -> float:
-        """Seconds, into the next slot."""
-        self._adapters.append(f"adapter{len(self._adapters)}")
-        start = time.perf_counter()
-        self._post("/v1/load_lora_adapter", lora_name=self._adapters[-1], lora_path=str(folder))
-        self._on_worker("wait_for_gpu")
-        return time.perf_counter() - start
-
-    def get_ready(self, adapters: list[Path]) -> EngineFacts:
-        """Fills the slots that are still empty."""
-        for folder in adapters[len(self._adapters) :]:
-            self.load(folder)
-        for with_adapters in {False, bool(adapters)}:
-            self.measure(_WARM_UP, with_adapters, seed=0)
-        self._on_worker("watch_routing")
-        base = self._logprobs(_BASE)
-        experts_met = self._on_worker("experts_met")["share"]
-        # An engine that skipped its adapters would be fast too.
-        adapted = self._logprobs(self._adapters[0]) if adapters else base
-        effect = statistics.mean(abs(a - b) for a, b in zip(adapted, base, strict=True))
-        state, seconds = self._on_worker("state"), round(self._start_seconds, 1)
-        return EngineFacts(
-            state["gpu_bytes"], round(effect, 4), round(experts_met, 4), seconds, state["backend"]
-        )
-
-    def _logprobs(self, model: str) -> list[float]:
-        (request,) = Case("scoring", "total", 1, 1, 256, 1).draw(0)
-        body = {"model": model, "prompt": request.prompt, "max_tokens": 1, "prompt_logprobs": 0}
-        (choice,) = self._post("/v1/completions", **body).json()["choices"]
+    def logprobs(self, adapter: str | None, prompt: list[int]) -> list[float]:
+        body = {"model": adapter or _BASE, "prompt": prompt, "max_tokens": 1, "prompt_logprobs": 0}
+        (choice,) = self.post("/v1/completions", **body).json()["choices"]
         return [next(iter(at.values()))["logprob"] for at in choice["prompt_logprobs"][1:]]
 
     def measure(self, case: Case, with_adapters: bool, seed: int) -> tuple[float, Serving]:
-        """The case's figure in milliseconds, and the rest of what `vllm bench serve` finds."""
         drawn = case.draw(seed)
         run = client.benchmark(
-            *(client.TaskType.GENERATION, "openai", f"{self._url}/v1/completions", self._url),
+            *(client.TaskType.GENERATION, "openai", f"{self.url}/v1/completions", self.url),
             *(_BASE, _BASE, None),
             [client.SampleRequest(one.prompt, len(one.prompt), one.new_tokens) for one in drawn],
             logprobs=None,
@@ -163,11 +101,11 @@ class BenchEngine:
             ignore_eos=True,
             goodput_config_dict={},
             max_concurrency=case.clients,
-            lora_modules=[self._adapters[one.adapter] for one in drawn] if with_adapters else None,
+            lora_modules=[self.adapters[one.adapter] for one in drawn] if with_adapters else None,
             lora_assignment="round-robin",
             extra_headers=None,
             extra_body={"temperature": 0}
-            | ({"stream_interval": _CHUNK_TOKENS} if case.figure == "step" else {}),
+            | ({"stream_interval": CHUNK_TOKENS} if case.figure == "step" else {}),
             ready_check_timeout_sec=0,
         )
         found = asyncio.run(run)
@@ -179,12 +117,9 @@ class BenchEngine:
             1e3 * sum(own) / max(1, length - 1)
             for own, length in zip(found["itls"], found["output_lens"], strict=True)
         ]
-        figures = {
-            "step": 1e3 * statistics.median(gaps) / _CHUNK_TOKENS,
-            "first token": statistics.median(first_tokens),
-            "total": 1e3 * found["duration"],
-        }
-        return figures[case.figure], Serving.of(found["output_throughput"], first_tokens, per_token)
+        step = statistics.median(gaps) / CHUNK_TOKENS
+        figure = figure_of(case, step, first_tokens, found["duration"])
+        return figure, Serving.of(found["output_throughput"], first_tokens, per_token)
 
 
 if __name__ == "__main__":

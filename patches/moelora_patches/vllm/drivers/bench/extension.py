@@ -11,6 +11,7 @@ from vllm.lora.layers import BaseLayerWithLoRA
 
 from moelora_patches.patching import HostMethod, Patches, PatchTarget
 from moelora_patches.vllm.drivers.bench import random_weights
+from moelora_plugin.commands.bench.weights import random_model
 
 _MOE_KERNEL = PatchTarget(
     "vllm.model_executor.layers.fused_moe.modular_kernel:FusedMoEKernel.apply"
@@ -55,20 +56,17 @@ class Extension:
 
     def finish_random_weights(self: Any) -> None:
         _loading.close()
-        random_weights.set_norms_and_embeddings(self.get_model())
+        random_model.set_norms_and_embeddings(self.get_model())
 
     def has_moelora_layers(self: Any) -> bool:
         modules = self.get_model().modules()
         return any(type(one).__module__.startswith("moelora_patches") for one in modules)
 
     def state(self: Any) -> dict[str, Any]:
-        in_use = {parameter.data_ptr() for parameter in self.get_model().parameters()}
-        # torch's own count leaves out what another process allocated.
-        shared = sum(weight.nbytes for weight in _shared if weight.data_ptr() in in_use)
         return {
             "process": os.getpid(),
             "has_moelora_layers": self.has_moelora_layers(),
-            "gpu_bytes": torch.cuda.memory_allocated() + shared,
+            "gpu_bytes": random_model.gpu_bytes(self.get_model(), _shared),
             "backend": ", ".join(sorted(_backends)),
         }
 

@@ -1,15 +1,22 @@
-"""An engine in this process, and its logprobs for one fixed batch."""
+"""vLLM in this process, and its logprobs for one fixed batch."""
 
+import from_parameters
 import torch
+from from_parameters import draw_weights, experts_apart, parameters_apart, register_config
 from judging import VOCABULARY, batch
 from safetensors.torch import load_file
-from tiny_config import MAX_LENGTH
+from tiny_config import MAX_LENGTH, save
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models import registry
 from vllm.renderers.base import BaseRenderer
+from vllm.transformers_utils.config import _CONFIG_REGISTRY
+
+_LORA = {"enable_lora": True, "max_lora_rank": 8}
 
 _OPTIONS = {
     "enforce_eager": True,
@@ -31,6 +38,65 @@ _DEVICE_OPTIONS = {
         "kernel_config": {"enable_jit_warmup": False, "enable_flashinfer_autotune": False},
     },
 }
+
+
+def preload(device):
+    if device == "cpu":
+        import moelora_patches.vllm.cpu.worker  # noqa: F401
+
+
+def prepare(recipe, device):
+    """Changes the process for good."""
+    if device != "cpu":
+        return
+    import each_layer
+    import stand_ins
+
+    if recipe.method != "whole":
+        stand_ins.without_attention()
+    if recipe.stand_ins:
+        getattr(stand_ins, recipe.stand_ins)()
+    if recipe.method == "each layer":
+        each_layer.install()
+
+
+def lora_options(recipe, embeddings=None):
+    if embeddings is None:
+        return _LORA | {"lora_target_modules": recipe.lora_targets}
+    targets = recipe.lora_targets and embeddings
+    return _LORA | {"lora_target_modules": targets, "enable_lora_embedding_modules": True}
+
+
+def _parameters(model):
+    packed = {}
+    for name, module in model.named_modules():
+        packed |= getattr(module, "packed_modules_mapping", None) or {}
+        if isinstance(module, RoutedExperts):
+            parts = [getattr(module, f"ckpt_{one}_proj_name") for one in ("gate", "up", "down")]
+            block = name.rpartition(".")[0]
+            yield from experts_apart(block, module.w13_weight, module.w2_weight, *parts)
+        elif hasattr(module, "w2s"):  # MiniCPM has experts of its own
+            yield from experts_apart(f"{name}.experts", module.ws, module.w2s, "w1", "w3", "w2")
+        else:
+            yield from parameters_apart(name, module, packed)
+
+
+class FromParameters(from_parameters.FromParameters):
+    """The checkpoint is made for the first model that vLLM builds, which then loads it."""
+
+    def __init__(self, recipe, folder):
+        if recipe.model_type not in _CONFIG_REGISTRY:
+            register_config(recipe.model_type)
+        super().__init__(recipe, folder)
+        host_load = DefaultModelLoader.load_weights
+
+        def load_weights(loader, model, *args):
+            DefaultModelLoader.load_weights = host_load
+            self._weights = draw_weights(_parameters(model))
+            save(self._weights, self.base, recipe)
+            host_load(loader, model, *args)
+
+        DefaultModelLoader.load_weights = load_weights
 
 
 class Engine:

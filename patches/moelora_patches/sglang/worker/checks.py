@@ -1,0 +1,129 @@
+"""Finds the layers that SGLang computes without calling them, or on other rows than the batch's.
+
+The start checks a decode step and a prefill, and then every eager step and capture is watched.
+A layer with a fault takes no adapter from then on.
+"""
+
+import functools
+import logging
+from collections.abc import Iterable, Set
+from functools import partial
+from typing import Any
+
+import torch
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+
+from moelora_patches.sglang.layers.ends import Embedding
+from moelora_patches.sglang.layers.latent import Latent
+from moelora_patches.sglang.layers.pooled_layers import PooledLayers
+from moelora_patches.sglang.layers.support import refuse_any
+from moelora_patches.sglang.worker.running_model import RunningModel
+
+logger = logging.getLogger("sglang.moelora")
+
+_UNCALLED = "SGLang does not call that layer in every step"
+_OTHER_ROWS = "SGLang gives that layer other rows than the batch's tokens"
+_PROMPT_TOKENS = 33  # past the sizes of decoding's own fusions
+
+
+class Checks:
+    def __init__(self, host_model: Any, model: RunningModel, layers: PooledLayers) -> None:
+        self._model, self._layers = model, layers
+        self._faults: dict[str, str] = {}
+        self._called: set[str] | None = None  # within a forward; a draft model may share layers
+        self.is_starting = False
+        # A request may bring embeddings in place of tokens.
+        self._optional = {name for name, one in model.ends.items() if isinstance(one, Embedding)}
+        self._with_own_rows = {*model.ends}
+        self._with_own_rows |= {n for n, one in model.linears.items() if isinstance(one, Latent)}
+        for name, context in layers.bindings.contexts.items():
+            context.on_call = partial(self._note_call, name)
+        host_model.forward = self._watch(host_model.forward)
+
+    @property
+    def has_faults(self) -> bool:
+        return bool(self._faults)
+
+    def fault_in(self, names: Set[str]) -> str | None:
+        """Why an adapter with these layers cannot be served."""
+        if not (faulty := self._faults.keys() & names):
+            return None
+        return (
+            f"The adapter has weights for {min(faulty)!r}, but {self._faults[min(faulty)]}. "
+            "Turn off the fusion that covers it, or train without that module."
+        )
+
+    def _note_faults(self, names: Iterable[str], cause: str) -> None:
+        for name in names:
+            self._faults.setdefault(name, cause)
+            self._layers.bindings.contexts[name].is_served = False
+
+    def _note_call(self, name: str, rows: int) -> None:
+        if self._called is not None:
+            self._called.add(name)
+            if self._layers.tokens.tokens not in (0, rows) and name not in self._with_own_rows:
+                self._note_faults([name], _OTHER_ROWS)
+
+    def _watch(self, host_forward: Any) -> Any:
+        layers, head = self._layers, self._model.head
+
+        @functools.wraps(host_forward)
+        def forward(input_ids: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+            tokens = layers.own_tokens
+            if tokens.adapters and len(input_ids) != tokens.tokens:
+                raise RuntimeError("SGLang changed a batch after it had named the adapters.")
+            self._called = called = set[str]()
+            try:
+                output = host_forward(input_ids, *arguments, **options)
+            finally:
+                self._called = None
+            if self.is_starting or (input_ids.is_cuda and torch.cuda.is_current_stream_capturing()):
+                self._note_faults(layers.bindings.contexts.keys() - called, _UNCALLED)
+            elif tokens.adapters:
+                wanted = {*layers.adapted, *self._model.experts} - self._optional
+                self._note_faults(wanted - called, _UNCALLED)
+                if head and head.has_rows_left and head.layer.name in wanted:
+                    self._note_faults([head.layer.name], _OTHER_ROWS)
+            return output
+
+        return forward
+
+    def run_at_start(self, runner: Any) -> None:
+        """On every rank, once attention is set up."""
+        steps = [(ForwardMode.EXTEND, min(_PROMPT_TOKENS, runner.model_config.context_len))]
+        if runner.is_generation:
+            steps.append((ForwardMode.DECODE, runner.decode_num_tokens_per_req()))
+        if runner.device == "cpu":  # a dummy step asks this, which only CUDA's backends answer
+            runner.attn_backend.get_cuda_graph_seq_len_fill_value = lambda: 1
+        self._set_starting(True)
+        for mode, tokens in steps:
+            try:
+                _dummy_step(runner.eager_runner, mode, tokens)
+            except Exception as error:  # SGLang has no such step for some attention backends
+                logger.warning(
+                    "moelora could not check a dummy %s step (%r). It checks the real ones.",
+                    *(mode.name, error),
+                )
+        self._set_starting(False)
+        differing = [name for name, one in self._model.experts.items() if one.differs_from_host]
+        what = f"{min(differing, default='')}, which it computes otherwise than the host does,"
+        refuse_any((differing, what, "Serve this model on vLLM"))
+
+    def _set_starting(self, is_starting: bool) -> None:
+        self.is_starting = is_starting
+        for experts in self._model.experts.values():
+            experts.is_compared = is_starting
+
+
+@torch.no_grad()
+def _dummy_step(runner: Any, mode: Any, tokens: int) -> None:
+    buffers = runner._alloc_dummy_decode_buffers(
+        1, num_tokens_per_req=tokens, allocate_logits_buffer=False
+    )
+    is_prefill = mode is ForwardMode.EXTEND
+    runner._dummy_run(
+        1,
+        forward_mode_override=mode,
+        buffers=buffers,
+        extend_num_tokens_per_req=tokens if is_prefill else None,
+    )

@@ -1,0 +1,45 @@
+"""The two kernels of SGLang's `triton` attention in torch, since the interpreter takes minutes."""
+
+import torch
+
+
+def _attend(q, k, v, scale, cap, sinks, window=-1):
+    """The queries are the last of the keys' positions."""
+    k, v = (one.repeat_interleave(q.shape[1] // k.shape[1], 1).float() for one in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q.float(), k) * scale
+    scores = cap * (scores / cap).tanh() if cap else scores
+    ages = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+    scores = scores.masked_fill(
+        (ages < 0) | (ages > (window if window > 0 else len(k))), -torch.inf
+    )
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, len(q), 1)], 2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(k)], v)
+
+
+def _extend(q, k, v, out, keys, values, starts, cached, places, mask, is_causal, *rest, **named):
+    assert mask is None and is_causal
+    rule = rest[4], named.get("logit_cap"), named.get("sinks")
+    for index in range(len(starts) - 1):
+        new, own = slice(*starts[index : index + 2]), [k, v]
+        own = [one[new] for one in own]
+        if len(old := places[cached[index] : cached[index + 1]]):
+            own = [
+                torch.cat([held[old], one]) for held, one in zip((keys, values), own, strict=True)
+            ]
+        out[new] = _attend(q[new], *own, *rule, named.get("sliding_window_size", -1))
+
+
+def _decode(q, keys, values, out, cached, places, logits, sums, splits, most, scale, *_, **named):
+    for index in range(len(q)):
+        old = places[cached[index] : cached[index + 1]]
+        rule = scale, named.get("logit_cap"), named.get("sinks")
+        out[index] = _attend(q[index, None], keys[old], values[old], *rule)[0]
+
+
+def install():
+    from sglang.kernels.ops.attention import decode_attention, extend_attention
+    from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
+
+    TritonAttnBackend.get_cpu_graph_seq_len_fill_value = lambda backend: 1
+    extend_attention.extend_attention_fwd, decode_attention.decode_attention_fwd = _extend, _decode
