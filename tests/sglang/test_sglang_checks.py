@@ -49,9 +49,12 @@ def test_a_later_bypass_fails_only_that_adapters_requests(toy, engine):
     name = adapter_on(toy, 1, "v_proj")
     assert engine.call("load_lora_adapter", lora_name=name, lora_path=toy.adapter_path(name))[0]
     assert_matches_peft(engine, [toy.case(name)])
-    for length in (LONG, 10):  # the cache may now hold a wrong prefix
+    # The first ends in the very step that bypasses. The cache may then hold a wrong prefix.
+    for length, new_tokens in ((LONG, 0), (LONG, 1), (10, 4)):
+        request = scored_request([toy.case(name, length)])
+        request["sampling_params"]["max_new_tokens"] = new_tokens
         with pytest.raises(RuntimeError, match="does not call that layer"):
-            engine.call("generate", **scored_request([toy.case(name, length)]))
+            engine.call("generate", **request)
         assert_matches_peft(engine, [toy.case("fused", length), toy.case(None)])
 
 

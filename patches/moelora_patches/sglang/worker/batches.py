@@ -73,8 +73,6 @@ def rows_of_all_ranks(batch: Any, is_head_gathered: bool) -> Rows:
     own, counts = rows_of(batch), batch.global_num_tokens_cpu
     by_rank: list[Rows] = from_every_rank(own)
     tokens = _fitted(own.tokens, counts[dp_slot_in(counts)])
-    if len(counts) == 1:  # no block of this model gathers, but the ranks share one pool's order
-        return Rows(tokens, own.scored, [(key, 0) for one in by_rank for key, _ in one.tokens])
     gathered, scored = _joined([one.tokens for one in by_rank], counts), own.scored
     if is_head_gathered:
         # A CUDA graph has no such counts: its head gets all the tokens.

@@ -176,15 +176,20 @@ class Manager:
         self._loaded[ref.lora_id] = _Loaded(number, packed, size, read.layers, read.marked)
         self._gpu_cache.set_pin(number, size if ref.pinned or self.attn_dp_enabled else None)
         self.lora_refs[ref.lora_id], self._digests[ref.lora_name] = ref, read.digest
-        if self._metrics:
-            self._metrics.load_seconds.observe(time.monotonic() - read.started)
-        self._publish(loads=1)
+        self._publish(loads=1, load_seconds=time.monotonic() - read.started)
         return self._result()
 
-    def _publish(self, **counted: int) -> None:
+    def _publish(self, **events: float) -> None:
         if self._metrics:
-            self._metrics.publish(
-                self._gpu_cache, [one.size for one in self._loaded.values()], counted
+            residents = self._gpu_cache.residents
+            used = sum(size[1] for size in residents.values())
+            self._metrics.record(
+                pool_used_bytes=used,
+                pool_free_bytes=self._gpu_cache.capacity[1] - used,
+                host_used_bytes=sum(one.size[1] for one in self._loaded.values()),
+                resident_adapters=len(residents),
+                loaded_adapters=len(self._loaded),
+                **events,
             )
 
     def note_sleep(self, is_asleep: bool) -> None:

@@ -1,12 +1,12 @@
 """moelora's figures on SGLang's own /metrics, which gathers them from its processes' files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from moelora_plugin.scheduling import statistics
-from moelora_plugin.scheduling.capacity import Capacity
-from moelora_plugin.scheduling.gpu_cache import GpuCache
 
 _ENGINE = "0"
+_UNKNOWN = {"host_evictions", "wait_seconds"}  # SGLang's own code decides these
 
 
 class Metrics:
@@ -20,25 +20,20 @@ class Metrics:
             family = Gauge(f"moelora_{name}", text, labels, multiprocess_mode="mostrecent")
             return family.labels(*[_ENGINE] * len(labels))
 
-        self._gauges = {n: gauge(n, t, ["engine", "rank"]) for n, t in statistics.BY_RANK.items()}
-        self._gauges |= {n: gauge(n, text, ["engine"]) for n, text in statistics.GAUGES.items()}
-        self._counters = {
-            name: Counter(f"moelora_{name}", statistics.COUNTERS[name], ["engine"]).labels(_ENGINE)
-            for name in ("loads", "refusals", "evictions")
-        }
-        text, buckets = statistics.HISTOGRAMS["load_seconds"], statistics.BUCKET_SECONDS
-        seconds = Histogram("moelora_load_seconds", text, ["engine"], buckets=buckets)
-        self.load_seconds = seconds.labels(_ENGINE)
+        def own(kind: Any, name: str, text: str, **options: Any) -> Any:
+            return kind(f"moelora_{name}", text, ["engine"], **options).labels(_ENGINE)
 
-    def publish(self, pool: GpuCache, loaded: list[Capacity], counted: Mapping[str, int]) -> None:
-        used = sum(size[1] for size in pool.residents.values())
-        for name, value in {
-            "pool_used_bytes": used,
-            "pool_free_bytes": pool.capacity[1] - used,
-            "host_used_bytes": sum(size[1] for size in loaded),
-            "resident_adapters": len(pool.residents),
-            "loaded_adapters": len(loaded),
-        }.items():
-            self._gauges[name].set(value)
-        for name, amount in counted.items():
-            self._counters[name].inc(amount)
+        self._record: dict[str, Callable[[float], None]] = {}
+        for name, text in (statistics.BY_RANK | statistics.GAUGES).items():
+            labels = ["engine", "rank"] if name in statistics.BY_RANK else ["engine"]
+            self._record[name] = gauge(name, text, labels).set
+        for name in statistics.COUNTERS.keys() - _UNKNOWN:
+            self._record[name] = own(Counter, name, statistics.COUNTERS[name]).inc
+        for name in statistics.HISTOGRAMS.keys() - _UNKNOWN:
+            text, buckets = statistics.HISTOGRAMS[name], statistics.BUCKET_SECONDS
+            self._record[name] = own(Histogram, name, text, buckets=buckets).observe
+
+    def record(self, **figures: float) -> None:
+        """By name: a gauge's value, what a counter gains, or one duration."""
+        for name, value in figures.items():
+            self._record[name](value)
