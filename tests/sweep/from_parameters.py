@@ -20,10 +20,13 @@ def experts_apart(block, firsts, lasts, gate, up, down):
         yield f"{block}.{expert}.{down}.weight", last
 
 
-def parameters_apart(name, module, packed):
+def parameters_apart(name, module, packed, seen):
     """The module's own parameters, in the parts that a checkpoint has."""
     parent, _, leaf = name.rpartition(".")
     for kind, weight in module.named_parameters(recurse=False):
+        if id(weight) in seen:  # tied
+            continue
+        seen.add(id(weight))
         if hasattr(module, "shard_indices"):  # a vocabulary, which may be padded
             yield f"{name}.{kind}", weight[: module.org_vocab_size]
         elif len(parts := packed.get(leaf, ())) > 1:
@@ -37,11 +40,8 @@ def parameters_apart(name, module, packed):
 
 def draw_weights(parameters):
     torch.manual_seed(0)
-    tensors, seen = {}, set()
+    tensors = {}
     for name, weight in parameters:
-        if weight.numel() and weight.data_ptr() in seen:  # tied
-            continue
-        seen.add(weight.data_ptr())
         values = torch.zeros(weight.shape, dtype=torch.float32, device="cpu")
         if weight.is_floating_point():
             draw(name, values)

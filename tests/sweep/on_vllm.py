@@ -68,7 +68,7 @@ def lora_options(recipe, embeddings=None):
 
 
 def _parameters(model):
-    packed = {}
+    packed, seen = {}, set()
     for name, module in model.named_modules():
         packed |= getattr(module, "packed_modules_mapping", None) or {}
         if isinstance(module, RoutedExperts):
@@ -78,7 +78,7 @@ def _parameters(model):
         elif hasattr(module, "w2s"):  # MiniCPM has experts of its own
             yield from experts_apart(f"{name}.experts", module.ws, module.w2s, "w1", "w3", "w2")
         else:
-            yield from parameters_apart(name, module, packed)
+            yield from parameters_apart(name, module, packed, seen)
 
 
 class FromParameters(from_parameters.FromParameters):

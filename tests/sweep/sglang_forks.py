@@ -59,12 +59,13 @@ def _parameters(model):
     """Each one, in the parts that a checkpoint has."""
     from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 
+    seen = set()
     for name, module in model.named_modules():
         if isinstance(module, FusedMoE):
             names = "gate_proj", "up_proj", "down_proj"
             yield from experts_apart(name, module.w13_weight, module.w2_weight, *names)
         else:
-            yield from parameters_apart(name, module, _PACKED)
+            yield from parameters_apart(name, module, _PACKED, seen)
 
 
 def _write_when_built(family):
