@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -41,6 +42,12 @@ def serve(job: dict[str, Any], mode: CpuMode, folder: Path, **variables: str) ->
         "VLLM_USE_FLASHINFER_SAMPLER": "0",
     }
     return _drive("vllm", job, mode, folder, variables)
+
+
+def free_port() -> int:
+    """SGLang's own search for one listens on every address."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
 
 
 def sglang_variables(mode: CpuMode, folder: Path) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """What the drivers of both hosts do alike: one server and its client, in a process of their own."""
 
-import socket
 import statistics
 import time
 from abc import ABC, abstractmethod
@@ -15,15 +14,11 @@ from moelora_plugin.commands.bench.engine.cases import Case
 from moelora_plugin.commands.bench.engine.scenarios import EngineSpec
 from moelora_plugin.commands.bench.presets import SLOTS
 from moelora_plugin.commands.bench.results import EngineFacts, Serving
+from moelora_plugin.commands.serving import free_port
 
 # To time a step. With a chunk for each token, the HTTP server would lag behind a large batch.
 CHUNK_TOKENS = 8
 _WARM_UP = Case("warm-up", "total", SLOTS, SLOTS, 32, 4)
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return int(free.getsockname()[1])
 
 
 def figure_of(case: Case, step_seconds: float, first_tokens: list[float], seconds: float) -> float:
@@ -38,8 +33,7 @@ class ServedEngine(ABC):
 
     def __init__(self) -> None:
         self.adapters: list[str] = []
-        self.port, self.headers = free_port(), dict[str, str]()
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.headers: dict[str, str] = {}
 
     @abstractmethod
     def launch(self, spec: EngineSpec, model: Path, shared_weights: bytes | None) -> BaseProcess:
@@ -58,6 +52,8 @@ class ServedEngine(ABC):
 
     def start(self, spec: EngineSpec, model: Path, shared_weights: bytes | None) -> int:
         """Returns the id of the process that holds the model."""
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
         began, server = time.perf_counter(), self.launch(spec, model, shared_weights)
         while not self._is_up():
             server.join(0.2)

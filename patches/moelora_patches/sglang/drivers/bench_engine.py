@@ -23,12 +23,11 @@ from moelora_plugin.commands.bench.engine.served_engine import (
     CHUNK_TOKENS,
     ServedEngine,
     figure_of,
-    free_port,
 )
 from moelora_plugin.commands.bench.presets import SLOTS
 from moelora_plugin.commands.bench.results import Serving
 from moelora_plugin.commands.bench.worker import serve
-from moelora_plugin.commands.serving import sglang_variables
+from moelora_plugin.commands.serving import free_port, sglang_variables
 
 _EXPERTS = ["gate_proj", "up_proj", "down_proj"]
 _ON_CPU = {"device": "cpu", "attention_backend": "torch_native", "disable_cuda_graph": True}

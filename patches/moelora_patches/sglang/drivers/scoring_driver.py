@@ -6,12 +6,12 @@ logprob of each token but the first, without and then with the adapter, or else 
 
 import json
 import os
-import socket
 import sys
 from pathlib import Path
 from typing import Any
 
 from moelora_patches.sglang.drivers import absent_kernels
+from moelora_plugin.commands.serving import free_port
 
 _NAME = "verified"
 
@@ -28,18 +28,12 @@ def _is_patched() -> bool:
     return bool(ModelRunner.init_lora_manager.__module__.startswith("moelora_patches."))
 
 
-def _free_port() -> int:
-    """SGLang's own search for one listens on every address."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
-
-
 def score(job: dict[str, Any]) -> dict[str, Any]:
     import sglang
 
     if not _is_patched():
         return {"has_moelora": False}
-    engine = sglang.Engine(**job["engine"], host="127.0.0.1", nccl_port=_free_port())
+    engine = sglang.Engine(**job["engine"], host="127.0.0.1", nccl_port=free_port())
     # Loaded after the start, so that a refusal is an answer and no crash.
     loading = engine.load_lora_adapter(lora_name=_NAME, lora_path=job["adapter"])
     if not loading.success:

@@ -27,8 +27,9 @@ def take_due(scheduler: Any, manager: Manager) -> list[Any]:
     """The held unloads that may go ahead, and aborts for the requests that have missed theirs."""
     due = []
     if manager.held_unloads:
-        # Under data-parallel attention, the ranks run different requests.
-        running = set().union(*from_every_rank(_running_adapters(scheduler)))
+        running = _running_adapters(scheduler)
+        if manager.attn_dp_enabled:  # the ranks run different requests
+            running = running.union(*from_every_rank(running))
         due = [one for one in manager.held_unloads if one.lora_id not in running]
         manager.held_unloads = [one for one in manager.held_unloads if one.lora_id in running]
     if manager.has_met_unloaded:

@@ -25,7 +25,7 @@ from moelora_plugin.pool.whole_layer import run_whole_layer
 
 # Off CUDA, these families multiply the layer's output by the routed scale themselves.
 _SCALED_OUTSIDE = ("glm4", "glm_moe", "deepseek", "kimi_k2")
-# Of the host's output. Rounding gives a tenth of these, and a wrong scale or activation far more.
+# Of the host's output. They lie between rounding and a wrong scale or activation.
 _TOLERANCE, _FP8_TOLERANCE = 0.05, 0.25
 _ROUNDING_NEAR_ZERO = 1e-6
 

@@ -1,6 +1,6 @@
 """moelora's figures on SGLang's own /metrics, which gathers them from its processes' files."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from moelora_plugin.scheduling import statistics
@@ -16,17 +16,13 @@ class Metrics:
         # Only now has SGLang told this library to write to files.
         from prometheus_client import Counter, Gauge, Histogram
 
-        def gauge(name: str, text: str, labels: Sequence[str]) -> Gauge:
-            family = Gauge(f"moelora_{name}", text, labels, multiprocess_mode="mostrecent")
-            return family.labels(*[_ENGINE] * len(labels))
-
         def own(kind: Any, name: str, text: str, **options: Any) -> Any:
-            return kind(f"moelora_{name}", text, ["engine"], **options).labels(_ENGINE)
+            labels = ["engine", "rank"] if name in statistics.BY_RANK else ["engine"]
+            return kind(f"moelora_{name}", text, labels, **options).labels(*[_ENGINE] * len(labels))
 
         self._record: dict[str, Callable[[float], None]] = {}
         for name, text in (statistics.BY_RANK | statistics.GAUGES).items():
-            labels = ["engine", "rank"] if name in statistics.BY_RANK else ["engine"]
-            self._record[name] = gauge(name, text, labels).set
+            self._record[name] = own(Gauge, name, text, multiprocess_mode="mostrecent").set
         for name in statistics.COUNTERS.keys() - _UNKNOWN:
             self._record[name] = own(Counter, name, statistics.COUNTERS[name]).inc
         for name in statistics.HISTOGRAMS.keys() - _UNKNOWN:

@@ -85,10 +85,11 @@ class RunningModel:
         ]
         for shared in self._shared:
             self._linears |= shared.linear_layers()
+        copied = _values_from_keys(config)
         self._keys_to_values = {
             name: name.replace(".k_proj", ".v_proj")
             for name in self._linears
-            if standard_name(name) in _values_from_keys(config)
+            if standard_name(name) in copied
         }
         for name in self._keys_to_values.values():  # the trained model has no such layer
             del self._linears[name]
