@@ -81,6 +81,7 @@ PERSISTENT = {
     "tails": LayerShape(5, 2, 320, 192, BF16),
     "one step": LayerShape(3, 3, 64, 64, torch.float16, Activation("gelu_tanh")),
     "interleaved": LayerShape(4, 2, 576, 448, BF16, GPT_OSS_SWIGLU),
+    "groups of tiles": LayerShape(3, 2, 4416, 2880, BF16),
     "weight on input": LayerShape(4, 1, 256, 128, BF16, weight_on_input=True),
     "fp8": LayerShape(6, 2, 384, 256, BF16, weights="fp8_block"),
 }
@@ -114,7 +115,7 @@ def test_every_dense_plan_at_real_sizes(inputs, outputs):
         [(16, 16, 16), (256, 0, 1), (0, 0, 0), (7, 40, 8)],
     )
     case = LinearCase.make(shape, [own[: len(outputs)] for own in ranks], CUDA, max_tokens=8191)
-    for tokens in (1, 5, 128, 1000, 8191):
+    for tokens in (1, 5, 128, 300, 1000, 8191):
         (x, base), plan = case.batch(tokens), linear_plan(case.layer, tokens)
         out = case.add_to(base.clone(), TRITON, plan, x)
         print(f"{tokens} tokens: relative error {case.check(out, x, base):.1e}")

@@ -15,10 +15,11 @@ from moelora_kernels.moe.layer import BaseWeights, Fp8Rows, LoraLayer
 from moelora_kernels.moe.sort import SortedPairs
 
 _ROW_BYTES = 128
+_CACHED_BYTES = 24 * 2**20  # of an expert's matrix; a larger one leaves L2 before its next tile
 
 
 @gluon.jit(
-    do_not_specialize=["item_count", "x_row_stride", "x_depth_stride"],
+    do_not_specialize=["tile_count", "x_row_stride", "x_depth_stride"],
     do_not_specialize_on_alignment=["x_scales", "weight_scales"],
 )
 def _gemm_persistent(
@@ -38,7 +39,7 @@ def _gemm_persistent(
     tiles: gl.tensor,
     units: gl.tensor,
     counter: gl.tensor,
-    item_count: gl.tensor,
+    tile_count: gl.tensor,
     arena: gl.tensor,
     table: gl.tensor,
     S: gl.constexpr,
@@ -57,7 +58,7 @@ def _gemm_persistent(
         [
             (consume, (ring, operands, scales, outputs, gl.constexpr(0), S, E)),
             (consume, (ring, operands, scales, outputs, gl.constexpr(1), S, E)),
-            (produce, (ring, operands, counter, item_count, S, CHAINED)),
+            (produce, (ring, operands, counter, tile_count, S, CHAINED)),
         ],
         [4, 4],
         [224, 56] if S.IS_FP8 else [200, 104],  # registers; the first consumer gets the rest
@@ -119,6 +120,7 @@ def multiply(
         INTERLEAVED=activation.interleaved and not down,
         BLOCK_N=columns,
         BLOCKS=cdiv(out.shape[1], columns),
+        GROUP=8 if weights.stride(0) * weights.itemsize > _CACHED_BYTES else 1,
         UNITS=4 if down else 2,
         TOP_K=shape.top_k,
         MAX_RANK=shrunk.shape[2],
@@ -145,6 +147,6 @@ def multiply(
         *(*scales, router_weights if is_weighted else out, shrunk, out),
         *((rounded.values, rounded.scales) if rounded else (out, out)),
         *(order.pairs, order.slots, order.tiles, order.units, order.counter),
-        *(order.tiles.shape[0] * sizes.BLOCKS, layer.arena, layer.table),
+        *(order.tiles.shape[0], layer.arena, layer.table),
     )
     return rounded

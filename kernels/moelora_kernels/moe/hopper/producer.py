@@ -108,17 +108,30 @@ def _load_adapters(
 
 
 @gluon.jit
+def _item_in_turn(turn: gl.tensor, tile_count: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    """Its tile times BLOCKS, plus its block."""
+    item = turn
+    if S.GROUP > 1:
+        first, within = turn // (S.GROUP * S.BLOCKS) * S.GROUP, turn % (S.GROUP * S.BLOCKS)
+        tiles = gl.minimum(S.GROUP, tile_count - first)
+        item = (first + within % tiles) * S.BLOCKS + within // tiles
+    return item
+
+
+@gluon.jit
 def produce(
     ring: gl.tuple,
     operands: gl.tuple,
     counter: gl.tensor,
-    item_count: gl.tensor,
+    tile_count: gl.tensor,
     S: gl.constexpr,
     CHAINED: gl.constexpr,
 ) -> None:
     """Announces item -1 at the end, and leaves the counter at zero."""
-    step, item = 0, gl.atomic_add(counter, 1, sem="relaxed")
-    while item < item_count:
+    item_count = tile_count * S.BLOCKS
+    step, turn = 0, gl.atomic_add(counter, 1, sem="relaxed")
+    while turn < item_count:
+        item = _item_in_turn(turn, tile_count, S)
         tile = load_tile(operands[5], item // S.BLOCKS, DOWN_UNITS if S.IS_DOWN else GATE_UP_UNITS)
         _, first_row, end_row, first_unit, end_unit = tile
         if first_row < end_row:
@@ -128,9 +141,9 @@ def produce(
             for unit in range(first_unit, end_unit, S.UNITS):
                 _load_adapters(ring, step, operands, tile, item, unit, S)
                 step += 1
-        item = gl.atomic_add(counter, 1, sem="relaxed")
+        turn = gl.atomic_add(counter, 1, sem="relaxed")
     await_previous(CHAINED)
-    if item == item_count + gl.num_programs(0) - 1:  # the last program to ask
+    if turn == item_count + gl.num_programs(0) - 1:  # the last program to ask
         gl.store(counter, 0)
     stage = await_empty(ring, step)
     _announce(ring, stage, -1)

@@ -26,6 +26,7 @@ class Sizes(NamedTuple):
     INTERLEAVED: bool
     BLOCK_N: int  # of an item's output
     BLOCKS: int  # of such columns
+    GROUP: int  # of tiles, which take each block side by side, and so share weights through L2
     UNITS: int  # in a stage of adapters, whose 64 lanes gate and up share
     TOP_K: int
     MAX_RANK: int
