@@ -117,6 +117,8 @@ def _shrink_tiles(query: PlanQuery, rows: int) -> tuple[ShrinkTile, ShrinkTile]:
     if rows == 128 and query.pairs < 512 * shape.experts:  # an adapter seldom fills half a tile
         units = 1 if query.max_rank <= 16 else 2
         gate_up = ShrinkTile(units, 8 // units, 64, rows=64)
+    if rows == 128 and query.pairs <= 128 * shape.experts:  # about one tile for each expert
+        gate_up = ShrinkTile(1, 4, 128, stages=3, rows=32)
     if max(shape.experts, query.pairs // rows) < 32:  # few tiles: more programs, with long steps
         gate_up = down = ShrinkTile(1, 8, 512 if rows == 16 else 256, stages=3, rows=32)
 

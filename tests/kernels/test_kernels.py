@@ -116,6 +116,13 @@ def test_skewed_routing_spans_tiles_and_leaves_experts_idle(device, plan, name):
     )
 
 
+@pytest.mark.parametrize("adapters", [MIXED[:1], MIXED[2:4], MIXED], ids=["one", "two", "many"])
+def test_spare_programs_share_out_the_rows_of_a_shrink(device, adapters):
+    shrink = ShrinkTile(1, 4, 32, rows=16)
+    plan = replace(FUSED, rows=128, shrink_gate_up=shrink, shrink_down=shrink)
+    check_both(Case.make(small_shape(device, experts=2), adapters, device), plan, 120)
+
+
 @pytest.mark.parametrize("plan", [FUSED, FUSED_TMA], ids=["pointers", "tma"])
 @pytest.mark.parametrize("scales", FP8_BLOCKS)
 def test_fp8_weights_on_the_fused_path(device, plan, scales):

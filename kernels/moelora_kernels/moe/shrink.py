@@ -58,7 +58,7 @@ def _shrink_rows(
 ) -> None:
     """x [tokens or pairs, K] to shrunk [pairs, TARGETS, MAX_RANK], in sorted order.
 
-    Grid: tiles x PROGRAMS, which share out the units of a tile.
+    Grid: tiles x PROGRAMS, which share out the units of a tile, and then its rows.
     """
     await_previous(CHAINED)
     expert, first_row, end_row, first_unit, end_unit = load_tile(
@@ -69,7 +69,13 @@ def _shrink_rows(
     k, lane = tl.arange(0, BLOCK_K), tl.arange(0, UNITS * TARGETS * UNIT)
     part = lane // UNIT % TARGETS
     target = (DOWN if IS_DOWN else UP + 1 - TARGETS) + part
-    for unit in range(first_unit + tl.program_id(0) % PROGRAMS * UNITS, end_unit, PROGRAMS * UNITS):
+    program, by_unit, shares = tl.program_id(0) % PROGRAMS, PROGRAMS, 1
+    if BLOCK_M < TILE_ROWS:
+        by_unit = tl.minimum(tl.maximum(tl.cdiv(end_unit - first_unit, UNITS), 1), PROGRAMS)
+        shares = PROGRAMS // by_unit
+        if program >= by_unit * shares:
+            return
+    for unit in range(first_unit + program % by_unit * UNITS, end_unit, by_unit * UNITS):
         slot, first_rank = load_units(units, unit + lane // (TARGETS * UNIT), end_unit)
         r = first_rank + lane % UNIT
         entry = find_entry(table, slot, expert, target, SLOT_STRIDE)
@@ -85,7 +91,7 @@ def _shrink_rows(
             every_slot = tl.load(row_slots + every_row, every_row < end_row, 1 << 30)
             begin = first_row + tl.sum((every_slot < first_slot).to(tl.int32))
             end = first_row + tl.sum((every_slot <= last_slot).to(tl.int32))
-        for block in range(begin, end, BLOCK_M):
+        for block in range(begin + program // by_unit * BLOCK_M, end, shares * BLOCK_M):
             row = block + tl.arange(0, BLOCK_M)
             row_slot = tl.load(row_slots + row, row < end, -2)
             source = row
