@@ -25,25 +25,25 @@ class TokenSlots:
 
     def update(self, token_adapters: Sequence[int], slot_adapters: Sequence[int | None]) -> None:
         """Take each token's adapter id (0 for base) and the id in each slot. Does not sync."""
-        adapters = np.fromiter(token_adapters, np.int64, len(token_adapters))
-        self.tokens = len(adapters)
-        if not adapters.any() and not self.adapters:
+        self.tokens, present = len(token_adapters), {int(n) for n in set(token_adapters) if n > 0}
+        if not present and not self.adapters:
             return
+        if lost := present.difference(slot_adapters):
+            raise RuntimeError(f"Adapter {min(lost)} is in the batch, but has no GPU slot.")
+        adapters = np.fromiter(token_adapters, np.int64, self.tokens)
         # The whole buffer, so that the padding tokens of a CUDA graph are base tokens.
         staging = torch.empty(len(self._buffer), dtype=torch.int32, pin_memory=self.slots.is_cuda)
-        slots, tokens, bounds = np.split(staging.numpy(), np.cumsum(self._sizes[:-1]))
+        words, (padded, _, edges) = staging.numpy(), self._sizes
+        slots, tokens, bounds = words[:padded], words[padded:-edges], words[-edges:]
         slots.fill(-1)
         bounds.fill(0)
-        present = set()
         for slot, adapter in enumerate(slot_adapters):
-            if adapter is not None and len(own := np.flatnonzero(adapters == adapter)):
-                present.add(adapter)
+            if adapter in present:
+                (own,) = (adapters == adapter).nonzero()
                 slots[own] = slot
                 if len(tokens):
                     tokens[bounds[slot] : bounds[slot] + len(own)] = own
                     bounds[slot + 1 :] += len(own)
-        if (lost := adapters[(adapters > 0) & (slots[: len(adapters)] < 0)]).size:
-            raise RuntimeError(f"Adapter {lost[0]} is in the batch, but has no GPU slot.")
         self._buffer.copy_(staging, non_blocking=True)
         self.adapters = present
 
