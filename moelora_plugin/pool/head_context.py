@@ -9,7 +9,7 @@ from moelora_kernels.linear.layer import LinearLora
 from moelora_plugin.adapters.shards.linear_shard import Slicing
 from moelora_plugin.pool.linear_context import LinearContext, kernel_rows
 from moelora_plugin.pool.token_slots import TokenSlots
-from moelora_plugin.tuning.linear_rule import BATCH_SIZES, linear_plan
+from moelora_plugin.tuning.linear_rule import BATCH_SIZES, fixed_plan
 
 
 class LogitsContext(LinearContext):
@@ -31,8 +31,7 @@ class HeadContext(LogitsContext):
     ) -> None:
         rows = TokenSlots(len(token_slots.slots), layer.arena.device, layer.slots)
         super().__init__(layer, slicing, rows, kernels)
-        # One plan, so that a row's bits do not depend on its batch.
-        self._plans = [linear_plan(layer, BATCH_SIZES[1])] * len(BATCH_SIZES)
+        self._use_plans([fixed_plan(layer)] * len(BATCH_SIZES))
         self.is_adapted = False
         self.follow((), (), ())
 

@@ -1,5 +1,7 @@
 """LoRA on `kv_b_proj`, which latent attention absorbs in decoding and calls on other rows."""
 
+from dataclasses import replace
+
 import torch
 
 from moelora_kernels.linear import linear_path
@@ -32,7 +34,7 @@ class LatentContext(LinearContext):
 
     def expand(self, x: torch.Tensor, out: torch.Tensor, groups: TokenGroups) -> None:
         layer, x = self._layer, kernel_rows(x.to(out.dtype))
-        plan = linear_plan(layer, BATCH_SIZES[-1])  # one, since rows come in any number
+        plan = replace(linear_plan(layer, BATCH_SIZES[-1]), overlap=False)  # for any number of rows
         shrunk = linear_path.new_shrunk(layer, plan, x)
         linear_path.shrink(self.kernels, plan, layer, groups, x, shrunk)
         linear_path.expand(self.kernels, plan, layer, groups, shrunk, out.view(len(x), -1))

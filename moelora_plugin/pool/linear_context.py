@@ -83,22 +83,27 @@ class LinearContext(ShardContext):
         super().__init__(layer, slicing, token_slots, kernels)
         self._outputs, self.is_reduced = sum(layer.shape.outputs), slicing.is_reduced
         self._shrunk_from = 0  # the address of the last input
-        self._plans = [linear_plan(layer, size) for size in BATCH_SIZES]
+        self._use_plans([linear_plan(layer, size) for size in BATCH_SIZES])
         self._own_plans: list[LinearPlan] = []
         self._is_invariant = False
-        one = torch.empty(1, device="meta")
-        self._shrunk_rows = {p.splits: linear_path.new_shrunk(layer, p, one) for p in self._plans}
+
+    def _use_plans(self, plans: list[LinearPlan]) -> None:
+        """One for each of `BATCH_SIZES`."""
+        self._plans, one = plans, torch.empty(1, device="meta")
+        self._shrunk_rows = {p.splits: linear_path.new_shrunk(self._layer, p, one) for p in plans}
 
     def make_invariant(self) -> None:
-        self._plans, self._is_invariant = invariant_plans(self._layer), True
+        self._use_plans(invariant_plans(self._layer))
+        self._is_invariant = True
 
     def allow_own_gemm(self, weights: Callable[[], LinearWeights]) -> bool:
         """Whether `run` will replace the host's GEMM in small batches."""
         shape, first = self._layer.shape, weights()
         is_whole = first.values.shape == (self._outputs, shape.inputs) and not self.is_reduced
         if is_whole and not self._is_invariant:
-            self._weights = weights
-            self._own_plans = own_gemm_plans(self._layer, first.scales is not None)
+            self._weights, is_fp8 = weights, first.scales is not None
+            self._own_plans = own_gemm_plans(self._layer, is_fp8)
+            self._use_plans([linear_plan(self._layer, size, is_fp8) for size in BATCH_SIZES])
         return bool(self._own_plans)
 
     def derive(self, slot: int, by_slice: Mapping[int, Vectors]) -> Derived:

@@ -10,7 +10,7 @@ from moelora_kernels.linear.layer import LinearLora, LinearShape
 from moelora_plugin.tuning.query import Card
 
 # A plan serves the batches above the previous size, up to its own. The last serves all larger.
-BATCH_SIZES = (128, 2048, 8192)
+BATCH_SIZES = (128, 512, 2048, 8192)
 OWN_GEMM_SIZES = (16, 32, 64, 128)
 # For each of those, the most weights on which our GEMM beats the host's with a shrink beside it.
 _MOST_WEIGHTS = (40_000_000, 12_000_000, 12_000_000, 12_000_000)
@@ -18,24 +18,39 @@ _MOST_FP8_WEIGHTS = (40_000_000, 12_000_000, 2_000_000, 1_000_000)
 _SMS = 132
 
 
+def _by_slice(shape: LinearShape, max_rank: int) -> tuple[int, int]:
+    """The units and the programs of a shrink in which each slice has programs of its own."""
+    return min(2, cdiv(max_rank, 16)), len(shape.outputs) * min(2, cdiv(max_rank, 32))
+
+
 @functools.cache
 def _plan(shape: LinearShape, max_rank: int, size: int) -> LinearPlan:
-    units = block_size(64, 16 * len(shape.outputs)) // 16
     depth = block_size(256 // shape.dtype.itemsize, shape.inputs)
-    # Few tokens make few tiles, so the input is split to give the GPU enough programs.
-    splits = 1 if size == BATCH_SIZES[-1] else min(4, next_power_of_2(cdiv(shape.inputs, 512)))
-    is_small = size == BATCH_SIZES[0]
-    programs = min(4, cdiv(max_rank, 16)) if is_small else 1
-    return LinearPlan(
-        ShrinkTile(units, programs, depth, stages=3, rows=16 if is_small else 32),
-        splits,
-        ExpandTile(16, block_size(128 if is_small else 256, max(shape.outputs))),
-        overlap=is_small,
-    )
+    all_slices = block_size(64, 16 * len(shape.outputs)) // 16
+    expand = ExpandTile(16, block_size(256, max(shape.outputs)))
+
+    def splits(columns: int) -> int:
+        """Few tokens make few tiles, so the input is split to give the GPU enough programs."""
+        return min(4, next_power_of_2(cdiv(shape.inputs, columns)))
+
+    if size <= 128:
+        shrink = ShrinkTile(all_slices, min(4, cdiv(max_rank, 16)), depth, stages=3, rows=16)
+        expand = ExpandTile(16, block_size(128, max(shape.outputs)))
+        return LinearPlan(shrink, splits(512), expand, overlap=True)
+    shrink = ShrinkTile(*_by_slice(shape, max_rank), depth, rows=32)
+    if size <= 512:
+        return LinearPlan(replace(shrink, rows=16), splits(512), expand, overlap=False)
+    if size <= 2048:
+        if shape.inputs > 4096:  # too long to read once for each slice
+            shrink = ShrinkTile(all_slices, 1, depth, stages=3, rows=32)
+        return LinearPlan(shrink, splits(1024), expand, overlap=False)
+    return LinearPlan(shrink, 1, expand, overlap=True)
 
 
-def linear_plan(layer: LinearLora, tokens: int) -> LinearPlan:
+def linear_plan(layer: LinearLora, tokens: int, is_fp8: bool = False) -> LinearPlan:
     size = next((size for size in BATCH_SIZES if tokens <= size), BATCH_SIZES[-1])
+    if is_fp8 and size > BATCH_SIZES[0]:  # its GEMM leaves room for a whole shrink beside it
+        size = BATCH_SIZES[-1]
     return _plan(layer.shape, layer.max_rank, size)
 
 
@@ -51,9 +66,8 @@ def _own_gemm_plan(shape: LinearShape, max_rank: int, size: int, is_fp8: bool) -
         base = BaseTile(rows, 64, 64 if rows == 64 and outputs > 4096 and not is_fp8 else 128, 6)
     if not is_fp8:
         base = replace(base, depth=block_size(base.depth, shape.inputs))
-    units, programs = min(2, cdiv(max_rank, 16)), len(shape.outputs) * min(2, cdiv(max_rank, 32))
     return LinearPlan(
-        ShrinkTile(units, programs, block_size(256, shape.inputs), stages=3, rows=16),
+        ShrinkTile(*_by_slice(shape, max_rank), block_size(256, shape.inputs), stages=3, rows=16),
         min(4, next_power_of_2(cdiv(shape.inputs, 1024))),
         _plan(shape, max_rank, BATCH_SIZES[0]).expand,
         overlap=False,
@@ -73,7 +87,12 @@ def own_gemm_plans(layer: LinearLora, is_fp8: bool) -> list[LinearPlan]:
     ]
 
 
+def fixed_plan(layer: LinearLora) -> LinearPlan:
+    """For any number of rows, so that a row's bits do not depend on its batch."""
+    return linear_plan(layer, 2048)
+
+
 def invariant_plans(layer: LinearLora) -> list[LinearPlan]:
     """For each of the batch sizes, with the same tiles and so the same bits."""
-    tiles = linear_plan(layer, BATCH_SIZES[1])
+    tiles = fixed_plan(layer)
     return [replace(tiles, overlap=linear_plan(layer, size).overlap) for size in BATCH_SIZES]

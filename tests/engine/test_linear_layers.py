@@ -204,7 +204,7 @@ def test_the_shrink_starts_before_a_gemm_that_writes_its_argument(device, monkey
 @pytest.mark.parametrize("dimensions", [2, 3])
 @either_gemm
 def test_one_compiled_graph_serves_every_batch_and_every_like_layer(device, dimensions, is_plain):
-    kernels, tokens = TRITON if device.type == "cuda" else TORCH, BATCH_SIZES[1] + 1
+    kernels, tokens = TRITON if device.type == "cuda" else TORCH, BATCH_SIZES[-2] + 1
     first, second = (
         LinearCase("qkv", kernels, device, max_tokens=tokens, is_plain=is_plain) for _ in range(2)
     )
@@ -235,7 +235,7 @@ def test_one_compiled_graph_serves_every_batch_and_every_like_layer(device, dime
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [8, BATCH_SIZES[0] + 1])
+@pytest.mark.parametrize("tokens", [8, BATCH_SIZES[0] + 1, BATCH_SIZES[-2] + 1])
 @pytest.mark.parametrize("kind", ["qkv", "row", "router"])
 @either_gemm
 def test_a_cuda_graph_follows_the_batch(kind, tokens, is_plain):
