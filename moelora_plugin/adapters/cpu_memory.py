@@ -73,3 +73,14 @@ def pin(data: torch.Tensor, owner: object) -> None:
                 torch.ones(1, device="cuda")
             return
         pinned.append(piece)
+
+
+def copy_of(source: torch.Tensor, owner: object) -> torch.Tensor:
+    """Of a flat tensor. From a GPU, it is pinned for as long as `owner` lives."""
+    data = reserve(len(source), source.dtype)
+    if source.is_cuda:
+        pin(data, owner)
+    for target, piece in zip(pieces(data), pieces(source), strict=True):
+        give_way()
+        target.copy_(piece)
+    return data

@@ -158,8 +158,11 @@ class Pool:
         self._enter(slot, moved)
 
     def _copy_in(self, resident: _Resident) -> None:
+        data = resident.adapter.data
+        if data.is_cuda:  # it is staged, and another thread may free it before the copy has run
+            data.record_stream(torch.cuda.current_stream())
         targets = cpu_memory.pieces(self.arena[resident.start : resident.end])
-        for target, source in zip(targets, cpu_memory.pieces(resident.adapter.data), strict=True):
+        for target, source in zip(targets, cpu_memory.pieces(data), strict=True):
             target.copy_(source, non_blocking=True)
             # With no kernel between the pieces, a decode step on another stream waits for them all.
             # It was so on an H100, and no test shows it.

@@ -1,8 +1,10 @@
 """Read adapters on other threads, without slowing the thread that launches the steps."""
 
 import contextlib
+import logging
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
@@ -16,7 +18,9 @@ _THREADS = 1024  # made as they are needed, so that reads that hang leave some f
 # A step gives up the interpreter lock in every torch call. Beside a thread that runs Python, it
 # would wait the default 5 ms to get it back each time.
 _SWITCH_SECONDS = 2e-5
+_DEFERRED_SECONDS = 0.25  # by then, the requests that waited for a load have their first tokens
 _one_at_a_time = threading.Lock()
+logger = logging.getLogger("vllm.moelora")  # the host's handlers, where there is a host
 
 
 @contextlib.contextmanager
@@ -38,6 +42,8 @@ class Loader(Generic[_Result]):
         self._reads: dict[int, Future[_Result]] = {}
         self._watches: dict[int, ReadWatch] = {}
         self.are_steps_running = False
+        self._deferred: Future[None] | None = None  # the latest
+        self._hurry = threading.Event()
 
     def start(self, number: int, read: Callable[[], _Result]) -> None:
         pausing = with_pauses(lambda: self.are_steps_running)
@@ -54,5 +60,29 @@ class Loader(Generic[_Result]):
         return {number: self._reads.pop(number).result() for number in done}
 
     def dispose_of(self, last_references: list[object]) -> None:
-        """Unpinning and unmapping take as long as several steps."""
+        """Unpinning and unmapping take as long as several steps. It follows what is deferred."""
         self._disposal.submit(last_references.clear)
+
+    def defer(self, work: Callable[[], None]) -> None:
+        """For work that only frees memory, and would hold up the next steps."""
+        due = time.monotonic() + _DEFERRED_SECONDS
+
+        def run() -> None:
+            self._hurry.wait(due - time.monotonic())
+            try:
+                with with_pauses(lambda: not self._hurry.is_set()):
+                    work()
+            except (OSError, RuntimeError):
+                logger.exception("An adapter keeps a second copy on the GPU until it is removed.")
+
+        self._deferred = self._disposal.submit(run)
+
+    @property
+    def has_deferred(self) -> bool:
+        return self._deferred is not None and not self._deferred.done()
+
+    def finish_deferred(self) -> None:
+        if self._deferred is not None:
+            self._hurry.set()
+            self._deferred.result()
+            self._hurry.clear()

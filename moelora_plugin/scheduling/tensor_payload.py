@@ -1,6 +1,7 @@
 """An adapter's config and tensors as one stream of bytes, for the way from a trainer to workers.
 
 A step waits for whatever passes through the engine's loop, so the stream goes in small pieces.
+On the worker's own GPU it stays whole, and only its handle goes.
 """
 
 import contextlib
@@ -74,17 +75,31 @@ class TensorPayload:
         sizes = [len(self._header), *(tensor.nbytes for tensor in self._tensors)]
         self.size = sum(aligned(size, _ALIGNMENT) for size in sizes)
 
-    def _parts(self) -> Iterator[memoryview]:
-        yield memoryview(self._header)
+    @property
+    def gpu(self) -> torch.device | None:
+        """The one that has all the tensors."""
+        devices = {tensor.device for tensor in self._tensors}
+        return next((one for one in devices if len(devices) == 1 and one.type == "cuda"), None)
+
+    def _parts(self, device: torch.device) -> Iterator[torch.Tensor]:
+        yield torch.frombuffer(bytearray(self._header), dtype=torch.uint8).to(device)
         for tensor in self._tensors:
             if tensor.numel():
-                values = tensor.detach().cpu().contiguous()
-                yield values.as_strided([values.numel()], [1]).view(torch.uint8).numpy().data
+                values = tensor.detach().to(device).contiguous()
+                yield values.as_strided([values.numel()], [1]).view(torch.uint8)
+
+    def whole(self, device: torch.device) -> torch.Tensor:
+        zeros, parts = torch.zeros(_ALIGNMENT, dtype=torch.uint8, device=device), []
+        for part in self._parts(device):
+            parts.append(part)
+            if padding := -part.numel() % _ALIGNMENT:
+                parts.append(zeros[:padding])
+        return torch.cat(parts)
 
     def pieces(self) -> Iterator[bytes]:
         piece = bytearray()
-        for part in self._parts():
-            padding = bytes(-len(part) % _ALIGNMENT)
+        for values in self._parts(torch.device("cpu")):
+            part, padding = values.numpy().data, bytes(-len(values) % _ALIGNMENT)
             while part:
                 room = PIECE_BYTES - len(piece)
                 piece += part[:room]
@@ -111,6 +126,9 @@ class Inbox:
                 stream.numpy().data[filled : filled + len(piece)] = piece
                 self._payloads[label] = stream, filled + len(piece)
 
+    def receive_whole(self, label: str, stream: torch.Tensor) -> None:
+        self._payloads[label] = stream, len(stream)
+
     def take(self, label: str) -> torch.Tensor:
         stream, filled = self._payloads.pop(label, (None, 0))
         if stream is None or filled != len(stream):
@@ -120,8 +138,8 @@ class Inbox:
 
 def unpack(stream: torch.Tensor) -> SavedAdapter:
     """The tensors are views of `stream`."""
-    length = int.from_bytes(stream[:_ALIGNMENT].numpy().tobytes(), "little")
-    fields, index = json.loads(stream[_ALIGNMENT : _ALIGNMENT + length].numpy().tobytes())
+    length = int.from_bytes(stream[:_ALIGNMENT].cpu().numpy().tobytes(), "little")
+    fields, index = json.loads(stream[_ALIGNMENT : _ALIGNMENT + length].cpu().numpy().tobytes())
     offset, tensors = aligned(_ALIGNMENT + length, _ALIGNMENT), {}
     typed = {name: stream.view(dtype) for name, dtype in DTYPES.items()}
     for key, dtype, shape in index:

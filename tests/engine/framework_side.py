@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from safetensors.torch import load_file
 from trainer_side import in_memory
@@ -11,7 +12,7 @@ from trainer_side import in_memory
 from moelora_plugin.commands.bench.process_memory import own_bytes
 
 
-def with_tensors(name, number, path, folder, **options):
+def with_tensors(name, number, path, folder, device="cpu", **options):
     """As verl and ms-swift subclass the request."""
     from vllm.lora.request import LoRARequest
 
@@ -19,14 +20,14 @@ def with_tensors(name, number, path, folder, **options):
         peft_config: Any = None
         lora_tensors: Any = None
 
-    tensors, config = in_memory(folder)
+    tensors, config = in_memory(folder, device)
     return WithTensors(name, number, path, peft_config=config, lora_tensors=tensors, **options)
 
 
 def add_in_worker(worker, name, number, path, folder):
     """verl."""
     worker.remove_lora(number)
-    return worker.add_lora(with_tensors(name, number, path, folder))
+    return worker.add_lora(with_tensors(name, number, path, folder, worker.device))
 
 
 def add_in_front_end(llm, name, number, path, folder):
@@ -101,19 +102,27 @@ def sync_base_weights(worker, checkpoint, how):
         process_weights_after_loading(model, worker.model_config, worker.device)
 
 
-def memory_over_replacements(llm, folder, count):
-    """The process's own bytes after a tenth of the replacements, and after all."""
+def memory_over_replacements(llm, folder, count, device):
+    """Our own bytes and the GPU's, after a tenth of the replacements and after all."""
     from vllm import SamplingParams
 
-    sizes, request = [], with_tensors("policy", 1, "absent", folder, load_inplace=True)
-    for _ in range(count):
+    sizes, request = [], with_tensors("policy", 1, "absent", folder, device, load_inplace=True)
+    for done in range(count + 1):
         llm.sleep(level=1)
+        if done in (count // 10, count):
+            torch.cuda.empty_cache()
+            on_gpu = torch.cuda.memory_reserved() + sum(llm.collective_rpc(_reserved))
+            processes = os.getpid(), *(one.pid for one in psutil.Process().children())
+            sizes.append((sum(map(own_bytes, processes)), on_gpu))
         llm.wake_up()
         for tensor in request.lora_tensors.values():
             tensor.mul_(0.999)
         llm.generate({"prompt_token_ids": [1]}, SamplingParams(max_tokens=1), lora_request=request)
-        sizes.append(own_bytes(os.getpid()))
-    return sizes[count // 10], sizes[-1]
+    return sizes
+
+
+def _reserved(worker):
+    return torch.cuda.memory_reserved()
 
 
 def spoil_base_weights(worker):

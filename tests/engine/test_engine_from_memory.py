@@ -9,7 +9,7 @@ import framework_side
 import pytest
 import trainer_side
 import worker_probes
-from hosts import needs, since
+from hosts import GPU, needs, since
 from launching import PREFIX_CACHING, TIMEOUT_SECONDS, end, launch, tail
 from merging import Merged
 from offline import EngineError
@@ -42,6 +42,7 @@ def cases(toy):
         ("torch", "worker_processes"),
         pytest.param(("torch", "engine_process"), marks=pytest.mark.full_matrix),
         pytest.param(("gpu", "engine_process"), marks=pytest.mark.gpu),
+        pytest.param(("gpu", "in_process"), marks=pytest.mark.gpu),
     ],
     ids="-".join,
 )
@@ -60,14 +61,28 @@ def engine(shared_engine):
 
 
 def load(engine, case, name="policy", **options):
-    function = partial(trainer_side.load, **options)
+    device = "cuda" if "gpu" in engine.label else "cpu"
+    function = partial(trainer_side.load, device=device, **options)
     path = engine.call("with_llm", function, name, engine.number(name), case.path)
     return dataclasses.replace(case, adapter=name, path=path)
 
 
-@pytest.mark.parametrize("adapter", ["per_expert_sparse", "all_linear"])
+@pytest.mark.parametrize("adapter", ["per_expert_sparse", "all_linear", "dora_head"])
 def test_it_is_served_as_peft_computes_it(toy, engine, adapter):
     assert_matches_peft(engine, [load(engine, toy.case(adapter)), toy.case(None)])
+
+
+def test_tensors_on_the_gpu_reach_the_pool_there_and_come_back_after_an_eviction(toy, engine):
+    is_on_gpu, case = "gpu" in engine.label, toy.case("fused_with_attention")
+    engine.call("on_workers", worker_probes.trips_through_the_cpu)
+    loaded = load(engine, case)
+    assert_matches_peft(engine, [loaded])
+    trips, *_ = engine.call("on_workers", worker_probes.trips_through_the_cpu)
+    assert set(trips) == (set() if is_on_gpu else {"piece", "pack"})
+    engine.call("with_llm", trainer_side.sleep, 1)  # which waits for its move to CPU memory
+    engine.call("with_llm", trainer_side.wake_up)
+    assert_matches_peft(engine, [toy.case("per_expert"), toy.case("down_only")])
+    assert_matches_peft(engine, [loaded])
 
 
 def test_a_replacement_is_all_or_nothing_and_meets_no_stale_prefix(engine, cases):
@@ -187,14 +202,22 @@ def test_a_start_on_dummy_weights_and_then_a_sync(toys, start, family, how):
         assert_matches_peft(engine, [toy.case(None), toy.case("fused_with_attention")])
 
 
-@pytest.mark.full_matrix
-def test_500_replacements_with_sleep_between_them_leave_memory_flat(toy, start):
-    path = toy.adapter_path("fused")
-    with start(toy, "torch") as engine:
-        early, last = engine.call("with_llm", framework_side.memory_over_replacements, path, 500)
+@pytest.mark.parametrize(
+    ("mode", "layout"),
+    [
+        pytest.param("torch", "in_process", marks=pytest.mark.full_matrix),
+        pytest.param("gpu", "in_process", marks=pytest.mark.gpu),
+        pytest.param("gpu", "engine_process", marks=pytest.mark.gpu),
+    ],
+)
+def test_500_replacements_with_sleep_between_them_leave_memory_flat(toy, start, mode, layout):
+    path, device = toy.adapter_path("fused"), "cuda" if mode == "gpu" else "cpu"
+    with start(toy, mode, enable_sleep_mode=mode == "gpu", **LAYOUTS[layout]) as engine:
+        sizes = engine.call("with_llm", framework_side.memory_over_replacements, path, 500, device)
     adapter_bytes = Path(path, "adapter_model.safetensors").stat().st_size
-    print(f"Grew by {last - early:,} bytes, with adapters of {adapter_bytes:,}.")
-    assert last - early < 45 * adapter_bytes  # a tenth of what keeping them would take
+    growth = [last - early for early, last in zip(*sizes, strict=True)]
+    print(f"CPU and GPU memory grew by {growth} bytes, with adapters of {adapter_bytes:,}.")
+    assert max(growth) < 45 * adapter_bytes  # a tenth of what keeping them would take
 
 
 def test_mistaken_arguments_are_named(toy, engine):
@@ -202,10 +225,12 @@ def test_mistaken_arguments_are_named(toy, engine):
         engine.call("with_llm", trainer_side.load, 1, "policy", toy.adapter_path("fused"))
 
 
-def test_an_asynchronous_engine_ends_a_request_on_the_version_it_began_with(toy, start, cases):
+@pytest.mark.parametrize("mode", ["torch", GPU])
+def test_an_asynchronous_engine_ends_a_request_on_its_first_version(toy, start, cases, mode):
     old, new = cases
     script = partial(trainer_side.replace_during_a_request, old.prompt, old.path, new.path)
-    with start(toy, "torch", instead=script, **PREFIX_CACHING, **OWN_PROCESS) as engine:
+    script = partial(script, device="cuda" if mode == "gpu" else "cpu")
+    with start(toy, mode, instead=script, **PREFIX_CACHING, **OWN_PROCESS) as engine:
         was_running, (undisturbed, straddling, later), mistake = engine.result
     assert was_running and straddling == undisturbed
     assert undisturbed[:NEW_TOKENS] == old.continuation != later[:NEW_TOKENS] == new.continuation

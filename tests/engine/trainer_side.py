@@ -11,15 +11,15 @@ from moelora_plugin import load_adapter, load_adapter_async
 from moelora_plugin.errors import SetupError
 
 
-def in_memory(folder):
+def in_memory(folder, device="cpu"):
     tensors = load_file(Path(folder, "adapter_model.safetensors"))
     config = json.loads(Path(folder, "adapter_config.json").read_text())
-    return {key: tensor.clone() for key, tensor in tensors.items()}, config
+    return {key: tensor.to(device, copy=True) for key, tensor in tensors.items()}, config
 
 
-def load(llm, name, number, folder, is_poisoned=False, others=None):
+def load(llm, name, number, folder, is_poisoned=False, others=None, device="cpu"):
     """Returns the request's path."""
-    tensors, config = in_memory(folder)
+    tensors, config = in_memory(folder, device)
     tensors |= {key: torch.tensor(values) for key, values in (others or {}).items()}
     if is_poisoned:
         tensors[max(tensors)].fill_(torch.nan)
@@ -47,7 +47,7 @@ def checkpoint_the_workers(llm, is_active):
         del executor.collective_rpc
 
 
-def replace_during_a_request(prompt, old, new, options):
+def replace_during_a_request(prompt, old, new, options, device="cpu"):
     """On an AsyncLLM: the tokens of a request begun before and of one after, and two errors."""
     from vllm import AsyncEngineArgs, SamplingParams
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -64,10 +64,10 @@ def replace_during_a_request(prompt, old, new, options):
             return list([one async for one in stream][-1].outputs[0].token_ids)
 
         try:
-            adapter = await load_adapter_async(engine, "policy", 1, *in_memory(old))
+            adapter = await load_adapter_async(engine, "policy", 1, *in_memory(old, device))
             undisturbed, straddling = await tokens(begin("a", adapter)), begin("b", adapter)
             await anext(straddling)
-            await load_adapter_async(engine, "policy", 1, *in_memory(new))
+            await load_adapter_async(engine, "policy", 1, *in_memory(new, device))
             was_running = engine.output_processor.has_unfinished_requests()
             answers = undisturbed, await tokens(straddling), await tokens(begin("c", adapter))
             try:

@@ -263,3 +263,16 @@ def rope_dtypes_around_the_call_check(worker):
 
 def layers_on_our_gemm(worker):
     return sum(bool(getattr(one, "_own_outputs", 0)) for one in worker.get_model().modules())
+
+
+def trips_through_the_cpu(worker):
+    """The pieces of payloads and the adapters packed there, since the last call."""
+    from moelora_patches.vllm.worker import reading
+
+    inbox = worker.model_runner.lora_manager._inbox
+    trips = vars(worker).setdefault("_trips", [])
+    if "receive" not in vars(inbox):
+        receive, pack = inbox.receive, reading.pack
+        inbox.receive = lambda *given: trips.append("piece") or receive(*given)
+        reading.pack = lambda *given, **named: trips.append("pack") or pack(*given, **named)
+    return [trips.pop() for _ in list(trips)]

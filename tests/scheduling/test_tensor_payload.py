@@ -33,6 +33,8 @@ def test_tensors_arrive_as_they_were_sent(kinds, are_views):
         small.setattr(tensor_payload, "PIECE_BYTES", 24)
         arrived = send({key: one.requires_grad_() for key, one in tensors.items()}, {"r": 1})
     torch.testing.assert_close(dict(arrived.tensors), tensors, rtol=0, atol=0)
+    sent = TensorPayload(tensors, {"r": 1})
+    assert sent.whole(torch.device("cpu")).numpy().tobytes() == b"".join(sent.pieces())
 
 
 def test_a_config_arrives_as_peft_would_save_it():
@@ -58,7 +60,7 @@ def test_mistakes_are_named(state_dict, config, words):
         TensorPayload(state_dict, config)
 
 
-def test_a_parcel_that_lacks_a_piece_is_not_read():
+def test_a_payload_that_lacks_a_piece_is_not_read():
     inbox = Inbox()
     inbox.receive("label", 16, bytes(8))
     with pytest.raises(AdapterError, match="no memory"):

@@ -27,7 +27,7 @@ from moelora_plugin.adapters.ranks import RankLimits
 from moelora_plugin.adapters.shards.expert_dora import DoraJob, ExpertDora
 from moelora_plugin.adapters.shards.int8_store import Int8Store, int8_elements
 from moelora_plugin.adapters.shards.interface import Job, Weights
-from moelora_plugin.adapters.shards.matrix_store import Buffer, MatrixStore, NotFiniteError, aligned
+from moelora_plugin.adapters.shards.matrix_store import Buffer, NotFiniteError, Store, aligned
 from moelora_plugin.adapters.values import check_scale, not_finite
 from moelora_plugin.errors import AdapterError
 from moelora_plugin.settings import EXPERT_BITS
@@ -143,14 +143,14 @@ class _ExpertJob:
     def _cut(self, matrices: Matrices, indices: list[int]) -> torch.Tensor:
         """[len(indices), rank, this rank's columns]"""
         if isinstance(matrices, torch.Tensor) and indices[-1] - indices[0] == len(indices) - 1:
-            values = matrices[indices[0] : indices[-1] + 1].cpu()
+            values = matrices[indices[0] : indices[-1] + 1]
         else:
-            values = stacked([matrices[index] for index in indices]).cpu()
+            values = stacked([matrices[index] for index in indices])
         values = values if self.word == A_WORD else values.transpose(1, 2)
         return values[..., self.shard.columns] if self.spans_width else values
 
     def _store(
-        self, store: MatrixStore | Int8Store, factors: Factors, kept: list[int], dtype: torch.dtype
+        self, store: Store, factors: Factors, kept: list[int], dtype: torch.dtype
     ) -> list[int]:
         matrices, offsets = self.side(factors), []
         indices = kept if len(matrices) > 1 else [0]
@@ -166,7 +166,8 @@ class _ExpertJob:
         return offsets
 
     def run(self, buffer: Buffer) -> None:
-        store = (Int8Store if self.shard.is_int8 else MatrixStore)(buffer, self.length)
+        length = self.length
+        store: Store = Int8Store(buffer, length) if self.shard.is_int8 else buffer.new_store(length)
         stored: dict[tuple[int, ...], list[int]] = {}  # a fused gate_up has one A: read it once
         for factors in self.factors:
             if kept := list(local := self.shard.own_experts(factors)):

@@ -15,7 +15,7 @@ def int8_elements(rank: int, length: int, alignment: int) -> int:
 
 
 class Int8Store:
-    """As `MatrixStore`. `moelora_kernels.table` describes the layout."""
+    """A `Store`. `moelora_kernels.table` describes the layout."""
 
     def __init__(self, buffer: Buffer, length: int) -> None:
         self._buffer, self._length = buffer, length
@@ -25,7 +25,7 @@ class Int8Store:
         """The offset of the values of each of `matrices` [count, rank, at most length]."""
         buffer, rank = self._buffer, matrices.shape[1]
         lead = aligned(rank, buffer.alignment)
-        records = self._round(matrices, lead * buffer.data.itemsize)
+        records = self._round(matrices.cpu(), lead * buffer.data.itemsize)
         keys = [(rank, hashlib.sha256(record.data).digest()) for record in records.numpy()]
         if new := {key: index for index, key in enumerate(keys) if key not in self._offsets}:
             step = int8_elements(rank, self._length, buffer.alignment)

@@ -24,7 +24,7 @@ from moelora_plugin.adapters.pacing import give_way
 from moelora_plugin.adapters.ranks import RankLimits
 from moelora_plugin.adapters.shards import extra_jobs
 from moelora_plugin.adapters.shards.interface import Job, Weights
-from moelora_plugin.adapters.shards.matrix_store import Buffer, MatrixStore, NotFiniteError, aligned
+from moelora_plugin.adapters.shards.matrix_store import Buffer, NotFiniteError, Store, aligned
 from moelora_plugin.adapters.shards.vectors import Vectors
 from moelora_plugin.adapters.values import check_scale, not_finite
 from moelora_plugin.errors import AdapterError
@@ -197,20 +197,22 @@ class _LinearJob:
         )
 
     def run(self, buffer: Buffer) -> None:
-        def store(into: MatrixStore, matrix: torch.Tensor, name: str) -> int:
+        def store(into: Store, matrix: torch.Tensor, name: str) -> int:
             try:
-                return into.add(matrix.cpu()[None])[0]
+                return into.add(matrix[None])[0]
             except NotFiniteError:
                 raise not_finite(name, matrix, buffer.data.dtype) from None
 
         columns = self.shard.columns
-        shared = MatrixStore(buffer, len(columns))  # so that slices with one A store it once
+        shared, stored = buffer.new_store(len(columns)), {}  # slices with one A store it once
         for index, (factors, b) in self.entries.items():
             give_way()
             a, entry = factors.a[:, columns.start : columns.stop], divmod(index, len(Target))
             words = self.table[entry]
-            words[A_WORD] = store(shared, a, f"{factors.source}.lora_A")
-            words[B_WORD] = store(MatrixStore(buffer, len(b)), b.T, f"{factors.source}.lora_B")
+            if id(factors.a) not in stored:
+                stored[id(factors.a)] = store(shared, a, f"{factors.source}.lora_A")
+            words[A_WORD] = stored[id(factors.a)]
+            words[B_WORD] = store(buffer.new_store(len(b)), b.T, f"{factors.source}.lora_B")
             words[RANK_WORD], words[SCALE_WORD] = factors.rank, scale_word(factors.scale)
 
 

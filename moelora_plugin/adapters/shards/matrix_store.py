@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -18,6 +19,13 @@ def aligned(elements: int, alignment: int) -> int:
     return -(-elements // alignment) * alignment
 
 
+class Store(Protocol):
+    """For one thread, and matrices whose rows are padded to one length."""
+
+    def add(self, matrices: torch.Tensor) -> list[int]:
+        """The offset of each of `matrices` [count, rank, at most length]."""
+
+
 class Buffer:
     """Hands out its space to several threads. Every matrix starts on a multiple of `alignment`."""
 
@@ -30,6 +38,9 @@ class Buffer:
         with self._lock:
             self.used += elements
             return self.used - elements
+
+    def new_store(self, length: int) -> Store:
+        return MatrixStore(self, length)
 
     def seal(self, offset: int, elements: int) -> None:
         """Once a claim is written, while it is still in the processor's cache."""
@@ -45,14 +56,14 @@ class Buffer:
 
 
 class MatrixStore:
-    """For one thread, and matrices whose rows are padded to one length."""
+    """A `Store` in CPU memory."""
 
     def __init__(self, buffer: Buffer, length: int) -> None:
         self._buffer, self._length = buffer, length
         self._offsets: dict[tuple[int, bytes], int] = {}  # by rank and a sample or a digest
 
     def add(self, matrices: torch.Tensor) -> list[int]:
-        """The offset of each of `matrices` [count, rank, at most length]."""
+        matrices = matrices.cpu()
         _, rank, used = matrices.shape
         samples = matrices[:, 0, :: max(1, used // 16)].to(self._buffer.data.dtype).float().numpy()
         keys = [(rank, sample.tobytes()) for sample in samples]

@@ -44,14 +44,15 @@ def largest_adapter(shards: Shards, limits: RankLimits, linear_rank: int = 0) ->
     return sum(shard.largest(limits, linear_rank, alignment) for shard in shards.values())
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class PackedAdapter:
-    data: torch.Tensor  # flat
+    data: torch.Tensor  # flat; in CPU memory, unless it is staged on the GPU
     table: torch.Tensor  # [every layer's rows, targets, words]; offsets are into `data`
-    digest: bytes  # equal for equal factors
+    digest: bytes  # differs for other factors; `pack` gives equal ones the same
     # By layer and slice. `data` has only the room for what the pool derives from them.
     vectors: Mapping[str, Mapping[int, Vectors]] = field(default_factory=dict)
     expert_dora: Mapping[str, Sequence[ExpertDora]] = field(default_factory=dict)  # by layer
+    is_staged: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -87,6 +88,26 @@ def _digest(table: np.ndarray, buffer: Buffer, vectors: Iterable[Vectors | Exper
     return hashlib.sha256(ranks_and_scales + buffer.identify(offsets) + trained).digest()
 
 
+class Layout:
+    """The jobs that store an adapter, and the table that they fill."""
+
+    def __init__(self, weights: Weights, shards: Shards, dtype: torch.dtype) -> None:
+        rows, first = sum(shard.table_rows for shard in shards.values()), 0
+        self.table, self.jobs = np.zeros((rows, *ENTRY_SHAPE), np.int64), list[Job]()
+        self.vectors: dict[str, Mapping[int, Vectors]] = {}
+        self.dora: dict[str, Sequence[ExpertDora]] = {}
+        for name, shard in shards.items():
+            added = shard.jobs(name, weights, self.table[first : first + shard.table_rows], dtype)
+            self.jobs += added
+            first += shard.table_rows
+            if found := [job.dora for job in added if isinstance(job, DoraJob)]:
+                self.dora[name] = found
+            if isinstance(shard, LinearShard) and (own := shard.vectors(name, weights.linears)):
+                self.vectors[name] = own
+        self.alignment = common_alignment(shards)
+        self.most_elements = sum(job.most_elements(self.alignment) for job in self.jobs)
+
+
 def pack(
     experts: CanonicalAdapter,
     shards: Shards,
@@ -95,26 +116,16 @@ def pack(
     linears: Mapping[str, LinearFactors] | None = None,
     pin_memory: bool = False,
 ) -> PackedAdapter:
-    table = np.zeros((sum(shard.table_rows for shard in shards.values()), *ENTRY_SHAPE), np.int64)
-    weights, jobs, first = Weights(experts, linears or {}), list[Job](), 0
-    vectors, dora = {}, {}
-    for name, shard in shards.items():
-        jobs += (added := shard.jobs(name, weights, table[first : first + shard.table_rows], dtype))
-        first += shard.table_rows
-        if found := [job.dora for job in added if isinstance(job, DoraJob)]:
-            dora[name] = found
-        if isinstance(shard, LinearShard) and (own := shard.vectors(name, weights.linears)):
-            vectors[name] = own
-
-    alignment = common_alignment(shards)
-    elements = sum(job.most_elements(alignment) for job in jobs)
-    buffer = Buffer(cpu_memory.reserve(elements, dtype), alignment)
-    _run_side_by_side(jobs, lambda job: job.run(buffer))
+    """In CPU memory."""
+    layout = Layout(Weights(experts, linears or {}), shards, dtype)
+    buffer = Buffer(cpu_memory.reserve(layout.most_elements, dtype), layout.alignment)
+    _run_side_by_side(layout.jobs, lambda job: job.run(buffer))
     trained = chain[Vectors | ExpertDora](
-        *(some.values() for some in vectors.values()), *dora.values()
+        *(some.values() for some in layout.vectors.values()), *layout.dora.values()
     )
-    data, digest = buffer.data[: buffer.used], _digest(table, buffer, trained)
-    packed = PackedAdapter(data, torch.from_numpy(table), digest, vectors, dora)
+    data, digest = buffer.data[: buffer.used], _digest(layout.table, buffer, trained)
+    table = torch.from_numpy(layout.table)
+    packed = PackedAdapter(data, table, digest, layout.vectors, layout.dora)
     if pin_memory:
         cpu_memory.pin(packed.data, packed)
     return packed

@@ -107,6 +107,13 @@ class Admission:
         self._adapter_scheduler.commands.append(Deliver(payload, size, piece))
         self.workers.exchange()
 
+    def process_on(self, gpu: str) -> int:
+        """The id of the only worker, if it can take a payload on this GPU. Else 0."""
+        return 0 if self.workers.are_frozen else self.workers.ask_first("process_on", gpu)
+
+    def deliver_whole(self, payload: str, stream: Any) -> bool:
+        return self.workers.ask_first("receive_whole", payload, stream)
+
     def load_delivered(self, key: int, name: str, path: str, payload: str) -> Any:
         return self._load(key, Source(name, path, Delivered(payload)), replace=True, keep=True)
 

@@ -17,7 +17,8 @@ from moelora_patches.vllm.versions import features
 from moelora_plugin.errors import SetupError
 
 _JOINT_LOAD = ("stage", "make_room", "conclude")
-_CALLS = ("statistics", "deliver", "load_delivered", "close_groups", *_JOINT_LOAD)
+_FROM_MEMORY = ("deliver", "process_on", "deliver_whole", "load_delivered")
+_CALLS = ("statistics", "close_groups", *_FROM_MEMORY, *_JOINT_LOAD)
 _POLL_SECONDS = 0.001
 
 

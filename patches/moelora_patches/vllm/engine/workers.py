@@ -87,7 +87,11 @@ class Workers:
         return any(self._ask("serves_other_engines"))
 
     def slot_of(self, number: int) -> int:
-        return self._ask("slot_of", number)[0]
+        return self.ask_first("slot_of", number)
+
+    def ask_first(self, method: str, *arguments: object) -> Any:
+        """All are called, and the first one answers."""
+        return self._ask(method, *arguments)[0]
 
     @property
     def are_busy(self) -> bool:

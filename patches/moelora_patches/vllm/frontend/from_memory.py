@@ -2,17 +2,21 @@
 
 import asyncio
 import contextlib
+import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any
 
+import torch
 from vllm.lora.request import LoRARequest
 
 from moelora_patches.vllm.frontend import joint_loading
 from moelora_patches.vllm.frontend.routes import ask_every_engine
 from moelora_patches.vllm.versions import features
+from moelora_plugin.adapters.shards import staging
 from moelora_plugin.errors import AdapterError, SetupError
+from moelora_plugin.scheduling import cuda_ipc
 from moelora_plugin.scheduling.refusals import refusal_in
 from moelora_plugin.scheduling.tensor_payload import NO_FILE, TensorPayload
 
@@ -34,10 +38,37 @@ class _Transfer:
             )
         self.request = LoRARequest(name, lora_int_id, path or NO_FILE + name)
         self._payload, self._label = payload, uuid.uuid4().hex
+        parallel = engine.vllm_config.parallel_config
+        self._has_one_worker = parallel.world_size == parallel.data_parallel_size == 1
+        self._is_in_process = hasattr(engine.engine_core, "engine_core")
+        self.answer: Any = None  # to the last call
 
     def deliveries(self) -> Iterator[_Call]:
-        for piece in self._payload.pieces():
-            yield "deliver", (self._label, self._payload.size, piece)
+        if not (yield from self._on_the_gpu()):
+            for piece in self._payload.pieces():
+                yield "deliver", (self._label, self._payload.size, piece)
+
+    def _on_the_gpu(self) -> Generator[_Call, None, bool]:
+        """Whether the worker has the payload."""
+        gpu = self._payload.gpu
+        if not (gpu and self._has_one_worker and staging.has_room(gpu, self._payload.size)):
+            return False
+        yield "process_on", (cuda_ipc.gpu_id(gpu),)
+        if not (process := self.answer):
+            return False
+        stream = self._payload.whole(gpu)
+        torch.cuda.current_stream(gpu).synchronize()  # the worker reads it on another
+        if self._is_in_process and process == os.getpid():
+            yield "deliver_whole", (self._label, stream)
+            return True
+        try:
+            handle = cuda_ipc.share(stream)
+        except RuntimeError:  # some allocators and containers have no CUDA IPC
+            return False
+        yield "deliver_whole", (self._label, handle)
+        if not self.answer:
+            cuda_ipc.release(handle)
+        return self.answer
 
     def cancellation(self) -> _Call:
         return "deliver", (self._label, 0, None)
@@ -79,7 +110,7 @@ def load(
         call = _caller(engine.engine_core)
         try:
             for delivery in transfer.deliveries():
-                call(*delivery)
+                transfer.answer = call(*delivery)
         except BaseException:
             with contextlib.suppress(Exception):
                 call(*transfer.cancellation())
@@ -100,7 +131,7 @@ async def load_async(
     with _with_our_errors():
         try:
             for delivery in transfer.deliveries():
-                await asyncio.shield(call(*delivery))
+                transfer.answer, *_ = await asyncio.shield(call(*delivery))
         except BaseException:
             with contextlib.suppress(Exception):
                 await asyncio.shield(call(*transfer.cancellation()))

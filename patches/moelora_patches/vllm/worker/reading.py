@@ -1,4 +1,4 @@
-"""From a source to this worker's shard of the adapter, in CPU memory. Runs on any thread."""
+"""From a source to this worker's shard of the adapter, ready for the pool. Runs on any thread."""
 
 import hashlib
 import os
@@ -18,7 +18,9 @@ from moelora_patches.vllm.worker.running_model import RunningModel
 from moelora_patches.vllm.worker.stock_weights import host_heads, host_weights
 from moelora_plugin.adapters.loading import Adapter, read_adapter
 from moelora_plugin.adapters.ranks import check_ranks
-from moelora_plugin.adapters.shards.packing import pack
+from moelora_plugin.adapters.shards.interface import Weights
+from moelora_plugin.adapters.shards.packing import PackedAdapter, pack
+from moelora_plugin.adapters.shards.staging import stage
 from moelora_plugin.adapters.storage.files import (
     DOWNLOAD_SECONDS,
     SavedAdapter,
@@ -85,16 +87,22 @@ class Reader:
         """Its peers are other engines that serve the same tokens, or share their KV blocks."""
         self._manager, self._has_peers, self._is_only_reader = manager, has_peers, is_only_reader
         self._model = RunningModel(manager)  # not on a reading thread: a weight sync changes it
+        # Where it may stage tensors. Peers must agree on a hash, which a staged adapter lacks.
+        self.gpu: torch.device | None = None
+        if manager.pool and manager.pool.arena.is_cuda and not has_peers:
+            self.gpu = manager.pool.arena.device
 
-    def read(self, source: Source, payload: torch.Tensor | None = None) -> PooledAdapter:
+    def read(
+        self, source: Source, payload: torch.Tensor | None = None, is_offered: bool = False
+    ) -> PooledAdapter:
         """The caller gives it its id."""
         other_patches.check_loading()
         if isinstance(source.tensors, SavedAdapter):
-            return self._convert(source.name, source.tensors)
+            return self._convert(source.name, source.tensors, may_stage=is_offered)
         if payload is not None:
             digest = hashlib.sha256(payload.numpy().data).digest() if self._has_peers else b""
             with beside_steps():
-                return self._convert(source.name, unpack(payload), digest)
+                return self._convert(source.name, unpack(payload), digest, may_stage=True)
         try:  # not under the lock of `beside_steps`, since storage may hang
             files = copy_for_serving(source.path, partial(_find, location=source.location))
         except AdapterNotFoundError as error:
@@ -105,7 +113,19 @@ class Reader:
         loaded.shard = replace(loaded.shard, location=str(files.location))
         return loaded
 
-    def _convert(self, name: str, saved: SavedAdapter, digest: bytes = b"") -> PooledAdapter:
+    def _pack(self, weights: Weights, gpu: torch.device | None) -> PackedAdapter:
+        manager, dtype = self._manager, self._manager.lora_config.lora_dtype
+        if gpu and (staged := stage(weights, manager.shards, dtype, gpu)):
+            return staged
+        pins = manager.device.type == "cuda"
+        return pack(
+            weights.experts, manager.shards, dtype, linears=weights.linears, pin_memory=pins
+        )
+
+    def _convert(
+        self, name: str, saved: SavedAdapter, digest: bytes = b"", may_stage: bool = False
+    ) -> PooledAdapter:
+        """An adapter that a second read must recognise may not be staged."""
         manager, config = self._manager, self._manager.lora_config
         adapter, dtype = read_adapter(saved.fields, saved.tensors, self._model), config.lora_dtype
         check_ranks(adapter, config.max_lora_rank, manager.max_expert_rank)
@@ -123,9 +143,9 @@ class Reader:
         except ValueError as error:
             raise AdapterError(f"{error} Serve the model that it was trained on.") from error
         if adapter.experts or pooled:
-            is_on_gpu = manager.device.type == "cuda"
-            loaded.packed = pack(
-                adapter.experts, manager.shards, dtype, linears=pooled, pin_memory=is_on_gpu
+            is_here = may_stage and all(one.device == self.gpu for one in saved.tensors.values())
+            loaded.packed = self._pack(
+                Weights(adapter.experts, pooled), self.gpu if is_here else None
             )
             loaded.linear_names |= loaded.packed.expert_dora.keys()
         loaded.shard = _describe(loaded, heads, digest)

@@ -4,6 +4,8 @@ An exception in one of several workers leaves the answers of the others unread, 
 engine. Failures therefore go back as values.
 """
 
+import os
+import weakref
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -23,9 +25,10 @@ from moelora_patches.vllm.worker import base_weights, other_patches
 from moelora_patches.vllm.worker.built_adapters import as_saved
 from moelora_patches.vllm.worker.manager import Manager, PooledAdapter, logger
 from moelora_patches.vllm.worker.reading import Reader
+from moelora_plugin.adapters.shards import staging
 from moelora_plugin.errors import AdapterError, SetupError
 from moelora_plugin.pool.loader import Loader
-from moelora_plugin.scheduling import refusals
+from moelora_plugin.scheduling import cuda_ipc, refusals
 from moelora_plugin.scheduling.messages import (
     Command,
     Deliver,
@@ -126,6 +129,8 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
     def note_sleep(self, is_asleep: bool) -> None:
         manager = self._adapter_manager
         manager.note_new_base_weights()
+        if is_asleep:  # a trainer is about to need the GPU's memory
+            self._loader.finish_deferred()
         with gpu_sync_allowed():
             manager.base_copies.note_sleep(manager.model, is_asleep)
 
@@ -134,6 +139,21 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
 
     def slot_of(self, number: int) -> int:
         return self._adapter_manager.lora_index_to_id.index(number)
+
+    def process_on(self, gpu: str) -> int:
+        is_here = self._reader.gpu is not None and cuda_ipc.gpu_id(self._reader.gpu) == gpu
+        return os.getpid() if is_here else 0
+
+    def receive_whole(self, payload: str, stream: torch.Tensor | cuda_ipc.Handle) -> bool:
+        assert self._reader.gpu is not None
+        try:
+            if not isinstance(stream, torch.Tensor):
+                stream = cuda_ipc.open_shared(stream, self._reader.gpu)
+        except RuntimeError as error:
+            logger.info("An adapter goes through CPU memory, since CUDA IPC failed: %s", error)
+            return False
+        self._inbox.receive_whole(payload, stream)
+        return True
 
     def take_changes(self) -> _Changes:
         changes, self._changes = self._changes, _Changes()
@@ -162,10 +182,8 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
                         report.placed[number] = failure
                 case Evict(number):
                     self._adapter_manager.remove_adapter(number)
-                case Drop(number) if waits:
-                    self._held.pop(number, None)
                 case Drop(number):
-                    self._loader.dispose_of([self._held.pop(number, None)])
+                    self._drop(number, waits)
 
         for number, result in (results | self._loader.take_finished()).items():
             if isinstance(result, Failure):
@@ -183,9 +201,20 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
             tensors = source.tensors
             payload = self._inbox.take(tensors.payload) if isinstance(tensors, Delivered) else None
             with gpu_sync_allowed():
-                return reader.read(source, payload)
+                return self._moving_to_cpu(reader.read(source, payload))
         except Exception as error:
             return _as_failure(error)
+
+    def _moving_to_cpu(self, loaded: PooledAdapter) -> PooledAdapter:
+        if loaded.packed and loaded.packed.is_staged:
+            self._loader.defer(partial(staging.move_to_cpu, weakref.ref(loaded.packed)))
+        return loaded
+
+    def _drop(self, number: int, waits: bool) -> None:
+        last_reference: list[Any] = [self._held.pop(number, None)]
+        is_staged = any(one and one.packed and one.packed.is_staged for one in last_reference)
+        if not is_staged and (self._loader.has_deferred or not waits):
+            self._loader.dispose_of(last_reference)
 
     def _place(self, number: int, background: bool) -> Failure | None:
         try:
@@ -256,7 +285,7 @@ class WorkerManager(LRUCacheWorkerLoRAManager):
         if self.serves_other_engines():
             raise AdapterError(refusals.FIXED_AT_START)
         with gpu_sync_allowed():
-            loaded = self._reader.read(source)
+            loaded = self._moving_to_cpu(self._reader.read(source, is_offered=True))
         size, capacity = (1, loaded.shard.pool_bytes), (1, self.capacity()[0])
         if size > capacity:
             raise AdapterError(refusals.larger_than_pool(size, capacity).message)
