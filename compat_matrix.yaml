@@ -24,7 +24,7 @@ hosts:
           "0.26.0": {cpu: "torch 2.11, Triton 3.6", gpu: "H100, torch 2.11, Triton 3.6"}
           "0.33.0": {cpu: "torch 2.14, Triton 3.8"}
           "0.35.0": {cpu: "torch 2.14, Triton 3.8", gpu: "H100, torch 2.14, Triton 3.8"}
-          "0.36.0": {cpu: "torch 2.14, Triton 3.8", gpu: "H200, torch 2.11, Triton 3.6"}
+          "0.36.0": {cpu: "torch 2.14, Triton 3.8", gpu: "H100, torch 2.11, Triton 3.6"}
 
     # `cpu` and `gpu` list the versions on which a tiny random model matched PEFT.
     families:

@@ -64,7 +64,7 @@ class Loader(Generic[_Result]):
         self._disposal.submit(last_references.clear)
 
     def defer(self, work: Callable[[], None]) -> None:
-        """For work that only frees memory, and would hold up the next steps."""
+        """For a staged adapter's move to CPU memory, which would hold up the next steps."""
         due = time.monotonic() + _DEFERRED_SECONDS
 
         def run() -> None:

@@ -125,7 +125,7 @@ class Reader:
     def _convert(
         self, name: str, saved: SavedAdapter, digest: bytes = b"", may_stage: bool = False
     ) -> PooledAdapter:
-        """An adapter that a second read must recognise may not be staged."""
+        """`may_stage` is for tensors that are read only once, since it gives no true hash."""
         manager, config = self._manager, self._manager.lora_config
         adapter, dtype = read_adapter(saved.fields, saved.tensors, self._model), config.lora_dtype
         check_ranks(adapter, config.max_lora_rank, manager.max_expert_rank)
