@@ -298,8 +298,13 @@ def test_scenarios_share_the_engines_that_they_can():
         ("base, default graphs", 0, True),
         ("stock", 16, False),
     ]
+
+
+@pytest.mark.parametrize(("free_gib", "sizes"), [(78.6, [3, 2]), (139, [4])])
+def test_four_engines_are_too_many_for_an_h100_but_not_for_an_h200(free_gib, sizes):
     pairings = standard_pairings(["attention"])
-    assert grouping.plan(pairings, pairings[0].base.model, 78 * 2**30) == [pairings]
+    planned = grouping.plan(pairings, pairings[0].base.model, free_gib * 2**30)
+    assert [len(grouping.engines_of(group)) for group in planned] == sizes
 
 
 @pytest.mark.parametrize("can_share", [True, False])

@@ -12,6 +12,7 @@ _WORKING_BYTES = 2.4 * _GIB  # workspaces, CUDA graphs, and the activations of a
 _QUANTISING_BYTES = 2 * _GIB  # a layer in 16 bits, or in two layouts, while it loads
 _WEIGHT_BYTES = {"bf16": 2, "fp8": 1, "block-fp8": 1, "mxfp4": 0.58}  # with scales and padding
 _MXFP4_PADDING = 1.05
+_USABLE_SHARE = 0.95  # engines that start together also reach their peaks together
 
 
 def _expert_bytes(model: Model) -> float:
@@ -55,8 +56,9 @@ def needed_bytes(group: Iterable[Pairing], shared: Model | None) -> float:
 def plan(pairings: list[Pairing], shared: Model | None, free_bytes: float) -> list[list[Pairing]]:
     """The groups that use the shared weights come first. What fits nowhere is tried alone."""
     waves: list[list[Pairing]] = []
+    room = _USABLE_SHARE * free_bytes
     for one in sorted(pairings, key=lambda one: one.contender.model != shared):
-        fitting = [group for group in waves if needed_bytes([*group, one], shared) <= free_bytes]
+        fitting = [group for group in waves if needed_bytes([*group, one], shared) <= room]
         if fitting:  # by choice, one that has some of its engines already
             min(fitting, key=lambda group: one.contender not in engines_of(group)).append(one)
         else:
