@@ -43,8 +43,8 @@ class SglangServer(Server):
         status, text = self.request("/generate", **_request(model, prompt, NEW_TOKENS), **scores)
         return status, _answer(json.loads(text)) if status == 200 else text
 
-    def long_request(self, model, prompt, is_streamed):
-        return self.hanging_up("/generate", stream=is_streamed, **_request(model, prompt, 100))
+    def long_request(self, model, prompt, is_streamed, tokens=100):
+        return self.hanging_up("/generate", stream=is_streamed, **_request(model, prompt, tokens))
 
     def is_gone(self, status, text):
         return status == 400 and any(words in text for words in _GONE)
@@ -71,9 +71,10 @@ def serve(toy, folder, *flags, **variables):
         port = listener.getsockname()[1]
     options, ours = options_and_variables(toy.path, folder)
     command = Path(sysconfig.get_path("scripts"), "sglang")
-    arguments = [command, "serve", "--port", str(port), "--admin-api-key", _ADMIN_KEY, *flags]
+    arguments = [command, "serve", "--port", str(port), "--admin-api-key", _ADMIN_KEY]
     for name, value in options.items():
         arguments += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    arguments += flags  # last, so that they win
     process = launch(arguments, "torch", log := folder / "server.log", ours | variables)
     try:
         server = SglangServer(port, "sglang serve", log, process.pid)

@@ -36,7 +36,8 @@ def base_experts(layer, x, choice, config):
     """SGLang's own torch code leaves out the routed scale, and cannot take an expert map."""
     out = torch.zeros_like(x, dtype=torch.float32)
     biases = [getattr(layer, f"{name}_weight_bias", None) for name in ("w13", "w2")]
-    for expert, (gate_up, down) in enumerate(zip(layer.w13_weight, layer.w2_weight, strict=True)):
+    for expert in sorted(set(choice.topk_ids.flatten().tolist()) & {*range(len(layer.w2_weight))}):
+        gate_up, down = layer.w13_weight[expert], layer.w2_weight[expert]
         tokens, places = (choice.topk_ids == expert).nonzero().T
         first, second = (0 if one is None else one[expert] for one in biases)
         weights = choice.topk_weights[tokens, places, None]
