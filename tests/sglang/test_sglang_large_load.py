@@ -21,7 +21,8 @@ def gaps_until(events, is_done):
     """In milliseconds, between the tokens of a stream."""
     times = [time.perf_counter()]
     while not is_done(len(times)):
-        assert (line := events.readline()) and b"[DONE]" not in line
+        line = events.readline()
+        assert line and b"[DONE]" not in line
         if line.startswith(b"data:"):
             times.append(time.perf_counter())
     return 1e3 * np.diff(times)
