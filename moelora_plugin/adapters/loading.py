@@ -37,11 +37,14 @@ def _served_twice(saved: str, name: str) -> AdapterError:
 
 
 def read_adapter(
-    fields: Mapping[str, Any], tensors: Mapping[str, torch.Tensor], model: BaseModel
+    fields: Mapping[str, Any],
+    tensors: Mapping[str, torch.Tensor],
+    model: BaseModel,
+    has_values: bool = True,
 ) -> Adapter:
     """Checks names, shapes and scales. Values are checked as they are converted for serving."""
     config = PeftConfig(fields)
-    saved = sort_tensors(tensors)
+    saved = sort_tensors(tensors, has_values)
     check_config_agrees(saved, config)
     adapter = Adapter(heads=saved.heads)
 

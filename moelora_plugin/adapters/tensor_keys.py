@@ -124,14 +124,14 @@ def _sort_other(key: str, tensor: torch.Tensor, found: SortedTensors) -> None:
     place[name] = tensor
 
 
-def sort_tensors(tensors: Mapping[str, torch.Tensor]) -> SortedTensors:
+def sort_tensors(tensors: Mapping[str, torch.Tensor], has_values: bool = True) -> SortedTensors:
     found, dtypes = SortedTensors(), set(DTYPES.values())
     pairs: dict[tuple[str, bool], list[torch.Tensor]] = {}
     for key, tensor in tensors.items():
         give_way()
         if len(key) > _MAX_KEY_LENGTH:
             raise AdapterError(f"The key {key[:200]!r}... is too long. Save the adapter again.")
-        if tensor.dtype not in dtypes or tensor.is_meta:
+        if tensor.dtype not in dtypes or (has_values and tensor.is_meta):
             raise wrong_dtype(key, "an empty shell" if tensor.is_meta else tensor.dtype)
         if tensor.requires_grad:  # a trainer's live parameter
             tensor = tensor.detach()

@@ -1,19 +1,23 @@
 """An adapter's config and tensors as one stream of bytes, for the way from a trainer to workers.
 
 A step waits for whatever passes through the engine's loop, so the stream goes in small pieces.
-On the worker's own GPU it stays whole, and only its handle goes.
+On the worker's own GPU it stays whole, and only its handle goes. Tensors of one shape and type
+lie together, since an adapter may have tens of thousands, and a torch call for each is too slow.
 """
 
 import contextlib
 import dataclasses
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
 
 from moelora_plugin.adapters import cpu_memory
+from moelora_plugin.adapters.pacing import give_way
 from moelora_plugin.adapters.shards.matrix_store import aligned
 from moelora_plugin.adapters.storage.files import SavedAdapter
 from moelora_plugin.adapters.storage.tensor_files import DTYPES, wrong_dtype
@@ -21,7 +25,8 @@ from moelora_plugin.errors import AdapterError
 
 NO_FILE = "from-memory:"  # and its name: the path in the requests for such an adapter
 PIECE_BYTES = 8 * 2**20
-_ALIGNMENT = 8  # also the width of the header's length
+_ALIGNMENT = 16  # also the width of the header's length
+_KIND = attrgetter("dtype", "shape", "device", "layout")
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -47,59 +52,83 @@ def _check(key: object, tensor: object) -> None:
         raise wrong_dtype(key, "an empty shell" if tensor.is_meta else tensor.dtype)
 
 
+def _keys_by_kind(state_dict: Mapping[str, torch.Tensor]) -> list[list[str]]:
+    """Refuses anything but whole tensors by name."""
+    classes = set(map(type, state_dict)), set(map(type, state_dict.values()))
+    if not (classes[0] <= {str} and classes[1] <= {torch.Tensor, torch.nn.Parameter}):
+        for key, tensor in state_dict.items():
+            _check(key, tensor)
+    groups = defaultdict(list)
+    for key, kind in zip(state_dict, map(_KIND, state_dict.values()), strict=True):
+        groups[kind].append(key)
+    for first, *_ in groups.values():
+        _check(first, state_dict[first])
+    return list(groups.values())
+
+
 def config_fields(state_dict: object, config: Any) -> Mapping[str, Any]:
-    """Refuses anything but whole tensors by name, and a PEFT config or its fields."""
+    """Refuses anything but a map, and a PEFT config or its fields."""
     fields = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(fields, Mapping) or not isinstance(state_dict, Mapping):
         raise AdapterError(
             f"A state dict and a PEFT config are expected, not a {type(state_dict).__name__} "
             f"and a {type(config).__name__}. The config may be a LoraConfig or its dict."
         )
-    for key, tensor in state_dict.items():
-        _check(key, tensor)
     return fields
 
 
 class TensorPayload:
     def __init__(self, state_dict: Mapping[str, torch.Tensor], config: Any) -> None:
-        fields = config_fields(state_dict, config)
-        self._tensors = list(state_dict.values())
-        index = [(key, _DTYPE_NAMES[one.dtype], one.shape) for key, one in state_dict.items()]
+        fields, names = config_fields(state_dict, config), _keys_by_kind(state_dict)
+        self._groups = [[state_dict[key] for key in keys] for keys in names]
+        index = [
+            (_DTYPE_NAMES[group[0].dtype], group[0].shape, keys)
+            for group, keys in zip(self._groups, names, strict=True)
+        ]
         try:
-            header = json.dumps([dict(fields), index], default=_as_json).encode()
+            self.header = json.dumps([dict(fields), index], default=_as_json).encode()
         except (TypeError, ValueError) as error:
             raise AdapterError(
                 f"The config could not be an adapter_config.json: {error}. Pass PEFT's own."
             ) from error
-        self._header = len(header).to_bytes(_ALIGNMENT, "little") + header
-        sizes = [len(self._header), *(tensor.nbytes for tensor in self._tensors)]
-        self.size = sum(aligned(size, _ALIGNMENT) for size in sizes)
+        sizes = [len(self.header), *(len(group) * group[0].nbytes for group in self._groups)]
+        self.size = _ALIGNMENT + sum(aligned(size, _ALIGNMENT) for size in sizes)
 
     @property
-    def gpu(self) -> torch.device | None:
+    def device(self) -> torch.device | None:
         """The one that has all the tensors."""
-        devices = {tensor.device for tensor in self._tensors}
-        return next((one for one in devices if len(devices) == 1 and one.type == "cuda"), None)
+        devices = {group[0].device for group in self._groups}
+        return devices.pop() if len(devices) == 1 else None
 
-    def _parts(self, device: torch.device) -> Iterator[torch.Tensor]:
-        yield torch.frombuffer(bytearray(self._header), dtype=torch.uint8).to(device)
-        for tensor in self._tensors:
-            if tensor.numel():
-                values = tensor.detach().to(device).contiguous()
-                yield values.as_strided([values.numel()], [1]).view(torch.uint8)
+    def _start(self) -> torch.Tensor:
+        start = bytearray(len(self.header).to_bytes(_ALIGNMENT, "little")) + self.header
+        return torch.frombuffer(start + bytes(-len(start) % _ALIGNMENT), dtype=torch.uint8)
 
-    def whole(self, device: torch.device) -> torch.Tensor:
-        zeros, parts = torch.zeros(_ALIGNMENT, dtype=torch.uint8, device=device), []
-        for part in self._parts(device):
-            parts.append(part)
-            if padding := -part.numel() % _ALIGNMENT:
-                parts.append(zeros[:padding])
-        return torch.cat(parts)
+    @torch.no_grad()
+    def whole(self) -> torch.Tensor:
+        """On `device`."""
+        stream = torch.zeros(self.size, dtype=torch.uint8, device=self.device)
+        offset = len(start := self._start())
+        stream[:offset] = start
+        for group in self._groups:
+            if size := len(group) * group[0].nbytes:
+                target = stream[offset : offset + size].view(group[0].dtype)
+                join = torch.cat if group[0].ndim else torch.stack
+                join(group, out=target.view(-1, *group[0].shape[1:]))
+            offset += aligned(size, _ALIGNMENT)
+        return stream
+
+    def _parts(self) -> Iterator[memoryview]:
+        yield self._start().numpy().data
+        for group in self._groups:
+            for tensor in group if group[0].numel() else ():
+                values = tensor.detach().cpu().contiguous()
+                yield values.as_strided([values.numel()], [1]).view(torch.uint8).numpy().data
+            yield memoryview(bytes(-len(group) * group[0].nbytes % _ALIGNMENT))
 
     def pieces(self) -> Iterator[bytes]:
         piece = bytearray()
-        for values in self._parts(torch.device("cpu")):
-            part, padding = values.numpy().data, bytes(-len(values) % _ALIGNMENT)
+        for part in self._parts():
             while part:
                 room = PIECE_BYTES - len(piece)
                 piece += part[:room]
@@ -107,7 +136,6 @@ class TensorPayload:
                 if len(piece) == PIECE_BYTES:
                     yield bytes(piece)
                     piece.clear()
-            piece += padding
         if piece:
             yield bytes(piece)
 
@@ -136,17 +164,21 @@ class Inbox:
         return stream
 
 
-def unpack(stream: torch.Tensor) -> SavedAdapter:
-    """The tensors are views of `stream`."""
+def header_of(stream: torch.Tensor) -> bytes:
+    """The config, and the name, shape and type of each tensor."""
     length = int.from_bytes(stream[:_ALIGNMENT].cpu().numpy().tobytes(), "little")
-    fields, index = json.loads(stream[_ALIGNMENT : _ALIGNMENT + length].cpu().numpy().tobytes())
-    offset, tensors = aligned(_ALIGNMENT + length, _ALIGNMENT), {}
-    typed = {name: stream.view(dtype) for name, dtype in DTYPES.items()}
-    for key, dtype, shape in index:
-        item, strides = (
-            DTYPES[dtype].itemsize,
-            [math.prod(shape[n + 1 :]) for n in range(len(shape))],
-        )
-        tensors[key] = typed[dtype].as_strided(shape, strides, offset // item)
-        offset += aligned(math.prod(shape) * item, _ALIGNMENT)
+    return stream[_ALIGNMENT : _ALIGNMENT + length].cpu().numpy().tobytes()
+
+
+def unpack(stream: torch.Tensor, header: bytes = b"") -> SavedAdapter:
+    """The tensors are views of `stream`, which needs no values if its header is given."""
+    fields, index = json.loads(header := header or header_of(stream))
+    offset, tensors = _ALIGNMENT + aligned(len(header), _ALIGNMENT), {}
+    for dtype, shape, keys in index:
+        size = len(keys) * math.prod(shape) * DTYPES[dtype].itemsize
+        group = stream[offset : offset + size].view(DTYPES[dtype]).view(len(keys), *shape)
+        for at, key in enumerate(keys):
+            give_way()
+            tensors[key] = group[at]
+        offset += aligned(size, _ALIGNMENT)
     return SavedAdapter(fields, tensors)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from launching import PREFIX_CACHING, TIMEOUT_SECONDS, end, launch, tail
 from merging import Merged
 from offline import EngineError
 from parity import NEW_TOKENS, assert_matches_peft, matches
+from safetensors.torch import save_file
 
 # The second lets the tests send their own functions to the workers.
 _VARIABLES = "VLLM_ENABLE_V1_MULTIPROCESSING", "VLLM_ALLOW_INSECURE_SERIALIZATION"
@@ -83,6 +85,29 @@ def test_tensors_on_the_gpu_reach_the_pool_there_and_come_back_after_an_eviction
     engine.call("with_llm", trainer_side.wake_up)
     assert_matches_peft(engine, [toy.case("per_expert"), toy.case("down_only")])
     assert_matches_peft(engine, [loaded])
+
+
+@pytest.mark.parametrize("where", ["front end", "worker"])
+def test_tensors_like_the_last_are_packed_by_its_plan(toy, engine, tmp_path, where):
+    case = toy.case("per_expert")
+    tensors, _ = trainer_side.in_memory(case.path)
+    before = shutil.copytree(case.path, tmp_path / "before")
+    save_file({k: one.flip(0) for k, one in tensors.items()}, before / "adapter_model.safetensors")
+    answers, counts = [], []
+    try:
+        for folder in (str(before), case.path):
+            counts.append(engine.call("on_workers", worker_probes.stage_on_the_cpu, True)[0])
+            if where == "worker":
+                given = "policy", engine.number("policy"), "absent", folder
+                engine.call("on_workers", framework_side.add_in_worker, *given)
+                current = dataclasses.replace(case, adapter="policy", path="absent")
+            else:
+                current = load(engine, dataclasses.replace(case, path=folder))
+            answers += engine.generate([current])
+    finally:
+        counts.append(engine.call("on_workers", worker_probes.stage_on_the_cpu, False)[0])
+    assert not matches(case, answers[0]) and matches(case, answers[1])
+    assert tuple(counts[2]) == (counts[1][0], counts[1][1] + 1)
 
 
 def test_a_replacement_is_all_or_nothing_and_meets_no_stale_prefix(engine, cases):

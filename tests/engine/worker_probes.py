@@ -276,3 +276,12 @@ def trips_through_the_cpu(worker):
         inbox.receive = lambda *given: trips.append("piece") or receive(*given)
         reading.pack = lambda *given, **named: trips.append("pack") or pack(*given, **named)
     return [trips.pop() for _ in list(trips)]
+
+
+def stage_on_the_cpu(worker, is_on):
+    """As if the CPU were its GPU. Returns how often a plan has been made, and used again."""
+    reader = worker.model_runner.lora_manager._reader
+    if worker.device.type == "cpu":
+        reader.gpu = worker.device if is_on else None
+    counts = reader._plans._find.cache_info()
+    return counts.misses, counts.hits

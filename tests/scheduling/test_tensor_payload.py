@@ -34,7 +34,7 @@ def test_tensors_arrive_as_they_were_sent(kinds, are_views):
         arrived = send({key: one.requires_grad_() for key, one in tensors.items()}, {"r": 1})
     torch.testing.assert_close(dict(arrived.tensors), tensors, rtol=0, atol=0)
     sent = TensorPayload(tensors, {"r": 1})
-    assert sent.whole(torch.device("cpu")).numpy().tobytes() == b"".join(sent.pieces())
+    assert sent.whole().numpy().tobytes() == b"".join(sent.pieces())
 
 
 def test_a_config_arrives_as_peft_would_save_it():

@@ -14,7 +14,7 @@ from vllm.lora.request import LoRARequest
 from moelora_patches.vllm.frontend import joint_loading
 from moelora_patches.vllm.frontend.routes import ask_every_engine
 from moelora_patches.vllm.versions import features
-from moelora_plugin.adapters.shards import staging
+from moelora_plugin.adapters.shards.staging import has_room
 from moelora_plugin.errors import AdapterError, SetupError
 from moelora_plugin.scheduling import cuda_ipc
 from moelora_plugin.scheduling.refusals import refusal_in
@@ -50,13 +50,13 @@ class _Transfer:
 
     def _on_the_gpu(self) -> Generator[_Call, None, bool]:
         """Whether the worker has the payload."""
-        gpu = self._payload.gpu
-        if not (gpu and self._has_one_worker and staging.has_room(gpu, self._payload.size)):
+        gpu, size = self._payload.device, self._payload.size
+        if not (gpu and gpu.type == "cuda" and self._has_one_worker and has_room(gpu, size)):
             return False
         yield "process_on", (cuda_ipc.gpu_id(gpu),)
         if not (process := self.answer):
             return False
-        stream = self._payload.whole(gpu)
+        stream = self._payload.whole()
         torch.cuda.current_stream(gpu).synchronize()  # the worker reads it on another
         if self._is_in_process and process == os.getpid():
             yield "deliver_whole", (self._label, stream)

@@ -20,7 +20,7 @@ from moelora_plugin.adapters.loading import Adapter, read_adapter
 from moelora_plugin.adapters.ranks import check_ranks
 from moelora_plugin.adapters.shards.interface import Weights
 from moelora_plugin.adapters.shards.packing import PackedAdapter, pack
-from moelora_plugin.adapters.shards.staging import stage
+from moelora_plugin.adapters.shards.staging import has_room, stage
 from moelora_plugin.adapters.storage.files import (
     DOWNLOAD_SECONDS,
     SavedAdapter,
@@ -31,7 +31,8 @@ from moelora_plugin.adapters.storage.timeouts import note_progress
 from moelora_plugin.errors import AdapterError, AdapterNotFoundError
 from moelora_plugin.pool.loader import beside_steps
 from moelora_plugin.scheduling.messages import Shard, Source
-from moelora_plugin.scheduling.tensor_payload import NO_FILE, unpack
+from moelora_plugin.scheduling.payload_plans import PayloadPlans
+from moelora_plugin.scheduling.tensor_payload import NO_FILE, TensorPayload, header_of, unpack
 
 
 def _find(path: str, location: str) -> Path:
@@ -91,6 +92,8 @@ class Reader:
         self.gpu: torch.device | None = None
         if manager.pool and manager.pool.arena.is_cuda and not has_peers:
             self.gpu = manager.pool.arena.device
+        dtype = manager.lora_config.lora_dtype
+        self._plans = PayloadPlans(self._model, manager.shards, dtype, self._check_for_plan)
 
     def read(
         self, source: Source, payload: torch.Tensor | None = None, is_offered: bool = False
@@ -98,11 +101,9 @@ class Reader:
         """The caller gives it its id."""
         other_patches.check_loading()
         if isinstance(source.tensors, SavedAdapter):
-            return self._convert(source.name, source.tensors, may_stage=is_offered)
+            return self._read_tensors(source.name, source.tensors, is_offered)
         if payload is not None:
-            digest = hashlib.sha256(payload.numpy().data).digest() if self._has_peers else b""
-            with beside_steps():
-                return self._convert(source.name, unpack(payload), digest, may_stage=True)
+            return self._read_payload(source.name, payload)
         try:  # not under the lock of `beside_steps`, since storage may hang
             files = copy_for_serving(source.path, partial(_find, location=source.location))
         except AdapterNotFoundError as error:
@@ -113,9 +114,36 @@ class Reader:
         loaded.shard = replace(loaded.shard, location=str(files.location))
         return loaded
 
-    def _pack(self, weights: Weights, gpu: torch.device | None) -> PackedAdapter:
+    def _read_tensors(self, name: str, saved: SavedAdapter, is_offered: bool) -> PooledAdapter:
+        payload, gpu = TensorPayload(saved.tensors, saved.fields), self.gpu
+        if not (is_offered and gpu and payload.device == gpu and has_room(gpu, payload.size)):
+            return self._convert(name, saved)
+        if planned := self._plans.pack(payload.header, payload.size, gpu, payload.whole):
+            return self._hold(name, *planned)
+        return self._convert(name, saved, may_stage=True)
+
+    def _read_payload(self, name: str, stream: torch.Tensor) -> PooledAdapter:
+        digest = hashlib.sha256(stream.numpy().data).digest() if self._has_peers else b""
+        header = header_of(stream)
+        with beside_steps():
+            if stream.device != self.gpu:
+                return self._convert(name, unpack(stream, header), digest)
+            if planned := self._plans.pack(header, len(stream), stream.device, lambda: stream):
+                return self._hold(name, *planned)
+            return self._convert(name, unpack(stream, header), may_stage=True)
+
+    def _check_ranks(self, adapter: Adapter) -> None:
+        manager = self._manager
+        check_ranks(adapter, manager.lora_config.max_lora_rank, manager.max_expert_rank)
+
+    def _check_for_plan(self, adapter: Adapter) -> None:
+        self._check_ranks(adapter)
+        if not adapter.linears.keys() <= self._manager.pooled_names:
+            raise AdapterError("It has weights for layers that stay stock.")
+
+    def _pack(self, weights: Weights, may_stage: bool) -> PackedAdapter:
         manager, dtype = self._manager, self._manager.lora_config.lora_dtype
-        if gpu and (staged := stage(weights, manager.shards, dtype, gpu)):
+        if self.gpu and may_stage and (staged := stage(weights, manager.shards, dtype, self.gpu)):
             return staged
         pins = manager.device.type == "cuda"
         return pack(
@@ -125,29 +153,33 @@ class Reader:
     def _convert(
         self, name: str, saved: SavedAdapter, digest: bytes = b"", may_stage: bool = False
     ) -> PooledAdapter:
-        """`may_stage` is for tensors that are read only once, since it gives no true hash."""
-        manager, config = self._manager, self._manager.lora_config
-        adapter, dtype = read_adapter(saved.fields, saved.tensors, self._model), config.lora_dtype
-        check_ranks(adapter, config.max_lora_rank, manager.max_expert_rank)
-
-        self._model.check_norms(adapter, dtype)
-        rank = max([1, *(factors.rank for factors in adapter.linears.values())])
+        """`may_stage` is for tensors on the GPU that are read only once: it gives no true hash."""
+        manager = self._manager
+        adapter = read_adapter(saved.fields, saved.tensors, self._model)
+        self._check_ranks(adapter)
+        self._model.check_norms(adapter, manager.lora_config.lora_dtype)
         pooled = {key: one for key, one in adapter.linears.items() if key in manager.pooled_names}
-        others = {key: one for key, one in adapter.linears.items() if key not in pooled}
+        weights = Weights(adapter.experts, pooled)
+        packed = self._pack(weights, may_stage) if adapter.experts or pooled else None
+        return self._hold(name, adapter, packed, digest)
+
+    def _hold(
+        self, name: str, adapter: Adapter, packed: PackedAdapter | None, digest: bytes = b""
+    ) -> PooledAdapter:
+        """Adds what the pool does not take."""
+        manager, dtype = self._manager, self._manager.lora_config.lora_dtype
+        rank = max([1, *(factors.rank for factors in adapter.linears.values())])
+        others = {k: one for k, one in adapter.linears.items() if k not in manager.pooled_names}
         loaded = PooledAdapter(1, rank, host_weights(others, manager, dtype))
-        loaded.linear_names = frozenset(pooled)
+        loaded.packed, loaded.linear_names = packed, frozenset(adapter.linears.keys() - others)
+        if packed:
+            loaded.linear_names |= packed.expert_dora.keys()
         heads = loaded.modules_to_save = host_heads(adapter.heads) if adapter.heads else {}
         try:
             if features.SWAPS_CLASSIFIER_HEADS:
                 manager._validate_classification_head_lora(loaded)
         except ValueError as error:
             raise AdapterError(f"{error} Serve the model that it was trained on.") from error
-        if adapter.experts or pooled:
-            is_here = may_stage and all(one.device == self.gpu for one in saved.tensors.values())
-            loaded.packed = self._pack(
-                Weights(adapter.experts, pooled), self.gpu if is_here else None
-            )
-            loaded.linear_names |= loaded.packed.expert_dora.keys()
         loaded.shard = _describe(loaded, heads, digest)
         if self._has_peers and digest:  # a change in any of their shards is a change for us
             whole = hashlib.sha256(loaded.shard.digest + digest).digest()
