@@ -64,10 +64,10 @@ def _takes_adapters(module: torch.nn.Module) -> bool:
 
 
 class ConfigModel:
-    def __init__(self, name: str) -> None:
-        """`name` is a folder or a hub id."""
+    def __init__(self, name: str, asker: str = "--model") -> None:
+        """`name` is a folder or a hub id. Errors name `asker`, the flag or command that took it."""
         self.source = model_source(name)
-        self.skeleton = build_skeleton(self.source)
+        self.skeleton = build_skeleton(self.source, asker)
         self.config = self.skeleton.config
         self.family: str = self.config.model_type
         self.is_tied: bool = getattr(self.config, "tie_word_embeddings", False)

@@ -19,17 +19,17 @@ def model_source(name: str) -> str:
     return str(path) if os.path.exists(path) else name
 
 
-def _read_config(source: str) -> Any:
+def _read_config(source: str, asker: str) -> Any:
     from transformers import AutoConfig
 
     is_path = os.path.exists(source) or source.startswith((".", "/", "~"))
     if is_path and not os.path.isfile(os.path.join(source, "config.json")):
-        raise SetupError(f"There is no config.json in {source!r}. Give --model the model's folder.")
+        raise SetupError(f"There is no config.json in {source!r}. Give {asker} the model's folder.")
     try:
         return AutoConfig.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # transformers and the Hub have many kinds
         raise SetupError(
-            f"transformers cannot read the config of {source!r} ({cause(error)}). Give --model "
+            f"transformers cannot read the config of {source!r} ({cause(error)}). Give {asker} "
             "the folder or hub id of a model that transformers knows without remote code."
         ) from error
 
@@ -46,19 +46,19 @@ def _model_class(config: Any) -> Any:
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
-def build_skeleton(source: str) -> Any:
+def build_skeleton(source: str, asker: str) -> Any:
     require("Reading a model's config", "transformers")
     import transformers
 
     if int(transformers.__version__.partition(".")[0]) < 5:
         raise SetupError('Reading a model\'s config needs: pip install "transformers>=5".')
     transformers.logging.set_verbosity_error()  # its advice on kernels is for models that run
-    config = _read_config(source)
+    config = _read_config(source, asker)
     try:
         with torch.device("meta"):
             return _model_class(config)(config)
     except Exception as error:
         raise SetupError(
             f"transformers cannot build a language model from the config of {source!r} "
-            f"({cause(error)}). Give --model the adapter's base model, or upgrade transformers."
+            f"({cause(error)}). Give {asker} the adapter's base model, or upgrade transformers."
         ) from error

@@ -15,7 +15,8 @@ def _in_a_folder_of_inputs(tmp_path, monkeypatch):
     save_config(model := tiny_model("qwen3_moe"), tmp_path)
     adapters.uneven_adapter(model, tmp_path / "in")
     remote = {"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}
-    for name, text in (("remote", json.dumps(remote)), ("broken", "{")):
+    configs = {"remote": json.dumps(remote), "broken": "{", "vision": '{"model_type": "vit"}'}
+    for name, text in configs.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "config.json").write_text(text)
     (tmp_path / "remote/custom.py").write_text("raise SystemExit('remote code ran')")
@@ -29,6 +30,7 @@ def _in_a_folder_of_inputs(tmp_path, monkeypatch):
         ("inspect in --model ./nowhere", None, "no config.json"),
         ("inspect in --model nobody/nothing", None, "Give --model"),
         ("inspect in --model broken", None, "Give --model"),
+        ("inspect in --model vision", None, "Give --model"),
         ("inspect in --model remote", None, "without remote code"),
         ("inspect in --max-expert-lora-rank 32", None, "at most --max-lora-rank"),
         ("inspect in --model base", "transformers", ".[tools]"),
@@ -39,6 +41,9 @@ def _in_a_folder_of_inputs(tmp_path, monkeypatch):
         ("verify in --model base", None, "tokenizer"),
         ("verify in --model base --prompts nowhere", None, "Give --prompts"),
         ("verify in", None, "--model"),
+        ("tune ./nowhere", None, "Give `moelora tune` the model's folder"),
+        ("tune broken", None, "Give `moelora tune` the folder or hub id"),
+        ("tune vision", None, "Give `moelora tune` the adapter's base model"),
         ("compat latest", None, "give a version"),
         ("compat vllm.whl", None, "original file name"),
         ("compat vllm-0.35.0-py3-none-any.whl", None, "no vLLM wheel"),

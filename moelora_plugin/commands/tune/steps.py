@@ -35,7 +35,7 @@ def tune_model(arguments: argparse.Namespace) -> list[session.Outcome]:
     sizes = sorted({1 << (tokens - 1).bit_length() for tokens in arguments.tokens})
     if sizes[-1] > _MAX_TOKENS or max(arguments.max_lora_rank) > _MAX_RANK:
         raise SetupError(f"--tokens goes up to {_MAX_TOKENS}, and --max-lora-rank to {_MAX_RANK}.")
-    model = ConfigModel(arguments.model)
+    model = ConfigModel(arguments.model, asker="`moelora tune`")
     dtype = serving_dtype(arguments.dtype, model)
     is_fp8 = arguments.quantization == "fp8"
     shapes = layer_shapes(model, dtype, arguments.tensor_parallel_size, is_fp8)
