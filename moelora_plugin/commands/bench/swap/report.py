@@ -9,20 +9,18 @@ _MIB, _GIB = 2**20, 2**30
 
 
 def _residency(run: SwapRun) -> str:
-    header = ["layout", "MiB each", "resident", "GiB used", "pool GiB", "used / own bytes"]
-    lines = [
+    text = f"Adapters of rank {run.rank} in the pool, under --max-lora-rank {run.max_rank}\n"
+    text += table(
         [
-            row.layout,
-            f"{row.adapter_bytes / _MIB:.0f}",
-            str(row.resident),
-            f"{row.used_bytes / _GIB:.2f}",
-            f"{row.pool_bytes / _GIB:.2f}",
-            f"{row.overhead:.3f}",
+            ("layout", row.layout),
+            ("MiB each", f"{row.adapter_bytes / _MIB:.0f}"),
+            ("resident", row.resident),
+            ("GiB used", f"{row.used_bytes / _GIB:.2f}"),
+            ("pool GiB", f"{row.pool_bytes / _GIB:.2f}"),
+            ("used / own bytes", f"{row.overhead:.3f}"),
         ]
         for row in run.residency
-    ]
-    text = f"Adapters of rank {run.rank} in the pool, under --max-lora-rank {run.max_rank}\n"
-    text += table(header, lines)
+    )
     if stock := run.zipf.engines.get("stock"):
         reserved = stock.reserved_bytes * run.layers / run.zipf.layers
         text += f"\nStock reserves {reserved / _GIB:.2f} GiB for {stock.max_loras}"
@@ -31,20 +29,17 @@ def _residency(run: SwapRun) -> str:
 
 
 def _stalls(run: SwapRun) -> str:
-    header = ["engine", "worst ms", "median ms", "worst with no load", "load ms"]
-    lines = [
+    return "The longest gap between tokens while an adapter loads\n" + table(
         [
-            kind,
-            f"{max(one.gap_ms):.1f}",
-            f"{statistics.median(one.gap_ms):.1f}",
-            f"{max(one.floor_ms):.1f}",
-            f"{statistics.median(one.load_ms):.0f}",
-            f"{one.adapter_effect:.3f}",
+            ("engine", kind),
+            ("worst ms", f"{max(one.gap_ms):.1f}"),
+            ("median ms", f"{statistics.median(one.gap_ms):.1f}"),
+            ("worst with no load", f"{max(one.floor_ms):.1f}"),
+            ("load ms", f"{statistics.median(one.load_ms):.0f}"),
+            ("adapter moves logprobs by", f"{one.adapter_effect:.3f}"),
         ]
         for kind, one in run.stalls.items()
-    ]
-    title = "The longest gap between tokens while an adapter loads"
-    return f"{title}\n{table([*header, 'adapter moves logprobs by'], lines)}"
+    )
 
 
 def _copy(run: SwapRun) -> str:
@@ -56,23 +51,21 @@ def _copy(run: SwapRun) -> str:
 
 
 def _zipf(zipf: Zipf) -> str:
-    header = ["engine", "max loras", "adapter GiB", "tokens/s", "longest wait s", "evictions"]
-    lines = [
+    engines = table(
         [
-            kind,
-            str(one.max_loras),
-            f"{one.reserved_bytes / _GIB:.2f}",
-            f"{statistics.median(one.tokens_per_second):.0f}",
-            f"{one.longest_wait_seconds:.2f}",
-            "unknown" if one.evictions is None else str(one.evictions),
-            " ".join(f"{effect:.3f}" for effect in one.adapter_effects),
+            ("engine", kind),
+            ("max loras", one.max_loras),
+            ("adapter GiB", f"{one.reserved_bytes / _GIB:.2f}"),
+            ("tokens/s", f"{statistics.median(one.tokens_per_second):.0f}"),
+            ("longest wait s", f"{one.longest_wait_seconds:.2f}"),
+            ("evictions", "unknown" if one.evictions is None else one.evictions),
+            ("ranks move logprobs by", " ".join(f"{effect:.3f}" for effect in one.adapter_effects)),
         ]
         for kind, one in zipf.engines.items()
-    ]
+    )
     text = (
         f"{zipf.adapters} adapters of ranks {', '.join(map(str, zipf.ranks))} in Zipf use: "
-        f"{zipf.layers} layers, {zipf.requests} requests from {zipf.clients} clients\n"
-        f"{table([*header, 'ranks move logprobs by'], lines)}"
+        f"{zipf.layers} layers, {zipf.requests} requests from {zipf.clients} clients\n{engines}"
     )
     if zipf.speedup:
         text += f"\nmoelora has {zipf.speedup:.2f} times stock's throughput."
