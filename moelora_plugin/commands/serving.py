@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,14 @@ _DRIVERS = {
     "vllm": "moelora_patches.vllm.drivers.batch_driver",
     "sglang": "moelora_patches.sglang.drivers.scoring_driver",
 }
+_VLLM_VARIABLES = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    # With the engine in the driver's process, all requests enter the same first step.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # FlashInfer's sampler compiles on first use, and needs the CUDA toolkit for it.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+}
 _LOG_LINES_SHOWN = 60
 
 
@@ -29,19 +38,6 @@ def choose_device() -> tuple[CpuMode, str]:
     if mode is CpuMode.OFF and torch.cuda.is_available():
         return mode, torch.cuda.get_device_name()
     return CpuMode.TORCH, "the CPU, in plain torch"
-
-
-def serve(job: dict[str, Any], mode: CpuMode, folder: Path, **variables: str) -> dict[str, Any]:
-    """On vLLM."""
-    variables |= {
-        "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        # With the engine in the driver's process, all requests enter the same first step.
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        # FlashInfer's sampler compiles on first use, and needs the CUDA toolkit for it.
-        "VLLM_USE_FLASHINFER_SAMPLER": "0",
-    }
-    return _drive("vllm", job, mode, folder, variables)
 
 
 def free_port() -> int:
@@ -67,29 +63,25 @@ def sglang_variables(mode: CpuMode, folder: Path) -> dict[str, str]:
     return variables
 
 
-def serve_on_sglang(job: dict[str, Any], mode: CpuMode, folder: Path) -> dict[str, Any]:
-    return _drive("sglang", job, mode, folder, sglang_variables(mode, folder))
-
-
-def _drive(
-    host: str, job: dict[str, Any], mode: CpuMode, folder: Path, variables: dict[str, str]
-) -> dict[str, Any]:
-    job_file, result_file = folder / "job.json", folder / "result.json"
-    job_file.write_text(json.dumps(job))
-    engine = subprocess.run(
-        [sys.executable, "-m", _DRIVERS[host], job_file, result_file],
-        env=os.environ | variables | {"MOELORA": "1", "MOELORA_CPU": mode.value},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    )
-    if not result_file.exists():
-        log = map(printable, engine.stdout.splitlines()[-_LOG_LINES_SHOWN:])
-        print("", *log, sep="\n", file=sys.stderr)
-        advice = " To leave the GPU out, set MOELORA_CPU=1." if mode is CpuMode.OFF else ""
-        raise SetupError(
-            f"{HOSTS[host]} stopped with status {engine.returncode}; its log above has the cause."
-            f"{advice}"
+def serve(host: str, job: dict[str, Any], mode: CpuMode, **variables: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(prefix="moelora-engine-") as folder:
+        variables |= _VLLM_VARIABLES if host == "vllm" else sglang_variables(mode, Path(folder))
+        job_file, result_file = Path(folder, "job.json"), Path(folder, "result.json")
+        job_file.write_text(json.dumps(job))
+        engine = subprocess.run(
+            [sys.executable, "-m", _DRIVERS[host], job_file, result_file],
+            env=os.environ | variables | {"MOELORA": "1", "MOELORA_CPU": mode.value},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
         )
-    return json.loads(result_file.read_text())
+        if result_file.exists():
+            return json.loads(result_file.read_text())
+    log = map(printable, engine.stdout.splitlines()[-_LOG_LINES_SHOWN:])
+    print("", *log, sep="\n", file=sys.stderr)
+    advice = " To leave the GPU out, set MOELORA_CPU=1." if mode is CpuMode.OFF else ""
+    raise SetupError(
+        f"{HOSTS[host]} stopped with status {engine.returncode}; its log above has the cause."
+        f"{advice}"
+    )

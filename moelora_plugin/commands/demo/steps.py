@@ -53,7 +53,7 @@ def run_demo() -> Report:
                 for name, word in requests
             ],
         }
-        result = serving.serve(job, mode, folder, HF_HUB_OFFLINE="1")
+        result = serving.serve("vllm", job, mode, HF_HUB_OFFLINE="1")
     answers = [
         Answer(name, word, output["text"], _distance(models[name], word, output))
         for (name, word), output in zip(requests, result["outputs"], strict=True)

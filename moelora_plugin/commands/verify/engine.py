@@ -1,6 +1,5 @@
 """The engine's logprob for each token of the prompts, without and with an adapter."""
 
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +33,5 @@ def engine_scores(
     dtype: str,
     mode: CpuMode,
 ) -> Scores:
-    with tempfile.TemporaryDirectory(prefix="moelora-verify-") as scratch:
-        logprobs = _HOSTS[host].score(model, path, adapter, sequences, dtype, mode, Path(scratch))
+    logprobs = _HOSTS[host].score(model, path, adapter, sequences, dtype, mode)
     return Scores(*torch.tensor(logprobs).chunk(2))

@@ -15,13 +15,7 @@ _ON_THE_CPU = {"device": "cpu", "attention_backend": "torch_native"}
 
 
 def score(
-    model: str,
-    path: Path,
-    adapter: Adapter,
-    sequences: list[list[int]],
-    dtype: str,
-    mode: CpuMode,
-    scratch: Path,
+    model: str, path: Path, adapter: Adapter, sequences: list[list[int]], dtype: str, mode: CpuMode
 ) -> list[float]:
     """The logprob of each token but a sequence's first, without and then with the adapter."""
     engine: dict[str, Any] = {
@@ -43,7 +37,7 @@ def score(
         "adapter": str(path.absolute()),
         "sequences": sequences,
     }
-    result = serving.serve_on_sglang(job, mode, scratch)
+    result = serving.serve("sglang", job, mode)
     if not result["has_moelora"]:
         raise SetupError(
             "SGLang would run without moelora. If SGLANG_PLUGINS is set, add moelora to it."

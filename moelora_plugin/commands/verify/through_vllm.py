@@ -4,10 +4,7 @@ from pathlib import Path
 
 from moelora_plugin.adapters.loading import Adapter
 from moelora_plugin.commands import serving
-from moelora_plugin.commands.engine_rules import (
-    RankFlags,
-    needs_tower_flag,
-)
+from moelora_plugin.commands.engine_rules import RankFlags, needs_tower_flag
 from moelora_plugin.errors import AdapterError, SetupError
 from moelora_plugin.settings import CpuMode
 
@@ -16,13 +13,7 @@ _NAME = "verified"
 
 
 def score(
-    model: str,
-    path: Path,
-    adapter: Adapter,
-    sequences: list[list[int]],
-    dtype: str,
-    mode: CpuMode,
-    scratch: Path,
+    model: str, path: Path, adapter: Adapter, sequences: list[list[int]], dtype: str, mode: CpuMode
 ) -> list[float]:
     """The logprob of each token but a sequence's first, without and then with the adapter."""
     sampling = {"max_tokens": 1, "detokenize": False, "prompt_logprobs": 0}
@@ -44,7 +35,7 @@ def score(
             for tokens in sequences
         ],
     }
-    result = serving.serve(job, mode, scratch)
+    result = serving.serve("vllm", job, mode)
     if result["moelora_layers"] < result["moe_layers"]:
         raise SetupError("vLLM ran without moelora. If VLLM_PLUGINS is set, add moelora to it.")
     if refusal := next((output["error"] for output in result["outputs"] if output["error"]), None):
