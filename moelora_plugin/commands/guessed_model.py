@@ -83,10 +83,8 @@ class GuessedModel:
         for is_swapped in (likely, not likely):
             hidden = width = 0
             for module in modules:
-                sizes, projection = (
-                    (_size(module.a, -1), _size(module.b, -2)),
-                    self._projection(module),
-                )
+                sizes = _size(module.a, -1), _size(module.b, -2)
+                projection = self._projection(module)
                 is_down = projection in ("down_proj", "w2")
                 if is_down != (is_swapped and PeftFused().claims(module)):
                     sizes = sizes[::-1]

@@ -93,13 +93,11 @@ def run(arguments: argparse.Namespace) -> int:
 
     _check_flags(arguments)
     declared, title = matrix.load(arguments.host), HOSTS[arguments.host]
-    if arguments.tables:
-        as_json = json.dumps(msgspec.to_builtins(declared), indent=2)
-        print(as_json if arguments.json else tables.markdown(arguments.host))
-        return 0
-    if arguments.families:
-        as_json = json.dumps(msgspec.to_builtins(sweep_result.load(arguments.host)), indent=2)
-        print(as_json if arguments.json else tables.families_page(arguments.host))
+    if arguments.tables or arguments.families:
+        data = declared if arguments.tables else sweep_result.load(arguments.host)
+        page = tables.markdown if arguments.tables else tables.families_page
+        as_json = json.dumps(msgspec.to_builtins(data), indent=2)
+        print(as_json if arguments.json else page(arguments.host))
         return 0
 
     # The sweep's recipes follow the newest release's model code.
@@ -111,19 +109,11 @@ def run(arguments: argparse.Namespace) -> int:
         require("moelora compat --quick", "griffe")
         results = steps.check_targets(releases)
     else:
+        checkout = suite.find_checkout(arguments.checkout)
         default_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "moelora-hosts")
-        results = steps.run_suites(
-            releases,
-            suite.find_checkout(arguments.checkout),
-            (arguments.cache_dir or default_cache).expanduser().absolute(),
-            suite.Options(
-                arguments.selection,
-                arguments.gpu,
-                arguments.full_matrix,
-                arguments.sweep,
-                arguments.frameworks,
-            ),
-        )
+        cache = (arguments.cache_dir or default_cache).expanduser().absolute()
+        options = msgspec.convert(vars(arguments), suite.Options)
+        results = steps.run_suites(releases, checkout, cache, options)
     as_json = json.dumps({"results": [asdict(one) for one in results]}, indent=2)
     print(as_json if arguments.json else report.as_text(results, title))
     return 0 if all(one.passed for one in results) else 1

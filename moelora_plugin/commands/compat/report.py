@@ -23,17 +23,11 @@ class Result:
 
 
 def as_text(results: Sequence[Result], title: str) -> str:
-    rows = [
-        (
-            one.version,
-            one.declared,
-            one.patch_module.rpartition(".")[2],
-            "OK" if one.passed else "FAILED",
-            one.summary,
-        )
-        for one in results
-    ]
-    lines = table([(title, "declared", "patches", "result", ""), *rows])
+    rows = [(title, "declared", "patches", "result", "")]
+    for one in results:
+        patches, result = one.patch_module.rpartition(".")[2], "OK" if one.passed else "FAILED"
+        rows.append((one.version, one.declared, patches, result, one.summary))
+    lines = table(rows)
     for one in results:
         if one.faults:
             lines += ["", f"{one.version}:", *(f"  {printable(fault)}" for fault in one.faults)]

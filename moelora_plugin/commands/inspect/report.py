@@ -38,12 +38,8 @@ def _coverage_text(rows: list[Row]) -> list[str]:
     for start in range(0, len(names), _COLUMNS):
         shown = names[start : start + _COLUMNS]
         ranks = [[row.label, *(_cell_text(row.projections.get(n)) for n in shown)] for row in rows]
-        scales = [
-            _span(
-                s for row in rows if name in row.projections for s in row.projections[name].scales
-            )
-            for name in shown
-        ]
+        cells = ([row.projections[n] for row in rows if n in row.projections] for n in shown)
+        scales = [_span(scale for cell in column for scale in cell.scales) for column in cells]
         lines += ["", *table([["rank", *shown], *ranks, ["scale", *scales]])]
     return lines
 
