@@ -91,8 +91,8 @@ class StagingPlan:
         """Within a store. Zeros are not counted: B starts as zeros, and does not stay so."""
         at = torch.from_numpy(self._offsets).to(data.device)
         words = data.unfold(0, _SAMPLE, 1)[at].cpu().contiguous().view(torch.int64).numpy()
-        keys = (words.sum(1) + self._stores)[words.any(1)]
-        return len(np.unique(keys)) < len(keys)
+        keys = np.sort((words.sum(1) + self._stores)[words.any(1)])
+        return bool((keys[1:] == keys[:-1]).any())
 
 
 def plan_staging(
