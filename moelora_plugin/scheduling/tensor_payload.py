@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
+import msgspec
 import torch
 
 from moelora_plugin.adapters import cpu_memory
@@ -82,15 +83,17 @@ class TensorPayload:
         fields, names = config_fields(state_dict, config), _keys_by_kind(state_dict)
         self._groups = [[state_dict[key] for key in keys] for keys in names]
         index = [
-            (_DTYPE_NAMES[group[0].dtype], group[0].shape, keys)
+            (_DTYPE_NAMES[group[0].dtype], list(group[0].shape), keys)
             for group, keys in zip(self._groups, names, strict=True)
         ]
         try:
-            self.header = json.dumps([dict(fields), index], default=_as_json).encode()
+            # Python's own encoder takes milliseconds over the names.
+            parts = json.dumps(dict(fields), default=_as_json).encode(), msgspec.json.encode(index)
         except (TypeError, ValueError) as error:
             raise AdapterError(
                 f"The config could not be an adapter_config.json: {error}. Pass PEFT's own."
             ) from error
+        self.header = b"[%b,%b]" % parts
         sizes = [len(self.header), *(len(group) * group[0].nbytes for group in self._groups)]
         self.size = _ALIGNMENT + sum(aligned(size, _ALIGNMENT) for size in sizes)
 

@@ -39,6 +39,8 @@ class StreamViews:
         step = math.gcd(*(offset - start for offset in offsets)) or 1
         places = [(offset - start) // step for offset in offsets]
         among = first.as_strided((max(places) + 1, *first.shape), (step, *first.stride()), start)
+        if places == list(range(len(places))):  # as a trainer's usual order leaves them
+            return among
         stack = first.new_empty((len(matrices), *first.shape))
         self._stacks[stack.untyped_storage()] = among, torch.tensor(places, device=self._device)
         return stack
