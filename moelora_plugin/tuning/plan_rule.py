@@ -25,6 +25,8 @@ _Tile = TypeVar("_Tile", ShrinkTile, GemmTile)
 _SORTED_FROM = 32
 # From this many, the persistent GEMM's tall tiles are full enough to win.
 _PERSISTENT_FROM = {"plain": 64, "fp8_block": 128}
+# Above this many 16-bit weights in an expert's gate and up, the other GEMM is 3 to 5% faster there.
+_PERSISTENT_GATE_UP_TO = 12 * 2**20
 # Batch invariance takes the tiles for this many: 64 rows, between those of decoding and prefill.
 _INVARIANT_PAIRS = 32
 
@@ -164,12 +166,13 @@ def fused_plan(query: PlanQuery) -> FusedPlan:
             gate_up, down = replace(gate_up, warps=8), replace(down, warps=8)
 
     def fitted(tile: GemmTile, targets: int, inputs: int, outputs: int) -> GemmTile:
+        is_large = targets > 1 and targets * inputs * outputs > _PERSISTENT_GATE_UP_TO
         tile = replace(
             tile,
             columns=block_size(tile.columns, outputs),
             depth=max(32, block_size(tile.depth, inputs)),
             tma=query.may_use_tma,
-            persistent=persists,
+            persistent=persists and (shape.is_fp8 or not is_large),
         )
         itemsize = 1 if shape.is_fp8 else shape.dtype.itemsize
         return _fit_shared_memory(tile, (rows + tile.columns * targets) * itemsize, query)

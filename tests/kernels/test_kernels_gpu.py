@@ -97,6 +97,7 @@ def test_the_persistent_gemm(name):
 
     case, plan = Case.make(shape, [*MIXED, (100, "separate")], CUDA), fused_plan(query)
     case = case.in_fp8((128, 128)) if shape.is_fp8 else case
+    plan = replace(plan, gate_up=replace(plan.gate_up, persistent=True))  # also for large experts
     assert plan.down.persistent and serves(case.layer, case.fp8_base or case.base)
     for tokens in (2, 70, 333, 9000):
         x, routing = case.batch(tokens, skew=1.0, padding=tokens // 10)

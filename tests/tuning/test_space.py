@@ -46,3 +46,10 @@ def test_a_random_walk_ends_at_a_right_plan(device, path, seed):
     case = Case.make(shape, MIXED, device, seed=seed)
     x, routing = case.batch(20 if path is plan_rule.fused_plan else 4, skew=1.0)
     case.check(case.run(TRITON, plan, x, routing), x, routing)
+
+
+@pytest.mark.parametrize(("name", "is_large"), [("qwen3-30b-a3b", False), ("mixtral-8x7b", True)])
+def test_large_experts_take_the_persistent_gemm_only_for_down(name, is_large):
+    shape = workload.layer_shape(PRESETS[name], torch.bfloat16)
+    plan = plan_rule.fused_plan(PlanQuery(shape, 8192, 16, H100))
+    assert plan.down.persistent and plan.gate_up.persistent != is_large
