@@ -107,3 +107,11 @@ class LinearFactors:
     @property
     def served_rank(self) -> int:
         return max((piece.rank for piece in self.pieces), default=self.rank)
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """A classifier's head, with any factors multiplied out."""
+
+    rows: torch.Tensor  # for each label, its weights and then its bias
+    is_whole: bool  # or it is added to the base's

@@ -12,10 +12,10 @@ from moelora_plugin.adapters.config.peft_config import HEADS
 from moelora_plugin.adapters.loading import Adapter
 from moelora_plugin.adapters.module_names import standard_name
 from moelora_plugin.adapters.ranks import check_ranks
+from moelora_plugin.adapters.shards.classifier_shard import fold_classifiers
 from moelora_plugin.adapters.shards.expert_shard import ExpertShard
 from moelora_plugin.adapters.shards.linear_shard import LinearShard
 from moelora_plugin.adapters.shards.packing import pack
-from moelora_plugin.adapters.values import converted, scaled_pair
 from moelora_plugin.commands.arguments import DEFAULT_LORA_RANK, LORA_RANKS
 from moelora_plugin.commands.config_model import ConfigModel
 from moelora_plugin.compat import sweep_result
@@ -129,12 +129,10 @@ def gpu_bytes(
         for name, one in adapter.linears.items()
         if name not in HEADS
     }
-    stock = [one for name, one in adapter.linears.items() if name not in pooled]
+    factors = {name: one for name, one in adapter.linears.items() if name not in pooled}
     linears = pack({}, pooled, dtype, linears=adapter.linears).nbytes
-    linears += sum(side.nbytes for one in stock for side in scaled_pair(one, dtype))
-    linears += sum(
-        converted(name, head, torch.float32).nbytes for name, head in adapter.heads.items()
-    )
+    heads = fold_classifiers(adapter.heads, factors, dtype)
+    linears += sum(head.rows.nbytes for head in heads.values())
     shards = {
         name: replace(ExpertShard.whole(geometries[name]), is_int8=has_int8_experts())
         for name in adapter.experts

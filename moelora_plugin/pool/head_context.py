@@ -1,12 +1,15 @@
-"""The LoRA of the output head, whose rows are not the batch's tokens."""
+"""The LoRA of the output head and of a classifier's, whose rows need not be the batch's tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import torch
 
 from moelora_kernels.kernel_set import Kernels
-from moelora_kernels.linear.layer import LinearLora
+from moelora_kernels.linear.layer import WITH_BASE, WITHOUT_BASE, LinearLora
+from moelora_kernels.table import A_WORD, RANK_WORD, SCALE_WORD
+from moelora_plugin.adapters.shards.classifier_shard import BIAS_COLUMNS, ClassifierShard
 from moelora_plugin.adapters.shards.linear_shard import Slicing
+from moelora_plugin.pool.arena import Pool
 from moelora_plugin.pool.linear_context import LinearContext, kernel_rows
 from moelora_plugin.pool.token_slots import TokenSlots
 from moelora_plugin.tuning.linear_rule import BATCH_SIZES, fixed_plan
@@ -80,3 +83,43 @@ class HeadContext(LogitsContext):
         if adapters is not self._on_device:
             self.token_slots.update(adapters, self._by_slot)
             self._on_device = adapters
+
+
+class ClassifierContext:
+    """It reads the table on the GPU, since a CUDA graph may hold a head for tokens."""
+
+    def __init__(self, name: str, shard: ClassifierShard, pool: Pool) -> None:
+        self._name, self._shard, self._pool = name, shard, pool
+        self._entries = pool.tables[name][:, 0, 0]
+        self.slots: list[int] = []  # of the batch's adapters that have the head
+
+    def follow(self, adapters: Set[int], by_slot: Sequence[int | None]) -> dict[int, int]:
+        """Gives the number of labels of each of the batch's `adapters` that has the head."""
+        labels, self.slots = {}, []
+        for slot, number in enumerate(by_slot):
+            if number is None or number not in adapters:
+                continue
+            if count := self._pool.entry(slot, self._name, 0)[RANK_WORD]:
+                labels[number] = count
+                self.slots.append(slot)
+        return labels
+
+    def apply(self, x: torch.Tensor, base: torch.Tensor, rows: TokenSlots) -> torch.Tensor:
+        """The logits, as wide as the widest head. Past a row's own labels, they mean nothing."""
+        arena, labels, pad = self._pool.arena, self._shard.labels, torch.nn.functional.pad
+        base = pad(base, (0, labels - base.shape[1]))
+        is_recorded = torch.compiler.is_compiling() or (
+            x.is_cuda and torch.cuda.is_current_stream_capturing()
+        )
+        if not (slots := range(len(self._entries)) if is_recorded else self.slots):
+            return base
+        owners = rows.padded_slots[: x.shape[0], None]
+        uses = self._entries[:, SCALE_WORD][owners.clamp_min(0)] * (owners >= 0)
+        x = pad(x.float(), (0, BIAS_COLUMNS), value=1)
+        steps = torch.arange(labels * x.shape[1], device=x.device).view(labels, -1)
+        own = torch.zeros_like(base, dtype=torch.float32)
+        for slot in slots:  # past a narrower head lie other weights, or the arena's end
+            head = arena[(steps + self._entries[slot, A_WORD]).clamp_max(len(arena) - 1)]
+            own = torch.where(owners == slot, x @ head.float().T, own)
+        kept = torch.where(uses == WITH_BASE, base + own, base)
+        return torch.where(uses == WITHOUT_BASE, own, kept).to(base.dtype)

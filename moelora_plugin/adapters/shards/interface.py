@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from moelora_plugin.adapters.canonical import CanonicalAdapter, LinearFactors
+from moelora_plugin.adapters.canonical import CanonicalAdapter, Classifier, LinearFactors
 from moelora_plugin.adapters.ranks import RankLimits
 from moelora_plugin.adapters.shards.matrix_store import Buffer
 
@@ -18,6 +18,7 @@ class Weights:
 
     experts: CanonicalAdapter = field(default_factory=dict)
     linears: Mapping[str, LinearFactors] = field(default_factory=dict)
+    classifiers: Mapping[str, Classifier] = field(default_factory=dict)
 
 
 class Job(Protocol):

@@ -21,6 +21,7 @@ from moelora_kernels.table import (
 from moelora_plugin.adapters import cpu_memory
 from moelora_plugin.adapters.canonical import (
     CanonicalAdapter,
+    Classifier,
     LinearFactors,
 )
 from moelora_plugin.adapters.ranks import RankLimits
@@ -114,10 +115,11 @@ def pack(
     dtype: torch.dtype,
     *,
     linears: Mapping[str, LinearFactors] | None = None,
+    classifiers: Mapping[str, Classifier] | None = None,
     pin_memory: bool = False,
 ) -> PackedAdapter:
     """In CPU memory."""
-    layout = Layout(Weights(experts, linears or {}), shards, dtype)
+    layout = Layout(Weights(experts, linears or {}, classifiers or {}), shards, dtype)
     buffer = Buffer(cpu_memory.reserve(layout.most_elements, dtype), layout.alignment)
     _run_side_by_side(layout.jobs, lambda job: job.run(buffer))
     trained = chain[Vectors | ExpertDora](
