@@ -116,12 +116,19 @@ class Commands:
         )
         return [r.error.message if getattr(r, "error", 0) else r.outputs.embedding for r in results]
 
-    def classify(self, prompt, adapter):
+    def classify(self, prompts, adapters, task):
+        """The logits of each prompt, or of each of its tokens."""
+        from vllm import PoolingParams
         from vllm.lora.request import LoRARequest
 
-        request = adapter and LoRARequest(*adapter)
-        prompts = [{"prompt_token_ids": prompt}]
-        return self.llm.classify(prompts, lora_request=request, use_tqdm=False)[0].outputs.probs
+        results = self.llm.encode(
+            [{"prompt_token_ids": prompt} for prompt in prompts],
+            PoolingParams(use_activation=False),
+            lora_request=[adapter and LoRARequest(*adapter) for adapter in adapters],
+            pooling_task=task,
+            use_tqdm=False,
+        )
+        return [result.outputs.data.tolist() for result in results]
 
     def begin(self, prompt, adapter):
         """Runs a request up to its first token."""

@@ -1,4 +1,4 @@
-"""Models with more around the language model: a classifier head, or a vision tower."""
+"""Models with more around the language model: a vision tower."""
 
 import copy
 import re
@@ -11,12 +11,11 @@ import transformers
 import worker_probes
 from hosts import GPU, needs
 from launching import FORKED_RANKS, announcements
-from offline import EngineError
 from parity import TOLERANCE
 from peft import LoraConfig, get_peft_model
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForImageTextToText, Qwen3MoeForSequenceClassification
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from moelora_patches.vllm.versions.release import since
 from moelora_plugin.demo.toy_model import make_tokenizer
@@ -39,28 +38,6 @@ def adapt(model, folder, **settings):
             torch.nn.init.normal_(weight, std=0.1)
     adapted.save_pretrained(folder, save_embedding_layers=False)
     return adapted.eval()
-
-
-@needs("0.33")
-@pytest.mark.parametrize("mode", ["torch", GPU])
-def test_a_classifier_head_is_served_whole(toys, start, tmp_path, mode):
-    torch.manual_seed(0)
-    path = toys("qwen3_moe").path
-    model = Qwen3MoeForSequenceClassification.from_pretrained(path, num_labels=3, dtype="float32")
-    adapted = adapt(model, tmp_path / "adapter", task_type="SEQ_CLS")
-    with start(save(model, tmp_path / "base"), mode, runner="pooling") as engine:
-        served = [
-            torch.tensor(engine.call("classify", PROMPT, adapter)).log()
-            for adapter in (None, ("head", 1, str(tmp_path / "adapter")))
-        ]
-    expected = [
-        one(input_ids=torch.tensor([PROMPT])).logits[0].log_softmax(0) for one in (model, adapted)
-    ]
-    torch.testing.assert_close(served, expected, atol=TOLERANCE, rtol=0)
-    assert (served[0] - served[1]).abs().max() > 10 * TOLERANCE
-
-    with start(toys("qwen3_moe"), mode) as engine, pytest.raises(EngineError, match="'score'"):
-        engine.add("head", tmp_path / "adapter")
 
 
 def distance(logprobs, expected):

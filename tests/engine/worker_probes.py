@@ -285,3 +285,10 @@ def stage_on_the_cpu(worker, is_on):
         reader.gpu = worker.device if is_on else None
     counts = reader._plans._find.cache_info()
     return counts.misses, counts.hits
+
+
+def leave_out_encoder_attention():
+    """Before the engine starts. The CPU platform has none, so the model must not depend on it."""
+    from vllm.model_executor.models import bert
+
+    bert.EncoderOnlyAttention = lambda **_: lambda q, k, v: v

@@ -126,9 +126,12 @@ TARGETS = (
     *_of(f"{_LAYERS}.logits_processor:LogitsProcessor", "_gather_logits org_vocab_size"),
     *_of("vllm.lora.utils", "get_adapter_absolute_path"),
     *_of("vllm.lora.lora_model:LoRAModel", "id loras"),
-    *_of("vllm.lora.lora_model:LoRAModel", "modules_to_save", since="0.31"),
     *_of("vllm.lora.lora_weights:LoRALayerWeights", "lora_a lora_b"),
-    *_of("vllm.lora.lora_weights:LoRAFullModuleWeights", "bias weight", since="0.31"),
+    *_of(f"{_LAYERS}.linear:ReplicatedLinear", "bias"),
+    *_of("vllm.config.lora:LoRAConfig", "max_lora_cls_labels", since="0.33"),
+    *_of("vllm.lora.model_manager:LRUCacheLoRAModelManager", "_pooling_task", since="0.33"),
+    *_of(f"{_LAYERS}.pooler.tokwise.methods:AllPool", "output_sizes_fn", since="0.33"),
+    *_of(f"{_LAYERS}.pooler.tokwise.poolers:TokenPooler", "pooling", since="0.33"),
     *_of(
         "vllm.lora.worker_manager:LRUCacheWorkerLoRAManager", "_adapter_manager embedding_modules"
     ),

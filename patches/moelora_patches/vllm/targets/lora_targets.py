@@ -7,6 +7,7 @@ from moelora_patches.vllm.versions.release import replace_present
 _MANAGER = "vllm.lora.model_manager:LRUCacheLoRAModelManager"
 _LINEAR = "vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA"
 _MAPPER = "vllm.model_executor.models.utils:WeightsMapper"
+_POOLERS = "vllm.model_executor.layers.pooler"
 _SHARDED_KINDS = ("Column", "MergedColumn", "QKV", "MergedQKV", "Row")
 _WORKER_MANAGER = "vllm.lora.worker_manager:LRUCacheWorkerLoRAManager"
 
@@ -23,6 +24,11 @@ _RUNNER_INPUTS = PatchTarget(
     ("req_ids", "idx_mapping", "num_scheduled_tokens"),
     since="0.35",
 )
+_MAKE_CLASSIFIER = PatchTarget(
+    "vllm.lora.model_manager:from_layer_classification",
+    ("layer", "max_loras", "lora_config", "model_config", "is_token_level"),
+    since="0.33",
+)
 _GRAPH_SIZES = PatchTarget("vllm.config:VllmConfig._set_cudagraph_sizes", since="0.35")
 
 # What we replace, then what our subclasses override or call. An override whose original has
@@ -32,6 +38,7 @@ TARGETS = (
     _CACHE_FACTORS,
     _LOAD_MODEL,
     _RUNNER_INPUTS,
+    _MAKE_CLASSIFIER,
     _GRAPH_SIZES,
     PatchTarget("vllm.config:CompilationConfig.max_prefill_cudagraph_capture_tokens", since="0.35"),
     PatchTarget("vllm.platforms.interface:Platform.get_cudagraph_capture_defaults", since="0.35"),
@@ -63,7 +70,7 @@ TARGETS = (
     PatchTarget("vllm.distributed:get_tensor_model_parallel_world_size"),
     PatchTarget("vllm.envs:VLLM_BATCH_INVARIANT", since="0.19"),
     PatchTarget("vllm.lora.lora_model:LoRAModel._should_skip_module", since="0.16"),
-    PatchTarget("vllm.lora.lora_weights:LoRAFullModuleWeights", since="0.33"),
+    PatchTarget(f"{_POOLERS}.special:DispatchPooler.replace_classifier", since="0.33"),
     PatchTarget("vllm.lora.utils:is_in_target_modules", since="0.19"),
     PatchTarget("vllm.exceptions:LoRAAdapterNotFoundError", since="0.18"),
     PatchTarget("vllm.utils.gpu_sync_debug:gpu_sync_allowed", since="0.25"),
@@ -79,7 +86,6 @@ TARGETS = (
     PatchTarget(f"{_MANAGER}._set_adapter_mapping", ("mapping",)),
     PatchTarget(f"{_MANAGER}._match_target_modules", ("module_name",)),
     PatchTarget(f"{_MANAGER}._get_punica_wrapper", ("module_name",)),
-    PatchTarget(f"{_MANAGER}._validate_classification_head_lora", since="0.33"),
     PatchTarget(f"{_WORKER_MANAGER}.create_lora_manager", ("model", "vllm_config")),
     PatchTarget(f"{_WORKER_MANAGER}.add_dummy_lora", ("lora_request", "rank")),
     PatchTarget(f"{_WORKER_MANAGER}.add_adapter", ("lora_request",)),
@@ -101,6 +107,7 @@ TARGETS = (
 
 def patch(patches: Patches, classes: list[type], salt: str) -> None:
     from moelora_patches.vllm.frontend import graph_sizes
+    from moelora_patches.vllm.layers.classifier import PooledClassifier
     from moelora_patches.vllm.versions import features, sleep
     from moelora_patches.vllm.worker import built_adapters, runner
 
@@ -110,6 +117,7 @@ def patch(patches: Patches, classes: list[type], salt: str) -> None:
     patches.replace(_FROM_TENSORS, built_adapters.decorate_from_tensors)
     decorators = {_LOAD_MODEL: runner.decorate_load, _RUNNER_INPUTS: runner.decorate_inputs}
     replace_present(patches, decorators | {_GRAPH_SIZES: graph_sizes.decorate_set_sizes})
+    replace_present(patches, {_MAKE_CLASSIFIER: lambda _: PooledClassifier})
     check_targets.patch(patches)
     if not features.KEEPS_LORA_IN_SLEEP:
         sleep.patch(patches)

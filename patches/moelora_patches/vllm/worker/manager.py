@@ -13,6 +13,7 @@ from vllm.lora.model_manager import LRUCacheLoRAModelManager
 from moelora_kernels.kernel_set import TORCH, TRITON
 from moelora_patches.base_copies import BaseCopies
 from moelora_patches.vllm.layers import latent
+from moelora_patches.vllm.layers.classifier import PooledClassifier
 from moelora_patches.vllm.layers.experts import PooledMoELayer, has_cuda_graphs
 from moelora_patches.vllm.layers.linear.layers import PooledLinear
 from moelora_patches.vllm.layers.linear.ops import LinearContext, SequenceParallelContext
@@ -51,6 +52,7 @@ class Manager(LRUCacheLoRAModelManager):
         # Kept out of `self.modules`, which the host fills and activates module by module.
         self.expert_layers: dict[str, PooledMoELayer] = {}
         self.linear_layers: dict[str, PooledLinear] = {}
+        self.classifiers: dict[str, PooledClassifier] = {}
         self.linear_parts: dict[str, list[str]] = {}  # as `self.packed_modules` is for the host's
         self._hiding_pooled = False
         self._second_names: set[str] = set()
@@ -76,7 +78,8 @@ class Manager(LRUCacheLoRAModelManager):
         self.rank_limits, _ = expert_rank_limits(config.max_lora_rank, self.max_expert_rank)
         self._slicings = self.linear_shards.slicings
         self.shards: Shards = {
-            name: one.shard for name, one in (self.expert_layers | self._slicings).items()
+            name: one.shard
+            for name, one in (self.expert_layers | self._slicings | self.classifiers).items()
         }
         self.shards = {**self.shards, **{n: one.shard for n, one in self.others.slicings.items()}}
         self.pooled_names: set[str] = set()  # under which an adapter addresses our linear layers
@@ -188,7 +191,7 @@ class Manager(LRUCacheLoRAModelManager):
             may_cut = self.lora_config.fully_sharded_loras and layer.module not in attention
             shards.add_pooled(layer, layout, may_cut and self.is_language(name))
             self.linear_parts[name] = list(shards.slicings[name].shard.parts)
-        for name, wrapper in self.modules.items():
+        for name, wrapper in (self.modules | self.classifiers).items():
             if (module := wrapper.base_layer) in found:
                 shards.add_stock(name, found[module])
 
@@ -217,6 +220,8 @@ class Manager(LRUCacheLoRAModelManager):
                 tower: Any = bindings.contexts[name]
                 tower.rows, tower.names = self._encoder_rows, (name, *slicing.shard.parts)
         self.others.bind(bindings, rank)
+        for name, classifier in self.classifiers.items():
+            classifier.bind(name, pool, self.token_slots, self.model.pooler)
         for name, layer in self.expert_layers.items():
             if self.supports_mm and not name.startswith(self.mm_mapping.language_model[0]):
                 raise refusal(
@@ -249,6 +254,8 @@ class Manager(LRUCacheLoRAModelManager):
             self.expert_layers[module_name] = module
         elif isinstance(module, PooledLinear):
             self.linear_layers[module_name] = module
+        elif isinstance(module, PooledClassifier):
+            self.classifiers[module_name] = module
         else:
             super().register_module(module_name, module)
 
@@ -324,7 +331,10 @@ class Manager(LRUCacheLoRAModelManager):
             if head := self.others.head:
                 context: Any = self._contexts[head.name]
                 context.follow(mapping.index_mapping, mapping.prompt_mapping, self.lora_index_to_id)
-            self.is_idle = not (adapters or self._has_stock_layers)
+            for classifier in self.classifiers.values():
+                classifier.follow(mapping.prompt_mapping, self.lora_index_to_id)
+            # A classifier needs the requests of every batch, to give each its number of labels.
+            self.is_idle = not (adapters or self._has_stock_layers or self.classifiers)
         elif mapping.type == LoRAMappingType.TOWER:
             self._follow_encoder(only_adapter(mapping.prompt_mapping))
         is_language = mapping.type == LoRAMappingType.LANGUAGE

@@ -5,19 +5,21 @@ import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from vllm import envs, exceptions
 from vllm.lora.utils import get_adapter_absolute_path
 
 from moelora_patches.vllm.versions import features
+from moelora_patches.vllm.versions.release import installed
 from moelora_patches.vllm.worker import other_patches
 from moelora_patches.vllm.worker.manager import Manager, PooledAdapter, logger
 from moelora_patches.vllm.worker.running_model import RunningModel
-from moelora_patches.vllm.worker.stock_weights import host_heads, host_weights
+from moelora_patches.vllm.worker.stock_weights import host_weights
+from moelora_plugin.adapters.canonical import Classifier
 from moelora_plugin.adapters.loading import Adapter, read_adapter
 from moelora_plugin.adapters.ranks import check_ranks
+from moelora_plugin.adapters.shards.classifier_shard import fold_classifiers
 from moelora_plugin.adapters.shards.interface import Weights
 from moelora_plugin.adapters.shards.packing import PackedAdapter, pack
 from moelora_plugin.adapters.shards.staging import has_room, stage
@@ -68,11 +70,9 @@ def _warn(name: str, adapter: Adapter) -> None:
         )
 
 
-def _describe(loaded: PooledAdapter, heads: dict[str, Any], saved_digest: bytes) -> Shard:
+def _describe(loaded: PooledAdapter, saved_digest: bytes) -> Shard:
     tensors = {f"{name}.A": one.lora_a for name, one in loaded.loras.items()}
     tensors |= {f"{name}.B": one.lora_b for name, one in loaded.loras.items()}
-    tensors |= {f"{name}.weight": one.weight for name, one in heads.items()}
-    tensors |= {f"{name}.bias": one.bias for name, one in heads.items() if one.bias is not None}
     digest = hashlib.sha256(loaded.packed.digest if loaded.packed else b"")
     for name, tensor in sorted(tensors.items()):
         digest.update(repr((name, *tensor.shape)).encode())
@@ -139,7 +139,21 @@ class Reader:
     def _check_for_plan(self, adapter: Adapter) -> None:
         self._check_ranks(adapter)
         if not adapter.linears.keys() <= self._manager.pooled_names:
-            raise AdapterError("It has weights for layers that stay stock.")
+            raise AdapterError("It has weights for a classifier head, or layers that stay stock.")
+
+    def _take_classifiers(self, adapter: Adapter) -> dict[str, Classifier]:
+        """Their factors leave `adapter.linears`."""
+        manager, layers = self._manager, self._manager.classifiers
+        if names := sorted({key.partition(".")[0] for key in adapter.heads} - layers.keys()):
+            cause = "which this model lacks. Serve the model that it was trained on"
+            if not features.SWAPS_CLASSIFIER_HEADS:
+                cause = f"which vLLM {installed()} cannot swap. Install 0.33 or later"
+            raise AdapterError(f"The adapter has the classifier head {names!r}, {cause}.")
+        factors = {name: adapter.linears.pop(name) for name in layers if name in adapter.linears}
+        heads = fold_classifiers(adapter.heads, factors, manager.lora_config.lora_dtype)
+        for name, head in heads.items():
+            layers[name].check(name, head, manager._pooling_task)
+        return heads
 
     def _pack(self, weights: Weights, may_stage: bool) -> PackedAdapter:
         manager, dtype = self._manager, self._manager.lora_config.lora_dtype
@@ -147,7 +161,12 @@ class Reader:
             return staged
         pins = manager.device.type == "cuda"
         return pack(
-            weights.experts, manager.shards, dtype, linears=weights.linears, pin_memory=pins
+            weights.experts,
+            manager.shards,
+            dtype,
+            linears=weights.linears,
+            classifiers=weights.classifiers,
+            pin_memory=pins,
         )
 
     def _convert(
@@ -158,9 +177,10 @@ class Reader:
         adapter = read_adapter(saved.fields, saved.tensors, self._model)
         self._check_ranks(adapter)
         self._model.check_norms(adapter, manager.lora_config.lora_dtype)
+        heads = self._take_classifiers(adapter)
         pooled = {key: one for key, one in adapter.linears.items() if key in manager.pooled_names}
-        weights = Weights(adapter.experts, pooled)
-        packed = self._pack(weights, may_stage) if adapter.experts or pooled else None
+        weights = Weights(adapter.experts, pooled, heads)
+        packed = self._pack(weights, may_stage) if adapter.experts or pooled or heads else None
         return self._hold(name, adapter, packed, digest)
 
     def _hold(
@@ -174,13 +194,7 @@ class Reader:
         loaded.packed, loaded.linear_names = packed, frozenset(adapter.linears.keys() - others)
         if packed:
             loaded.linear_names |= packed.expert_dora.keys()
-        heads = loaded.modules_to_save = host_heads(adapter.heads) if adapter.heads else {}
-        try:
-            if features.SWAPS_CLASSIFIER_HEADS:
-                manager._validate_classification_head_lora(loaded)
-        except ValueError as error:
-            raise AdapterError(f"{error} Serve the model that it was trained on.") from error
-        loaded.shard = _describe(loaded, heads, digest)
+        loaded.shard = _describe(loaded, digest)
         if self._has_peers and digest:  # a change in any of their shards is a change for us
             whole = hashlib.sha256(loaded.shard.digest + digest).digest()
             loaded.shard = replace(loaded.shard, digest=whole, is_shared=True)

@@ -85,7 +85,8 @@ class RunningModel:
     def _describe_linears(self) -> dict[str, LinearLayer | str]:
         """By each name that an adapter may use: the layer, or why it is not served."""
         manager, found = self._manager, dict[str, LinearLayer | str]()
-        wrapped, slicings = manager.modules | manager.linear_layers, manager.linear_shards.slicings
+        wrapped = manager.modules | manager.classifiers | manager.linear_layers
+        slicings = manager.linear_shards.slicings
         parts = manager.packed_modules | manager.linear_parts
         for name, module in wrapped.items():
             for layer in describe(name, module, parts.get(name, ()), slicings.get(name)):

@@ -4,18 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from vllm.lora import lora_weights
 from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
 from vllm.lora.lora_weights import LoRALayerWeights
 
 from moelora_patches.vllm.layers.linear.slicing import output_slices
-from moelora_patches.vllm.versions import features
-from moelora_patches.vllm.versions.release import installed
 from moelora_plugin.adapters.base_model import LinearLayer
 from moelora_plugin.adapters.canonical import LinearFactors
 from moelora_plugin.adapters.shards.linear_shard import Slicing, adapted_twice
-from moelora_plugin.adapters.values import converted, scaled_pair
-from moelora_plugin.errors import AdapterError
+from moelora_plugin.adapters.values import scaled_pair
 
 
 def _slice_sizes(linear: Any) -> list[int]:
@@ -58,20 +54,3 @@ def host_weights(
         for part, rows in pieces:
             weights[part] = LoRALayerWeights(part, factors.rank, factors.rank, a, rows, scaling=1)
     return weights
-
-
-def host_heads(heads: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-    names = sorted({key.partition(".")[0] for key in heads})
-    if not features.SWAPS_CLASSIFIER_HEADS:
-        raise AdapterError(
-            f"The adapter has the classifier head {names!r}, which vLLM {installed()} cannot swap. "
-            "Install 0.33 or later."
-        )
-    if len(names) > 1 or any(f"{name}.weight" not in heads for name in names):
-        raise AdapterError(
-            f"The adapter has {sorted(heads)!r}, where one classifier head with its weight is "
-            "expected. Save the adapter again with PEFT."
-        )
-    own = {key: converted(key, tensor, torch.float32) for key, tensor in heads.items()}
-    whole = lora_weights.LoRAFullModuleWeights
-    return {n: whole(n, own[f"{n}.weight"], own.get(f"{n}.bias")) for n in names}
