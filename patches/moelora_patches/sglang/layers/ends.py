@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from moelora_patches.base_copies import own_tokens
+from moelora_patches.sglang.layers import ops
 from moelora_plugin.adapters.base_model import LinearLayer, embedding_layer, refused_extras
 from moelora_plugin.adapters.shards.linear_shard import LinearShard, Slice
 from moelora_plugin.pool.head_context import LogitsContext
@@ -23,10 +24,10 @@ class Embedding:
         self.layer = embedding_layer(name, host.org_vocab_size, size)
 
     def bind(self, context: EmbeddingContext) -> None:
-        host_embed = self.host._embed_local_shard
+        host_embed, add = self.host._embed_local_shard, ops.changing(context.add)
 
         def embed_local_shard(ids: torch.Tensor) -> torch.Tensor:
-            context.add(ids, out := host_embed(ids))
+            add(ids, out := host_embed(ids))
             return out
 
         self.host._embed_local_shard = embed_local_shard
@@ -60,8 +61,8 @@ class Head:
         rows = TokenSlots(len(tokens.slots), context.device, len(tokens.groups.bounds) - 1)
         context.base = self
 
-        def compute_lm_head(x: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
-            logits = host_compute(x, *arguments, **options)
+        @ops.changing
+        def add(x: torch.Tensor, logits: torch.Tensor) -> None:
             if context.is_adapted and self._pending is not None:
                 # A long prompt's rows come in chunks, in order.
                 own, self._pending = self._pending[: len(x)], self._pending[len(x) :]
@@ -72,6 +73,9 @@ class Head:
             context.replace_rows(x, logits, None)
             context.finish(None, x, logits)
             context.token_slots = tokens
+
+        def compute_lm_head(x: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
+            add(x, logits := host_compute(x, *arguments, **options))
             return logits
 
         self._processor._compute_lm_head = compute_lm_head

@@ -15,6 +15,7 @@ from moelora_kernels.moe.layer import (
     Routing,
     WeightKind,
 )
+from moelora_patches.sglang.layers import ops
 from moelora_patches.sglang.layers.support import check_experts
 from moelora_plugin import settings
 from moelora_plugin.adapters.canonical import ExpertGeometry
@@ -39,7 +40,8 @@ def _activation(config: Any) -> Activation:
         return Activation("silu", True, config.gate_up_interleaved, limit, alpha, beta=1.0)
     if limit is not None:
         return Activation("silu_step", limit=limit)
-    return Activation(config.activation, config.is_gated, limit=config.swiglu_limit or None)
+    limit = config.swiglu_limit if config.activation == "silu" and config.is_gated else None
+    return Activation(config.activation, config.is_gated, limit=limit or None)
 
 
 def _rms(values: torch.Tensor) -> float:
@@ -110,10 +112,12 @@ class Experts:
         is_split = self._host.moe_tp_size > 1
         return get_parallel().moe_tp_group.all_reduce(partial) if is_split else partial
 
-    def _run(self, context: ExpertContext, x: torch.Tensor, choice: Any) -> torch.Tensor:
-        weights = choice.topk_weights.float().contiguous()
+    def _run(
+        self, context: ExpertContext, x: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        weights = weights.float().contiguous()
         routing = Routing(
-            choice.topk_ids.int().contiguous(),  # the dispatcher has made them this rank's
+            experts.int().contiguous(),  # the dispatcher has made them this rank's
             weights if self._scale == 1 else weights * self._scale,
             context.token_slots.slots,
         )
@@ -129,12 +133,22 @@ class Experts:
     def bind(self, context: ExpertContext) -> None:
         host_core, tokens = self._host.run_moe_core, context.token_slots
 
+        @ops.computing
+        def run_compiled(x: torch.Tensor, *choice: torch.Tensor) -> torch.Tensor:
+            """The host compiles only for its graphs, which always hold our experts."""
+            if context.on_call:
+                context.on_call(x.shape[0])
+            return self._run(context, x, *choice)
+
         def run_moe_core(dispatch_output: Any) -> Any:
-            x, choice = dispatch_output.hidden_states, dispatch_output.topk_output
+            x, routed = dispatch_output.hidden_states, dispatch_output.topk_output
+            choice = routed.topk_ids, routed.topk_weights
+            if torch.compiler.is_compiling():
+                return StandardCombineInput(hidden_states=run_compiled(x, *choice))
             if context.on_call:
                 context.on_call(x.shape[0])
             if self.is_compared:
-                ours = self._run(context, x, choice)  # first, since the host overwrites x
+                ours = self._run(context, x, *choice)  # first, since the host overwrites x
                 answer = host_core(dispatch_output=dispatch_output)
                 self._compare(ours, answer.hidden_states)
                 return answer
@@ -143,6 +157,6 @@ class Experts:
             has_work = has_work or (x.is_cuda and torch.cuda.is_current_stream_capturing())
             if not (has_work and x.shape[0] and context.is_served):
                 return host_core(dispatch_output=dispatch_output)
-            return StandardCombineInput(hidden_states=self._run(context, x, choice))
+            return StandardCombineInput(hidden_states=self._run(context, x, *choice))
 
         self._host.run_moe_core = run_moe_core

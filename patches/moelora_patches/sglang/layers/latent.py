@@ -6,6 +6,7 @@ adapter absorbs it into the query and the output, so that no cached row needs it
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from sglang.srt.runtime_context import attention_backends
 
 from moelora_patches.patching import HostMethod
+from moelora_patches.sglang.layers import ops
 from moelora_patches.sglang.layers.linears import Linear
 from moelora_plugin.adapters.base_model import PLAIN_ONLY, LinearLayer
 from moelora_plugin.pool.latent_context import LatentContext
@@ -37,12 +39,22 @@ class Latent(Linear):
 
     def bind(self, context: Any) -> None:
         super().bind(context)
-        self.host.lora_backend = SimpleNamespace(name="moelora", context=context)
+
+        def add_to_value(latent: torch.Tensor, out: torch.Tensor) -> None:
+            context.on_call(len(latent))
+            by_head = out.view(*latent.shape[:2], self._attention.v_head_dim)
+            context.absorb(latent, by_head, is_query=False)
+
+        self.host.lora_backend = SimpleNamespace(
+            name="moelora",
+            add_to_query=ops.changing(partial(context.absorb, is_query=True)),
+            add_to_value=ops.changing(add_to_value),
+        )
         host_choose = self._attention.dispatch_attn_forward_method
 
         def dispatch_attn_forward_method(batch: Any) -> Any:
             method = host_choose(batch)
-            has_cached = context.is_in_batch and any(batch.extend_prefix_lens_cpu or ())
+            has_cached = any(batch.extend_prefix_lens_cpu or ()) and context.is_in_batch
             return type(method).MLA if has_cached else method
 
         self._attention.dispatch_attn_forward_method = dispatch_attn_forward_method
@@ -50,7 +62,7 @@ class Latent(Linear):
 
 def decorate_query(_: HostMethod) -> HostMethod:
     def apply_q_correction(attention: Any, query: torch.Tensor, out: torch.Tensor) -> Any:
-        attention.kv_b_proj.lora_backend.context.absorb(query, out, is_query=True)
+        attention.kv_b_proj.lora_backend.add_to_query(query, out)
         return out
 
     return apply_q_correction
@@ -58,9 +70,7 @@ def decorate_query(_: HostMethod) -> HostMethod:
 
 def decorate_value(_: HostMethod) -> HostMethod:
     def apply_v_correction(attention: Any, latent: torch.Tensor, out: torch.Tensor) -> Any:
-        context = attention.kv_b_proj.lora_backend.context
-        context.on_call(len(latent))
-        context.absorb(latent, out.view(*latent.shape[:2], attention.v_head_dim), is_query=False)
+        attention.kv_b_proj.lora_backend.add_to_value(latent, out)
         return out
 
     return apply_v_correction

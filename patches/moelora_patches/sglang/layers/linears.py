@@ -1,5 +1,6 @@
 """LoRA on a linear layer, around its GEMM. The host's forward keeps its bias, gather and reduce."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from sglang.srt.distributed.utils import get_group_rank_size
 from sglang.srt.layers import linear
 
+from moelora_patches.sglang.layers import ops
 from moelora_plugin.adapters.base_model import LinearLayer, is_router, refused_extras
 from moelora_plugin.adapters.shards.linear_shard import LinearShard, Slice, column_slices, share
 from moelora_plugin.pool.linear_context import LinearContext
@@ -81,10 +83,14 @@ class Linear:
 
     def bind(self, context: LinearContext) -> None:
         """Decorates the layer's own method object, since the host's models test its class."""
+        add = ops.changing(functools.partial(context.finish, None))
 
         def apply(layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
             if isinstance(x, tuple):  # a fusion has quantised it, which counts as a bypass
                 return self._host_apply(layer, x, bias)
+            if torch.compiler.is_compiling():
+                add(x, out := self._host_apply(layer, x, bias))
+                return out
             begun = context.begin(x)
             out = self._host_apply(layer, x, bias)
             context.finish(begun, x, out)
@@ -125,9 +131,12 @@ class Bare:
         yield LinearLayer(self.name, inputs, outputs, refused=refused)
 
     def bind(self, context: LinearContext) -> None:
-        host_forward = self.host.forward
+        host_forward, add = self.host.forward, ops.changing(functools.partial(context.finish, None))
 
         def forward(x: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+            if torch.compiler.is_compiling():
+                add(x, _logits(answer := host_forward(x, *arguments, **options)))
+                return answer
             begun = context.begin(x)
             answer = host_forward(x, *arguments, **options)
             context.finish(begun, x, _logits(answer))
