@@ -57,6 +57,12 @@ def test_the_other_rank_is_idle(served, rank):
         assert matches(case, (answer["output_ids"], top_logprobs(answer["meta_info"])))
 
 
+def test_norms_are_refused(served):
+    toy, engine, _ = served
+    call = {"lora_name": "norms", "lora_path": toy.adapter_path("final_norm")}
+    assert "runs without LoRA" in engine.call("load_lora_adapter", **call)[1]
+
+
 def test_every_loaded_adapter_must_fit(served):
     toy, engine, names = served
     for name in ("per_expert", "down_only"):

@@ -61,7 +61,7 @@ def test_load_and_unload(toy, engine):
 
 
 def test_what_peft_trains_beside_lora_pairs(toy, engine):
-    names = [one for one in EXTRAS if not re.search("kv_b|norm|biases", one)]
+    names = [one for one in EXTRAS if not re.search("kv_b|biases", one)]
     for name in names:
         assert engine.call("load_lora_adapter", lora_name=name, lora_path=toy.adapter_path(name))[0]
     # Only three fit at a time, so these are several mixed batches.
@@ -70,8 +70,6 @@ def test_what_peft_trains_beside_lora_pairs(toy, engine):
     ]
     assert_matches_peft(engine, cases)
     assert_matches_peft(engine, [toy.case("whole_head"), toy.case(None), toy.case("rows_and_head")])
-    call = {"lora_name": "norms", "lora_path": toy.adapter_path("whole_norms")}
-    assert "Serve it on vLLM" in engine.call("load_lora_adapter", **call)[1]
 
 
 def test_dora_on_the_experts(toy, engine):
@@ -131,7 +129,7 @@ def test_a_bad_adapter_fails_only_its_own_load(toy, engine, tmp_path):
     ("options", "words"),
     [
         ({"variables": {"MOELORA_POOL_GB": "lots"}}, "moelora stops the start: MOELORA_POOL_GB"),
-        ({"enable_torch_compile": True}, "does not serve --enable-torch-compile"),
+        ({"ep_num_redundant_experts": 2}, "does not serve --ep-num-redundant-experts"),
     ],
     ids=["plugin", "flag"],
 )

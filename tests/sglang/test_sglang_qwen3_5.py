@@ -4,6 +4,7 @@ import pytest
 from merging import Merged
 from parity import Toy, assert_matches_peft
 from sglang_engine import start
+from test_sglang_norms import every_norm
 from transformers import Qwen2VLImageProcessor, Qwen3VLVideoProcessor
 
 ADAPTERS = ("linear_attention", "fused_with_attention", "embedding_and_head")
@@ -16,10 +17,12 @@ def test_a_mixed_batch(tmp_path, ranks):
     toy = Toy("qwen3_5_moe", tmp_path)
     for processor in (Qwen2VLImageProcessor(), Qwen3VLVideoProcessor()):
         processor.save_pretrained(toy.path)
-    options = {"lora_paths": {name: toy.adapter_path(name) for name in ADAPTERS}, "tp_size": ranks}
+    # These add 1 to their weights. SGLang fuses the others into attention.
+    names = (*ADAPTERS, every_norm(toy, r"language_model\.(norm|.*layernorm)$"))
+    options = {"lora_paths": {name: toy.adapter_path(name) for name in names}, "tp_size": ranks}
     options |= {"disable_radix_cache": True, "variables": {"TEST_LINEAR_ATTENTION": "1"}}
     with start(toy.path, tmp_path, "interpret", **options) as engine:
-        assert_matches_peft(engine, [toy.case(name) for name in (*ADAPTERS, None)])
+        assert_matches_peft(engine, [toy.case(name) for name in (*names, None)])
         split = Merged(toy, "tinker").silence_experts()
         sizes = {"in_proj_q": 32, "in_proj_k": 32, "in_proj_v": 128}
         case = split.add_in_parts(IN_PROJ, sizes, RANK).case("split")

@@ -1,6 +1,8 @@
 """`moelora verify` beside SGLang, and no vLLM. These engines run without the tests' plugin."""
 
 import json
+import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -62,14 +64,17 @@ def test_a_model_that_scales_its_experts_itself(verify, tmp_path):
 
 def test_the_engines_refusal_is_one_line(verify, toy, tmp_path):
     base = type(toy.model(None)).from_pretrained(toy.path, dtype=torch.float32)
+    base.model.norm.weight.data[0] = 0
+    toy = SimpleNamespace(path=shutil.copytree(toy.path, str(tmp_path / "base")))
+    base.save_pretrained(toy.path)
     adapted = get_peft_model(
         base, LoraConfig(target_modules=["q_proj"], modules_to_save=["model.norm"])
     )
-    adapted.base_model.model.model.norm.modules_to_save["default"].weight.data *= 2
+    adapted.base_model.model.model.norm.modules_to_save["default"].weight.data += 1
     adapted.save_pretrained(tmp_path, save_embedding_layers=False)
     status, output, errors = verify(toy, tmp_path)
     assert (status, output) == (1, ""), errors
-    assert errors.startswith("moelora: refuses the adapter: ") and "Serve it on vLLM" in errors
+    assert errors.startswith("moelora: refuses the adapter: ") and "has zeros where" in errors
 
 
 def test_it_never_scores_the_hosts_own_lora(verify, toy, monkeypatch):

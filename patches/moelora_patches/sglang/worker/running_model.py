@@ -10,14 +10,17 @@ from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from sglang.srt.runtime_context import get_parallel
 
 from moelora_patches.base_copies import BaseCopies, own_tokens
-from moelora_patches.sglang.layers import latent, linears
+from moelora_patches.sglang.layers import latent, linears, norms
 from moelora_patches.sglang.layers.ends import Embedding, Head
 from moelora_patches.sglang.layers.experts import Experts
 from moelora_patches.sglang.layers.shared_expert import FusedSharedExpert
+from moelora_plugin import settings
 from moelora_plugin.adapters.base_model import ExpertLayer, LinearLayer, left_out, unknown_layer
+from moelora_plugin.adapters.canonical import LinearFactors
 from moelora_plugin.adapters.loading import Adapter, read_adapter
 from moelora_plugin.adapters.module_names import by_standard_name, standard_name
 from moelora_plugin.adapters.storage.files import SavedAdapter
+from moelora_plugin.errors import AdapterError
 
 # The first is never called. The second runs only on a GPU, where nothing has checked its layout.
 _UNSERVED = re.compile(r"\.conv1d$|\.indexer\.")
@@ -47,6 +50,8 @@ class RunningModel:
         self.dora_faults: dict[str, str | None] = {}  # by layer of experts
         self.linears: dict[str, linears.Linear | linears.Bare] = {}
         self.ends: dict[str, Embedding | Head] = {}
+        self.norms: dict[str, norms.Norm] = {}
+        self._idle_norms: set[str] = set()
         reorders_qk = hasattr(model, "permute_qk_weight_for_rotary")  # Llama 4, as it loads
         for name, module in model.named_modules():
             owner = modules[name.rpartition(".")[0]]
@@ -65,6 +70,10 @@ class RunningModel:
                 self.linears[name] = linears.Bare(name, module, dtype)
             elif type(module) is VocabParallelEmbedding and _is_sharded_plainly(module):
                 self.ends[name] = Embedding(name, module)
+            elif norms.is_norm(module) and norms.are_served():
+                self.norms[name] = norms.Norm(name, module, dtype)
+            elif norms.is_norm(module):
+                self._idle_norms.add(name)
         self.head: Head | None = None
         for name, module in model.named_modules():  # a multimodal model has it further down
             if type(module) is LogitsProcessor and name.endswith("logits_processor"):
@@ -77,7 +86,7 @@ class RunningModel:
             one.name: owner for owner in self.linears.values() for one in owner.layers()
         }
         self._linears = {one.name: one for owner in self.linears.values() for one in owner.layers()}
-        self._linears |= {name: one.layer for name, one in self.ends.items()}
+        self._linears |= {name: one.layer for name, one in (self.ends | self.norms).items()}
         self._shared = [
             FusedSharedExpert(name, one.geometry)
             for name, one in self.experts.items()
@@ -99,7 +108,7 @@ class RunningModel:
     @property
     def others(self) -> dict[str, Any]:
         """All that take adapters, but the experts."""
-        return self.linears | self.ends
+        return self.linears | self.ends | self.norms
 
     def read(self, saved: SavedAdapter) -> Adapter:
         """With every factor under the name of the layer that applies it."""
@@ -108,7 +117,18 @@ class RunningModel:
             shared.move_factors(adapter)
         for keys in self._keys_to_values.keys() & adapter.linears.keys():
             adapter.linears[self._keys_to_values[keys]] = adapter.linears[keys]
+        for name in self.norms.keys() & adapter.linears.keys():
+            self._check_norm(self.norms[name], adapter.linears[name])
         return adapter
+
+    def _check_norm(self, norm: norms.Norm, factors: LinearFactors) -> None:
+        base, trained = self.base_copies.readable(norm.host.weight), factors.extras.weight
+        assert base is not None and trained is not None
+        if not norm.can_scale(base, trained):
+            raise AdapterError(
+                f"The base's weight has zeros where {factors.source!r} has none, so moelora "
+                "cannot apply it. Merge the adapter, or train without that module."
+            )
 
     def _own_name(self, saved: str) -> str:
         return self._by_standard_name.get(standard_name(saved) or "", saved)
@@ -122,6 +142,8 @@ class RunningModel:
         if (layer := self._linears.get(name := self._own_name(saved))) is None:
             if name in self._modules and name.endswith(".kv_b_proj"):
                 raise left_out(saved, "Pass --attention-backend fa3, flashinfer or triton")
+            if name in self._idle_norms:
+                raise left_out(saved, f"Set {settings.NORMS}=1")
             root = saved.removeprefix("model.").partition(".")[0]
             is_in_tower = not standard_name(saved) and root in self._modules
             if is_in_tower or hasattr(self._modules.get(name), "weight"):
