@@ -1,6 +1,7 @@
 """The model's layers on one pool, and the batch that they serve. In the scheduler's process."""
 
-from collections.abc import Sequence, Set
+import contextlib
+from collections.abc import Iterator, Sequence, Set
 from typing import Any, cast
 
 from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disabled
@@ -14,6 +15,8 @@ from moelora_plugin.adapters.shards.linear_shard import Slicing
 from moelora_plugin.pool.arena import Pool
 from moelora_plugin.pool.binding import Bindings
 from moelora_plugin.pool.token_slots import TokenSlots
+
+_NO_ADAPTERS_NUMBER = -1
 
 
 class _ByLayout:
@@ -58,6 +61,18 @@ class PooledLayers:
             context.has_graphs_without_adapters = False
         self.adapted: Set[str] = frozenset()
         bindings.mark_adapted(self.adapted)
+
+    @contextlib.contextmanager
+    def launching_everything(self) -> Iterator[None]:
+        """In a batch with no adapter, each layer launches what any later adapter would need."""
+        assert not self.own_tokens.adapters
+        self.own_tokens.adapters = {_NO_ADAPTERS_NUMBER}
+        self.bindings.mark_adapted(self.bindings.contexts.keys())
+        try:
+            yield
+        finally:
+            self.own_tokens.adapters = set()
+            self.bindings.mark_adapted(self.adapted)
 
     def assign(
         self,

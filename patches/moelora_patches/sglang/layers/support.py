@@ -8,7 +8,8 @@ from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatcher
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend
 from sglang.srt.layers.quantization.fp8 import Fp8MoEMethod
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
-from sglang.srt.runtime_context import get_lora, get_parallel
+from sglang.srt.model_executor.cuda_graph_config import Backend
+from sglang.srt.runtime_context import get_exec, get_lora, get_parallel
 
 from moelora_plugin import settings
 from moelora_plugin.compat import sweep_result
@@ -66,10 +67,21 @@ def check_engine(runner: Any) -> None:
             (getattr(options, name), f"--{name.replace('_', '-')}", "Drop it")
             for name in (
                 *("enable_eplb", "ep_num_redundant_experts", "enable_two_batch_overlap"),
-                *("enable_torch_compile", "enable_dp_attention_local_control_broadcast"),
+                "enable_dp_attention_local_control_broadcast",
             )
         ),
     )
+
+
+def prefill_graph_sizes() -> list[int]:
+    """In tokens, or none if prefills stay eager.
+
+    The host's own LoRA has none under data-parallel attention or for diffusion models. Its "full"
+    graphs, which may call `kv_b_proj` on cached rows, are not checked.
+    """
+    config = get_exec().graph.cuda_graph_config.prefill
+    is_eager = get_parallel().attn_dp_enabled or get_exec().dllm.dllm_algorithm is not None
+    return list(config.bs or ()) if config.backend == Backend.BREAKABLE and not is_eager else []
 
 
 def _check_fp8(layer: Any) -> None:

@@ -19,6 +19,10 @@ _DLLM_ADMISSION = PatchTarget(f"{_SRT}.dllm.mixin.scheduler:SchedulerDllmMixin._
 _INPUTS = PatchTarget(f"{_SRT}.managers.scheduler:Scheduler.process_input_requests")
 _CAPTURE = PatchTarget(f"{_RUNNER}.init_cuda_graphs")
 _RUN = PatchTarget(f"{_SRT}.managers.scheduler:Scheduler.run_batch", ("batch",))
+_PREFILL_GRAPHS = f"{_SRT}.model_executor.runner.prefill_cuda_graph_runner:PrefillCudaGraphRunner"
+_BODY = PatchTarget(f"{_PREFILL_GRAPHS}._run_forward", ("forward_batch", "num_tokens"))
+_REPLAY = PatchTarget(f"{_PREFILL_GRAPHS}.execute")
+_QK_NORM = "q", "k", "q_norm", "k_norm"
 _EAGER = f"{_SRT}.model_executor.runner.base_runner:BaseRunner"
 _RESOLVE = PatchTarget(f"{_SRT}.managers.tokenizer_manager:TokenizerManager._resolve_lora_path")
 _REFERENCE = PatchTarget(f"{_SRT}.managers.tokenizer_control_mixin:LoRARef")
@@ -31,7 +35,12 @@ _VALUE = PatchTarget(f"{_ABSORBED}:apply_v_correction", ("attn_output", "attn_bm
 # What we replace, what we call, and then what the host asks of a manager.
 TARGETS = (
     *(_INIT_MANAGER, _DLLM_RESOLUTION, _DLLM_LOGGER, _DLLM_ADMISSION, _RESOLVE, _REFERENCE),
-    *(_INPUTS, _QUERY, _VALUE, _TENSOR_LOAD, _CAPTURE, _RUN),
+    *(_INPUTS, _QUERY, _VALUE, _TENSOR_LOAD, _CAPTURE, _RUN, _BODY, _REPLAY),
+    PatchTarget(f"{_SRT}.models.utils:apply_qk_norm", _QK_NORM, before="1.0"),
+    PatchTarget(f"{_SRT}.layers.qk_norm:apply_qk_norm", _QK_NORM, since="1.0"),
+    *(PatchTarget(f"{_SRT}.layers.layernorm:{name}") for name in ("RMSNorm", "GemmaRMSNorm")),
+    PatchTarget(f"{_SRT}.model_executor.cuda_graph_config:Backend.BREAKABLE"),
+    PatchTarget(f"{_SRT}.model_executor.forward_batch_info:ForwardMode.MIXED"),
     PatchTarget(f"{_RUNNER}.decode_num_tokens_per_req"),
     PatchTarget(f"{_EAGER}._dummy_run", ("forward_mode_override", "extend_num_tokens_per_req")),
     PatchTarget(f"{_EAGER}._alloc_dummy_decode_buffers", ("allocate_logits_buffer",)),
@@ -63,7 +72,7 @@ TARGETS = (
     ),
     *(
         PatchTarget(f"{_SRT}.runtime_context:get_{part}")
-        for part in ("forward", "lora", "parallel", "schedule")
+        for part in ("exec", "forward", "lora", "parallel", "schedule")
     ),
     PatchTarget(f"{_SRT}.distributed.utils:get_group_rank_size"),
     PatchTarget(f"{_SRT}.managers.io_struct:LoRAUpdateOutput"),
@@ -92,6 +101,8 @@ TARGETS = (
     PatchTarget(f"{_MANAGER}.reset_routing_cache"),
     PatchTarget(f"{_MANAGER}.init_decode_cuda_graph_batch_info"),
     PatchTarget(f"{_MANAGER}.supports_prefill_cuda_graph"),
+    PatchTarget(f"{_MANAGER}.init_prefill_cuda_graph_batch_info"),
+    PatchTarget(f"{_MANAGER}.can_use_prefill_cuda_graph", ("forward_batch",)),
     *triton_targets.TARGETS,
 )
 
@@ -120,12 +131,20 @@ def apply() -> None:
     version = compat.installed_version("sglang")
     require([target for target in TARGETS if target.is_in(version)], compat.remedy("sglang"))
     from moelora_patches.quiet import WithoutWarning
-    from moelora_patches.sglang.engine import bypasses, diffusion, loads, second_reads
+    from moelora_patches.sglang.engine import (
+        bypasses,
+        diffusion,
+        loads,
+        prefill_graphs,
+        second_reads,
+    )
     from moelora_patches.sglang.layers import latent
 
     _patches.replace(_INIT_MANAGER, lambda _: _init_lora_manager)
     _patches.replace(_CAPTURE, bypasses.decorate_capture)
     _patches.replace(_RUN, bypasses.decorate_run)
+    _patches.replace(_BODY, prefill_graphs.decorate_body)
+    _patches.replace(_REPLAY, prefill_graphs.decorate_replay)
     _patches.replace(_DLLM_RESOLUTION, _decorate_resolution)
     _patches.replace(_DLLM_LOGGER, lambda host: WithoutWarning(host, "Currently LoRA is not"))
     _patches.replace(_DLLM_ADMISSION, diffusion.decorate_admission)

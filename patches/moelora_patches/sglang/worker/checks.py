@@ -1,12 +1,14 @@
 """Finds the layers that SGLang computes without calling them, or on other rows than the batch's.
 
 The start checks a decode step and a prefill, and then every eager step and capture is watched.
-A layer with a fault takes no adapter from then on.
+A layer with a fault takes no adapter from then on. One that a prefill graph lacks only keeps its
+adapters' prefills out of the graphs.
 """
 
+import contextlib
 import functools
 import logging
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Iterator, Set
 from functools import partial
 from typing import Any
 
@@ -25,13 +27,16 @@ _UNCALLED = "SGLang does not call that layer in every step"
 _OTHER_ROWS = "SGLang gives that layer other rows than the batch's tokens"
 _PROMPT_TOKENS = 33  # past the sizes of decoding's own fusions
 
+_Calls = dict[str, set[int]]  # the numbers of rows that each layer has got
+
 
 class Checks:
     def __init__(self, host_model: Any, model: RunningModel, layers: PooledLayers) -> None:
         self._model, self._layers = model, layers
         self._faults: dict[str, str] = {}
-        self._called: set[str] | None = None  # within a forward; a draft model may share layers
-        self.is_starting = False
+        self._called: _Calls | None = None  # within a forward; a draft model may share layers
+        self._in_graphs: set[str] | None = None  # the layers that every prefill graph serves
+        self.is_starting = self._is_replaying = False
         # A request may bring embeddings in place of tokens.
         self._optional = {name for name, one in model.ends.items() if isinstance(one, Embedding)}
         self._with_own_rows = {*model.ends}
@@ -60,33 +65,71 @@ class Checks:
 
     def _note_call(self, name: str, rows: int) -> None:
         if self._called is not None:
-            self._called.add(name)
-            if self._layers.tokens.tokens not in (0, rows) and name not in self._with_own_rows:
+            self._called.setdefault(name, set()).add(rows)
+            tokens = self._layers.tokens.tokens
+            is_padded = self._is_replaying and rows > tokens
+            if tokens not in (0, rows) and not is_padded and name not in self._with_own_rows:
                 self._note_faults([name], _OTHER_ROWS)
 
-    def _watch(self, host_forward: Any) -> Any:
-        layers, head = self._layers, self._model.head
+    @torch.compiler.disable
+    def _before_forward(self, input_ids: torch.Tensor) -> _Calls:
+        tokens = self._layers.own_tokens
+        is_padded = self._is_replaying and len(input_ids) > tokens.tokens
+        if tokens.adapters and len(input_ids) != tokens.tokens and not is_padded:
+            raise RuntimeError("SGLang changed a batch after it had named the adapters.")
+        self._called = {}
+        return self._called
 
+    @torch.compiler.disable
+    def _after_forward(self, input_ids: torch.Tensor, called: _Calls) -> None:
+        layers, head = self._layers, self._model.head
+        if self.is_starting or (input_ids.is_cuda and torch.cuda.is_current_stream_capturing()):
+            self._note_faults(layers.bindings.contexts.keys() - called.keys(), _UNCALLED)
+        elif layers.own_tokens.adapters:
+            wanted = {*layers.adapted, *self._model.experts} - self._optional
+            replayed = self._in_graphs if self._is_replaying else None
+            self._note_faults(wanted.difference(called, replayed or ()), _UNCALLED)
+            if head and head.has_rows_left and head.layer.name in wanted:
+                self._note_faults([head.layer.name], _OTHER_ROWS)
+
+    def _watch(self, host_forward: Any) -> Any:
         @functools.wraps(host_forward)
         def forward(input_ids: torch.Tensor, *arguments: Any, **options: Any) -> Any:
-            tokens = layers.own_tokens
-            if tokens.adapters and len(input_ids) != tokens.tokens:
-                raise RuntimeError("SGLang changed a batch after it had named the adapters.")
-            self._called = called = set[str]()
+            called = self._before_forward(input_ids)
             try:
                 output = host_forward(input_ids, *arguments, **options)
             finally:
                 self._called = None
-            if self.is_starting or (input_ids.is_cuda and torch.cuda.is_current_stream_capturing()):
-                self._note_faults(layers.bindings.contexts.keys() - called, _UNCALLED)
-            elif tokens.adapters:
-                wanted = {*layers.adapted, *self._model.experts} - self._optional
-                self._note_faults(wanted - called, _UNCALLED)
-                if head and head.has_rows_left and head.layer.name in wanted:
-                    self._note_faults([head.layer.name], _OTHER_ROWS)
+            self._after_forward(input_ids, called)
             return output
 
-        return forward
+        # The host may compile the model's forward, but the watch must run every time.
+        return torch.compiler.disable(forward, recursive=False)
+
+    @contextlib.contextmanager
+    def capturing_prefill(self, tokens: int) -> Iterator[None]:
+        """Around each run of the model's body. A graph serves the layers that got all its rows."""
+        self._called = called = _Calls()
+        try:
+            with self._layers.launching_everything():
+                yield
+        finally:
+            self._called = None
+        whole = {name for name, rows in called.items() if rows == {tokens}}
+        self._in_graphs = whole if self._in_graphs is None else whole & self._in_graphs
+
+    @contextlib.contextmanager
+    def replaying_prefill(self) -> Iterator[None]:
+        self._is_replaying = True
+        try:
+            yield
+        finally:
+            self._is_replaying = False
+
+    def are_in_prefill_graphs(self, names: Set[str]) -> bool:
+        """The head always runs after the graph."""
+        head = self._model.head
+        return names - (self._in_graphs or set()) <= ({head.layer.name} if head else set())
 
     def run_at_start(self, runner: Any) -> None:
         """On every rank, once attention is set up."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from sglang.srt.managers.io_struct import LoRAUpdateOutput
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import (
     LoRABatchLayout,
     get_forward,
@@ -21,7 +22,7 @@ from sglang.srt.runtime_context import (
 
 from moelora_patches.sglang.engine.second_reads import is_second_read
 from moelora_patches.sglang.layers.pooled_layers import PooledLayers
-from moelora_patches.sglang.layers.support import check_engine
+from moelora_patches.sglang.layers.support import check_engine, prefill_graph_sizes
 from moelora_patches.sglang.worker.batches import Runs, rows_of, rows_of_all_ranks
 from moelora_patches.sglang.worker.checks import Checks
 from moelora_patches.sglang.worker.metrics import Metrics
@@ -58,13 +59,13 @@ class _Loaded:
 
 
 class Manager:
-    supports_prefill_cuda_graph = False
     lora_backend = SimpleNamespace(skip_inactive_dense_lora=False)
 
     def __init__(self, runner: Any) -> None:
         check_engine(runner)
         options, dtype = get_lora(), runner.dtype
         self.attn_dp_enabled: bool = get_parallel().attn_dp_enabled
+        self.supports_prefill_cuda_graph = bool(prefill_graph_sizes())
         slots = getattr(options, "max_device_loras", None) or options.max_loras_per_batch
         self.memory_pool = SimpleNamespace(max_device_loras=slots, max_loras_per_batch=slots)
         self.lora_refs: dict[str, Any] = {}
@@ -325,10 +326,18 @@ class Manager:
     def init_decode_cuda_graph_batch_info(self, *sizes: int, **named: int) -> None:
         """Our buffers never move."""
 
+    init_prefill_cuda_graph_batch_info = init_decode_cuda_graph_batch_info
+
+    def can_use_prefill_cuda_graph(self, forward_batch: Any) -> bool:
+        """If not, the host runs the batch eagerly."""
+        adapters = self._adapters(forward_batch.lora_ids).values()
+        is_prefill = forward_batch.forward_mode in (ForwardMode.EXTEND, ForwardMode.MIXED)
+        return is_prefill and all(self.checks.are_in_prefill_graphs(one.layers) for one in adapters)
+
 
 def _most_tokens(runner: Any) -> int:
     """One request may pass the limit on a prefill, and decoding requests may join a chunk."""
     schedule = get_schedule()
     chunk = schedule.chunked_prefill_size or 0
     own = (chunk if chunk > 0 else runner.model_config.context_len) + schedule.max_prefill_tokens
-    return own * get_parallel().attn_dp_size
+    return max([own * get_parallel().attn_dp_size, *prefill_graph_sizes()])
