@@ -7,20 +7,24 @@ import shutil
 
 import pytest
 import test_sglang_parity as qwen3
-from parity import Toy
+from parity import Toy, assert_matches_peft
 from safetensors.torch import save_file
 from sglang_engine import start
 from test_sglang_llada2 import NEW_TOKENS, ROUTINGS, model_with_adapters
+from test_sglang_replays import ADAPTERS, paths, replays
 
 pytestmark = pytest.mark.gpu
 
 REQUESTS = 24
 # Merged weights round differently in float16, which flips a near tie in up to a third of requests.
 MIN_SHARE_ALIKE = 0.5
+WITH_EXTRAS = {"MOELORA_NORMS": "1", "MOELORA_EXPERT_DORA": "1"}
+EXTRA_NAMES = "norm", "norms", "dora"
+BUCKETS = [16, 32, 64, 128, 256, 512]
 
 
-def start_on_gpu(model, folder, **overrides):
-    variables = {
+def start_on_gpu(model, folder, variables=(), **overrides):
+    variables = dict(variables) | {
         "PYTHONPATH": os.environ.get("PYTHONPATH", ""),  # without the CPU's stand-ins
         "SGLANG_USE_CPU_ENGINE": "0",
         "NCCL_SOCKET_IFNAME": "lo",
@@ -53,6 +57,29 @@ def test_qwen3_moe_matches_peft(tmp_path):
     with start_on_gpu(toy.path, tmp_path, lora_paths=adapters) as engine:
         qwen3.test_the_base_and_adapters_in_different_layouts(toy, engine)
         qwen3.test_load_and_unload(toy, engine)
+        assert_served_in_graphs(engine)
+
+
+@pytest.mark.parametrize("family", ADAPTERS)
+@pytest.mark.parametrize("variables", [{}, WITH_EXTRAS], ids=["plain", "norms and DoRA"])
+def test_prefill_graphs(tmp_path, family, variables):
+    toy = Toy(family, tmp_path)
+    names = [one for one in ADAPTERS[family] if variables or not one.endswith(EXTRA_NAMES)]
+    options = {"cuda_graph_backend_prefill": "breakable", "cuda_graph_bs_prefill": BUCKETS}
+    with start_on_gpu(toy.path, tmp_path, variables, lora_paths=paths(toy, names), **options) as on:
+        for length in (10, 45, 150):
+            for batch in ((names[0], None, names[1]), names[-2:], (None,)):
+                assert replays(on, [toy.case(name, length) for name in batch]) == {True}
+
+
+@pytest.mark.parametrize("family", ADAPTERS)
+def test_torch_compile(tmp_path, family):
+    toy, names = Toy(family, tmp_path), ADAPTERS[family]
+    options = {"enable_torch_compile": True, "lora_paths": paths(toy, names)}
+    variables = WITH_EXTRAS | {"TORCHDYNAMO_DISABLE": "0"}
+    with start_on_gpu(toy.path, tmp_path, variables, **options) as engine:
+        for batch in (names[:1], (*names, None), (None,)):
+            assert_matches_peft(engine, [toy.case(name) for name in batch])
         assert_served_in_graphs(engine)
 
 

@@ -6,13 +6,16 @@ import os
 import sys
 import time
 
+import compiled_decoding
 import faulty_layers
 import fp8_in_torch
 import fusing_glm
 import linear_attention
+import recorded_graphs
 import torch
 import torch.nn.functional as F
 import torch_attention
+import triton_experts
 
 
 def _activate(both, config):
@@ -158,3 +161,9 @@ def install():
         expand_cached_tokens()
     if os.environ.get("TEST_SPECULATES"):
         speculate_in_triton()
+    if os.environ.get("TEST_ACTIVATIONS"):
+        triton_experts.install()
+    if os.environ.get("TEST_PREFILL_GRAPHS"):
+        recorded_graphs.install()
+    if os.environ.get("TEST_COMPILES"):
+        compiled_decoding.install()
