@@ -82,3 +82,11 @@ def derive_linear(
 def norm_gain(trained: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
     """What turns a norm's output with one weight into that with the other."""
     return torch.where(trained == base, 1, trained / base)
+
+
+def has_norm_gain(
+    trained: torch.Tensor, base: torch.Tensor, offset: float, dtype: torch.dtype
+) -> bool:
+    """A gain follows the base's norm, so it cannot bring back what that has rounded to 0."""
+    gain = norm_gain(*(offset + one.float().cpu() for one in (trained, base)))
+    return bool((gain.abs() <= torch.finfo(dtype).max ** 0.5).all())

@@ -14,7 +14,7 @@ from moelora_patches.sglang.layers import ops
 from moelora_plugin import settings
 from moelora_plugin.adapters.base_model import norm_layer
 from moelora_plugin.adapters.shards.linear_shard import LinearShard
-from moelora_plugin.pool.derived import norm_gain
+from moelora_plugin.pool.derived import has_norm_gain
 from moelora_plugin.pool.token_contexts import NormContext
 
 _OFFSETS = {RMSNorm: 0.0, GemmaRMSNorm: 1.0}  # what each adds to its weight
@@ -53,9 +53,7 @@ class Norm:
         self.layer = norm_layer(name, len(host.weight))
 
     def can_scale(self, base: torch.Tensor, trained: torch.Tensor) -> bool:
-        """No gain brings back what the base's weight has rounded to 0."""
-        gain = norm_gain(*(self._offset + one.float().cpu() for one in (trained, base)))
-        return bool((gain.abs() <= torch.finfo(self.shard.dtype).max ** 0.5).all())
+        return has_norm_gain(trained, base, self._offset, self.shard.dtype)
 
     def bind(self, context: NormContext) -> None:
         context.module, context.offset = self.host, self._offset

@@ -27,7 +27,7 @@ from moelora_plugin.adapters.base_model import (
 from moelora_plugin.adapters.loading import Adapter
 from moelora_plugin.adapters.module_names import by_standard_name, standard_name, without_trunk
 from moelora_plugin.errors import AdapterError
-from moelora_plugin.pool.derived import norm_gain
+from moelora_plugin.pool.derived import has_norm_gain
 
 
 def _outward(name: str) -> list[str]:
@@ -220,7 +220,6 @@ class RunningModel:
         return copies.is_tensor(module, leaf, tensor)
 
     def check_norms(self, adapter: Adapter, dtype: torch.dtype) -> None:
-        """A gain follows the base's norm, so it cannot bring back what that has rounded to 0."""
         for name in adapter.linears.keys() & self._manager.others.norms.keys():
             norm, factors = self._manager.others.norms[name], adapter.linears[name]
             base, trained = (
@@ -228,6 +227,5 @@ class RunningModel:
                 factors.extras.weight,
             )
             assert base is not None and trained is not None
-            gain = norm_gain(*(norm.offset + one.float().cpu() for one in (trained, base)))
-            if (gain.abs() > torch.finfo(dtype).max ** 0.5).any():
+            if not has_norm_gain(trained, base, norm.offset, dtype):
                 raise _cannot_apply(factors.source, "the base's weight has zeros where it has none")
