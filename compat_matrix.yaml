@@ -70,7 +70,7 @@ hosts:
       - name: One device
         cpu: &every ["0.15.1", "0.19.1", "0.22.1", "0.26.0", "0.33.0", "0.35.0", "0.36.0"]
         gpu: ["0.26.0", "0.35.0", "0.36.0"]
-      - {name: Tensor parallel, cpu: *every, note: Two processes}
+      - {name: Tensor parallel, cpu: *every, gpu: ["0.36.0"], note: Two processes; on one GPU over gloo}
       - {name: "Tensor parallel, fully sharded", cpu: *every, note: Two processes}
       - {name: Pipeline parallel, cpu: &latest ["0.35.0", "0.36.0"], note: Two processes}
       - name: Expert parallel
