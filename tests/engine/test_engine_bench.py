@@ -11,7 +11,7 @@ from moelora_plugin.commands.bench.presets import Model, Preset, Trunk
 from moelora_plugin.commands.bench.results import Results
 
 TINY = Model("tiny", Preset(8, 2, 128, 64), 2, Trunk("qwen3_moe", 4, 2, 32, 3072, 2))
-CASES = (Case("decode", "step", 2, 2, 8, 17), Case("chat", "total", 4, 2, 32, 3, 0.5, "zipf"))
+CASES = (Case("decode", "step", 1, 1, 8, 17), Case("chat", "total", 4, 2, 32, 3, 0.5, "zipf"))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="`moelora bench engine` runs it on a GPU")

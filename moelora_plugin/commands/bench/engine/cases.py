@@ -28,6 +28,10 @@ class Case:
     sigma: float = 0  # of the lengths' logarithms
     adapters: Literal["in turn", "zipf", "one"] = "in turn"
 
+    def repeats(self, usual: int) -> int:
+        """One client's turn is short, and shows every delay of the CPU."""
+        return usual * (3 if self.clients == 1 else 1)
+
     def draw(self, seed: int) -> list[Request]:
         pick = random.Random(seed)
 

@@ -58,7 +58,7 @@ def _alternate(
 ) -> _Times:
     times: _Times = defaultdict(list)
     for case in _cases(group):
-        for repeat in range(repeats):
+        for repeat in range(case.repeats(repeats)):
             live = [one for one in group if all(spec in servers.running for spec in one.engines)]
             turns = list(dict.fromkeys(turn for one in live for turn in _turns(one).values()))
             first = repeat % max(1, len(turns))
@@ -105,7 +105,7 @@ def _summary(measured: dict[str, _Measured], servers: Servers, bandwidth: float)
     lowest, *_, highest = sorted(adapter.rank for adapter in spec.adapters)
     return EngineRun(
         *(spec.model.name, spec.model.layers, highest, SLOTS),
-        repeats=len(ours.of(spec, spec.cases[0])),
+        repeats=min(len(ours.of(spec, case)) for case in spec.cases),
         rows=[_row(measured, case, bandwidth) for case in spec.cases],
         facts={engine.kind: servers.facts[engine] for engine in engines},
         loads=[row for engine in engines for row in servers.loads.get(engine, [])],
