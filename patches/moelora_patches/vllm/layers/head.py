@@ -100,6 +100,8 @@ class Head:
             return logits
 
         def get_logits(hidden_states: torch.Tensor, lm_head: Any, *rest: Any, **named: Any) -> Any:
+            if not (context.is_adapted or context.on_call or context.needs_compiling):
+                return self._host_logits(hidden_states, _unwrapped(lm_head), *rest, **named)
             ungathered[:] = [(hidden_states, rest[0] if rest else named.get("embedding_bias"))]
             logits = self._host_logits(hidden_states, _unwrapped(lm_head), *rest, **named)
             context.add(hidden_states, replace_rows(logits), _first_token.get())

@@ -120,7 +120,7 @@ TARGETS = (
     ),
     *_of("vllm.v1.worker.gpu.model_runner:GPUModelRunner", "_dummy_run lora_config lora_state"),
     *_of("vllm.v1.worker.gpu.model_runner:GPUModelRunner", "decode_query_len", since="0.18"),
-    *_of("vllm.v1.worker.gpu.lora_utils:LoraState", "lora_requests"),
+    *_of("vllm.v1.worker.gpu.lora_utils:LoraState", "lora_ids lora_requests"),
     *_of("vllm.lora.request:LoRARequest", "load_inplace lora_int_id lora_name lora_path"),
     *_of("vllm.lora.request:_TensorLoRARequest", "_lora_tensors _peft_config", since="0.35"),
     *_of(f"{_LAYERS}.logits_processor:LogitsProcessor", "_gather_logits org_vocab_size"),

@@ -46,13 +46,23 @@ def decorate_load(host_load: HostMethod) -> HostMethod:
 
 
 def decorate_inputs(host_inputs: HostMethod) -> HostMethod:
-    """The host makes a numpy object for each token, which is slow to compare and to read."""
+    """Decoding gives the same batch for many steps, and each call into numpy is slow when cold."""
+    last: tuple[object, Any] = (None, None)  # the inputs, and what they gave
 
-    @functools.wraps(host_inputs)
-    def make_lora_inputs(state: Any, ids: Any, places: Any, counts: np.ndarray, *rest: Any) -> Any:
+    def compute(state: Any, ids: Any, places: Any, counts: np.ndarray, *rest: Any) -> Any:
         if sum(counts.tolist()) < _MANY_TOKENS:
             return host_inputs(state, ids, places, counts, *rest)
+        # The host makes a numpy object for each token, which is slow to compare and to read.
         sampled, by_request, requests = host_inputs(state, ids, places, np.ones_like(counts), *rest)
         return sampled, tuple(np.repeat(by_request, counts).tolist()), requests
+
+    @functools.wraps(host_inputs)
+    def make_lora_inputs(state: Any, ids: list[str], *arrays: np.ndarray) -> Any:
+        nonlocal last
+        # An id stands for one version of an adapter, so these decide the result.
+        inputs = (state, *ids, *map(np.ndarray.tobytes, (state.lora_ids, *arrays)))
+        if inputs != last[0]:
+            last = inputs, compute(state, ids, *arrays)
+        return last[1]
 
     return make_lora_inputs
