@@ -58,6 +58,7 @@ class Kernels:
     sum_rows: Callable[[Routing, Tensor, Tensor], None]
     activate_rows: Callable[[LoraLayer, _Order, Tensor, Tensor, Tensor, RowTile], None]
     add_down_rows: Callable[[LoraLayer, _Order, Routing, Tensor, Tensor, RowTile], None]
+    sum_weighted_rows: Callable[[Routing, Tensor, Tensor], None]
     gate_up_rows: Callable[
         [LoraLayer, BaseWeights, _Order, _Rows, Tensor, Tensor, GemmTile], Fp8Rows | None
     ]
@@ -91,6 +92,7 @@ TRITON = Kernels(
     total.sum_rows,
     by_tile.activate_rows,
     by_tile.add_down_rows,
+    by_tile.sum_weighted_rows,
     fused.gate_up_rows,
     fp8.quantise_rows,
     fused.down_rows,
@@ -115,6 +117,7 @@ TORCH = Kernels(
     staged_torch.sum_rows,
     sorted_torch.activate_rows,
     sorted_torch.add_down_rows,
+    sorted_torch.sum_weighted_rows,
     sorted_torch.gate_up_rows,
     sorted_torch.quantise_rows,
     sorted_torch.down_rows,

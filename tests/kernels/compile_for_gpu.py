@@ -171,7 +171,8 @@ def main(architecture):
     arena, table = torch.empty(64, dtype=shape.dtype), torch.zeros((8, 32, 3, 4), dtype=torch.int64)
     slots = torch.empty(256, dtype=torch.int32)
     cases = [(shape, bucket, base) for bucket in (1, 64, 8192)]
-    cases += [(replace(shape, weights="packed"), bucket, None) for bucket in (1, 8192)]
+    packed = [replace(shape, weights="packed", unweighted_rows=one) for one in (False, True)]
+    cases += [(one, bucket, None) for one in packed for bucket in (1, 8192)]
     if architecture >= 89:
         cases.append((replace(shape, weights="fp8_block"), 64, BaseWeights(*fp8, scales=scales)))
         # With gate and up in halves, a short tile takes its weights through registers.

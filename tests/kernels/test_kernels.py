@@ -103,6 +103,12 @@ def test_adapter_dtype_differs_from_the_models(device, plan):
     check_both(Case.make(shape, MIXED, device, lora_dtype=other), plan, 6)
 
 
+@pytest.mark.parametrize("plan", [STAGED, SORTED], ids=["staged", "sorted"])
+def test_a_host_that_leaves_the_router_weight_to_the_sum(device, plan):
+    shape = small_shape(device, unweighted_rows=True)
+    check_both(Case.make(shape, MIXED, device, bias=True), plan, 8, padding=2)
+
+
 def test_float32_on_the_staged_path(device):
     check_both(Case.make(small_shape(device, dtype=torch.float32), MIXED, device), STAGED, 6)
 

@@ -255,7 +255,7 @@ class Case:
         inputs = x.repeat_interleave(shape.top_k, 0)
         stages.activate(self._host_gemm(inputs, routing, base.gate_up, base.gate_up_bias), hidden)
         rows = self._host_gemm(hidden, routing, base.down, base.down_bias)
-        if not shape.weight_on_input:
+        if not (shape.weight_on_input or shape.unweighted_rows):
             rows *= routing.weights.view(-1, 1)
         stages.total(rows, out)
         return out

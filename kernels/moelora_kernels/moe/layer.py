@@ -67,6 +67,7 @@ class LayerShape:
     weight_on_input: bool = False  # the caller has already multiplied x by the router weight
     weights: WeightKind = "plain"
     int8_factors: bool = False  # how the pool holds the adapters
+    unweighted_rows: bool = False  # the host's second GEMM leaves the router weight to the sum
 
     @property
     def is_fp8(self) -> bool:

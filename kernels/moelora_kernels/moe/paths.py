@@ -100,10 +100,10 @@ class _Sorted(StagedPass):
         return kernels.shrink_rows(layer, order, hidden, plan.shrink_down, down=True)
 
     def _total(self, rows: torch.Tensor, shrunk: torch.Tensor, out: torch.Tensor) -> None:
-        self.kernels.add_down_rows(
-            self.layer, self._order, self.routing, shrunk, rows, self.plan.add_down
-        )
-        self.kernels.sum_rows(self.routing, rows, out)
+        kernels, layer, routing = self.kernels, self.layer, self.routing
+        kernels.add_down_rows(layer, self._order, routing, shrunk, rows, self.plan.add_down)
+        total = kernels.sum_weighted_rows if layer.shape.unweighted_rows else kernels.sum_rows
+        total(routing, rows, out)
 
 
 def begin_stages(

@@ -73,6 +73,8 @@ def total_pairs(
     tile: PairTile,
 ) -> None:
     totals = rows.flatten(0, -2).to(torch.float32, copy=True)
+    if layer.shape.unweighted_rows:
+        totals *= routing.weights.view(-1, 1)
     for slot, expert, pairs in _runs(layer, routing):
         _, b, _ = read_factors(layer, slot, expert, Target.DOWN)
         totals[pairs] += partials[pairs, :, : len(b)].sum(1) @ b

@@ -252,6 +252,7 @@ def _down_products(
 @triton.jit
 def _total_pairs(
     rows: tl.tensor,
+    row_weights: tl.tensor,
     partials: tl.tensor,
     experts: tl.tensor,
     slots: tl.tensor,
@@ -287,6 +288,8 @@ def _total_pairs(
         choice = first_choice + tl.arange(0, CHOICES)
         routed = tl.load(experts + token * TOP_K + choice, choice < TOP_K, -1) >= 0
         base = load_rows(rows, (token * TOP_K + choice) * HIDDEN, choice < TOP_K, n, HIDDEN)
+        if row_weights is not None:
+            base *= tl.load(row_weights + token * TOP_K + choice, choice < TOP_K, 0.0)[:, None]
 
         pair = token * TOP_K + first_choice + lane // RANKS
         expert = tl.load(experts + pair, first_choice + lane // RANKS < TOP_K, -1)
@@ -319,6 +322,7 @@ def total_pairs(
     shape = layer.shape
     _total_pairs[(routing.tokens * triton.cdiv(shape.hidden, tile.columns),)](
         rows,
+        routing.weights if shape.unweighted_rows else None,
         partials,
         routing.experts,
         routing.slots,
