@@ -19,6 +19,7 @@ from moelora_plugin.errors import SetupError
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256)  # those that vLLM accepts as --max-lora-rank
 _CHART_TYPES = (".png", ".svg", ".pdf")
+_ONLY_ON_VLLM = ("gpt-oss", "int4", "tuned")  # how those scenarios' names begin
 
 _EXAMPLES = """examples:
   moelora bench --output results.json --chart results.png
@@ -134,7 +135,7 @@ def _check_host(arguments: argparse.Namespace) -> None:
             raise SetupError("--peer names one of SGLang's runners. Add --host sglang.")
     elif arguments.level == "swap":
         raise SetupError("SGLang has no swap level. Choose layer or engine.")
-    elif stray := [one for one in arguments.scenario if one.startswith(("gpt-oss", "tuned"))]:
+    elif stray := [one for one in arguments.scenario if one.startswith(_ONLY_ON_VLLM)]:
         raise SetupError(f"The scenario {stray[0]} is only for vLLM. Leave it out.")
     elif arguments.base != "bf16":
         raise SetupError("The benchmark has no quantised experts on SGLang. Leave out --base.")

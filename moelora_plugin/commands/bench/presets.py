@@ -64,7 +64,7 @@ class Model:
     preset: Preset
     layers: int
     trunk: Trunk = QWEN3_TRUNK
-    base: str = "bf16"  # one of BASE_FORMATS, or "block-fp8"
+    base: str = "bf16"  # one of BASE_FORMATS, "block-fp8" or "int4"
 
     @property
     def vocabulary(self) -> int:

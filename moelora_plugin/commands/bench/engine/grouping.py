@@ -10,7 +10,8 @@ _GIB = 2**30
 _CONTEXT_BYTES = 0.6 * _GIB
 _WORKING_BYTES = 2.4 * _GIB  # workspaces, CUDA graphs, and the activations of a prefill
 _QUANTISING_BYTES = 2 * _GIB  # a layer in 16 bits, or in two layouts, while it loads
-_WEIGHT_BYTES = {"bf16": 2, "fp8": 1, "block-fp8": 1, "mxfp4": 0.58}  # with scales and padding
+# With scales and padding.
+_WEIGHT_BYTES = {"bf16": 2, "fp8": 1, "block-fp8": 1, "mxfp4": 0.58, "int4": 0.52}
 _MXFP4_PADDING = 1.05
 _USABLE_SHARE = 0.95  # engines that start together also reach their peaks together
 
@@ -36,7 +37,8 @@ def _own_bytes(spec: EngineSpec) -> float:
     model = spec.model
     attention = sum(inputs * outputs for inputs, outputs in model.attention_sizes.values())
     trunk = 2 * (model.layers * attention + 2 * model.vocabulary * model.preset.hidden)
-    spare = _CONTEXT_BYTES + _WORKING_BYTES + (model.base in ("fp8", "mxfp4")) * _QUANTISING_BYTES
+    is_converted = model.base in ("fp8", "mxfp4", "int4")
+    spare = _CONTEXT_BYTES + _WORKING_BYTES + is_converted * _QUANTISING_BYTES
     return trunk + spec.kv_cache_bytes + _slot_bytes(spec) + spare
 
 

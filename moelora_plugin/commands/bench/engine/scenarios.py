@@ -26,6 +26,7 @@ DESCRIPTIONS = {
     "fp8": "on experts and attention, FP8 base",
     "block-fp8": "on experts and attention, block FP8 base",
     "block-fp8-8bit": "on experts, in 8 bits, and attention, block FP8 base",
+    "int4": "on experts and attention, base with INT4 experts",
     "gpt-oss": "on experts and attention, MXFP4 base",
     "gpt-oss-experts": "on the experts, MXFP4 base",
     "tuned-base": "on experts and attention, tuned GEMMs in the base engine only",
@@ -133,7 +134,7 @@ def pairing(
     tuned_folder: Path | None = None,
 ) -> Pairing:
     """moelora's."""
-    if "fp8" in scenario:
+    if "fp8" in scenario or scenario == "int4":
         model = replace(model, base=scenario.removesuffix("-8bit"))
     ranks = itertools.cycle(_MIXED_RANKS if scenario.startswith("block-fp8") else [rank])
     on_attention = not scenario.endswith("experts")

@@ -41,6 +41,17 @@ def _family_config(model: Model) -> dict[str, Any]:
     }
 
 
+def int4_experts(group: int) -> dict[str, Any]:
+    """The `quantization_config` of a checkpoint whose other layers have 16 bits, as Kimi K2's."""
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": group}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"experts": {"targets": ["Linear"], "weights": weights}},
+        "ignore": ["lm_head", "re:.*self_attn.*", r"re:.*mlp\.gate$"],
+    }
+
+
 def write_model(folder: Path, model: Model) -> None:
     """The engine draws the weights."""
     folder.mkdir()
@@ -58,6 +69,8 @@ def write_model(folder: Path, model: Model) -> None:
     }
     if model.base == "mxfp4":
         config["quantization_config"] = {"quant_method": "mxfp4"}
+    elif model.base == "int4":
+        config["quantization_config"] = int4_experts(group=128)
     elif model.base == "block-fp8":
         blocks = {"weight_block_size": [128, 128], "activation_scheme": "dynamic"}
         config["quantization_config"] = {"quant_method": "fp8", **blocks}
