@@ -13,6 +13,7 @@ from test_stages import assign
 
 from moelora_kernels.kernel_set import TORCH, TRITON
 from moelora_kernels.moe.layer import GPT_OSS_SWIGLU, Activation, LayerShape
+from moelora_plugin.commands.bench import timing
 from moelora_plugin.commands.bench.weights import workload
 from moelora_plugin.entry import apply_patches
 from moelora_plugin.errors import SetupError
@@ -21,6 +22,8 @@ from moelora_plugin.tuning.plans import PlanTable
 
 FP8 = ("fp8_tensor", "fp8_static", "fp8_channel", "fp8_block")
 ON_MARLIN = [f"marlin_{name}" for name in ("mxfp4", "awq", "gptq4", "gptq8", "float8", "nvfp4")]
+DRIVEN = [f"humming_{name}" for name in ("int4", "awq", "mxfp4", "nvfp4")]
+DRIVEN.append("triton_kernels_mxfp4")
 # Rounding to e4m3 moves a value by 2.7% on average: in gate, in up, and in their product.
 FP8_TOLERANCE = 0.07
 INT8_TOLERANCE = 0.04
@@ -55,29 +58,30 @@ def fp8_without_a_gpu(monkeypatch):
 class Quantised:
     """The host's layer in one weight format, with our context on it."""
 
-    def __init__(self, name, device, *, top_k=2, weight_on_input=False):
+    def __init__(self, name, device, *, top_k=2, weight_on_input=False, **conversion):
         from quantised_layers import FORMATS
 
         from moelora_patches.vllm.drivers.bare_layer import BareLayer
         from moelora_patches.vllm.layers import support
         from moelora_patches.vllm.layers.stages import ExpertContext
 
-        on_gpu, is_gpt_oss = device.type == "cuda", name == "marlin_mxfp4"
+        on_gpu, is_gpt_oss = device.type == "cuda", name.endswith("mxfp4")
         shape = LayerShape(
             *((8, top_k, 512, 384) if on_gpu else (3, top_k, 256, 128)),
             torch.bfloat16
-            if "fp4" in name or (on_gpu and name in (*FP8, "int8"))
+            if "fp4" in name or (on_gpu and name in (*FP8, "int8", "humming_int4"))
             else torch.float16,
             GPT_OSS_SWIGLU if is_gpt_oss else Activation(),
             weight_on_input,
             name if name == "fp8_block" else "fp8" if name in FP8 else "packed",
+            unweighted_rows=name in DRIVEN,
         )
         case = Case.make(shape, MIXED, device, bias=is_gpt_oss)
         # Or a scale read from the wrong expert or block would be nearly right.
         for weight in (case.base.gate_up, case.base.down):
             sizes = 0.4 + torch.rand(len(weight), *(n // 128 for n in weight.shape[1:]))
             weight *= sizes.repeat_interleave(128, 1).repeat_interleave(128, 2).to(weight)
-        held, exact = FORMATS[name](case.base)
+        held, exact = FORMATS[name](case.base, **conversion)
         activation = "swigluoai" if is_gpt_oss else "silu"
         self.layer = BareLayer(
             case.base, top_k, activation, weight_on_input=weight_on_input, quantised=held
@@ -155,11 +159,11 @@ def test_fp8_with_the_router_weight_on_the_input(device, tokens):
     hosted.check(hosted.layer(x, routing), x * routing.weights.to(x.dtype), routing)
 
 
-def check_an_expert_map(hosted):
+def check_an_expert_map(hosted, tokens=8):
     from vllm.v1.worker.workspace import current_workspace_manager
 
     shape, device = hosted.case.shape, hosted.case.device
-    x, local = hosted.case.batch(8)
+    x, local = hosted.case.batch(tokens)
     assign(hosted.slots, local)
     # This rank holds the even experts, and each token's first choice lives elsewhere.
     numbers = torch.arange(2 * shape.experts, dtype=torch.int32, device=device)
@@ -179,6 +183,56 @@ def test_fp8_with_an_expert_map(device):
 @pytest.mark.gpu
 def test_marlin_mxfp4_with_an_expert_map():
     check_an_expert_map(Quantised("marlin_mxfp4", torch.device("cuda")))
+
+
+@pytest.fixture
+def in_a_step():
+    """Humming asks the step for the number of tokens on other ranks."""
+    from vllm.forward_context import override_forward_context
+
+    with override_forward_context(SimpleNamespace(dp_metadata=None)):
+        yield
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("in_a_step")
+@pytest.mark.parametrize("name", DRIVEN)
+class TestDrivenBackends:
+    def test_each_size(self, name):
+        hosted = Quantised(name, torch.device("cuda"))
+        experts = hosted.layer.experts
+        assert experts._moelora_backend.is_mxfp4(experts) == name.endswith("mxfp4")
+        hosted.check_each_size()
+
+    @pytest.mark.parametrize("tokens", [8, 300])
+    def test_an_expert_map(self, name, tokens):
+        hosted = Quantised(name, torch.device("cuda"))
+        hosted.layer.experts.global_num_experts = 2 * hosted.case.shape.experts
+        check_an_expert_map(hosted, tokens)
+
+    @pytest.mark.parametrize("tokens", [4, 300])
+    def test_a_cuda_graph_serves_later_batches_and_adapters(self, name, tokens):
+        hosted, outputs = Quantised(name, torch.device("cuda")), []
+        x, routing = hosted.case.batch(tokens)
+        assign(hosted.slots, routing)
+        graph = timing.capture([lambda: outputs.append(hosted.layer(x, routing))])
+        hosted.case.load(0, 5, "fused")
+        later_x, later = hosted.case.batch(tokens, padding=1)
+        x.copy_(later_x)
+        routing.experts.copy_(later.experts)
+        routing.weights.copy_(later.weights)
+        assign(hosted.slots, later)
+        graph.replay()
+        hosted.check(outputs[-1], x, later)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("in_a_step")
+def test_humming_keeps_16_bit_activations_whatever_the_checkpoint_says():
+    from vllm.model_executor.layers.quantization.utils import humming, quant_utils
+
+    in_fp8 = humming.humming_moe_input_schema(quant_utils.kFp8Dynamic128Sym)
+    Quantised("humming_mxfp4", torch.device("cuda"), input_schema=in_fp8).check_each_size()
 
 
 def test_the_delta_comes_from_unquantised_activations(device):
@@ -235,7 +289,8 @@ def test_each_backend_with_lora_is_served_or_refused_by_name():
         except SetupError as error:
             assert f"backend {backend.__name__}." in str(error)
             refused.add(backend.__name__)
-    assert served == {"TritonExperts", "TritonWNA16Experts", "MarlinExperts"}  # tested above
+    driven = {"HummingIndexedExperts", "OAITritonExperts"}
+    assert served == {"TritonExperts", "TritonWNA16Experts", "MarlinExperts", *driven}  # as above
     assert {"UnfusedOAITritonExperts", "Int4EmulationTritonExperts", "XPUExperts"} <= refused
 
 

@@ -5,11 +5,12 @@ import statistics
 from pathlib import Path
 
 import torch
-from layer_cases import uneven
+from layer_cases import round_to_int4, uneven
 from parity import Toy
 from safetensors.torch import save_file
 from toy_models import LAYERS
 
+from moelora_plugin.commands.bench.weights.checkpoint import int4_experts
 from moelora_plugin.commands.bench.weights.number_formats import round_to_fp8, round_to_mxfp4
 from moelora_plugin.demo.reference import score
 
@@ -53,6 +54,14 @@ def _int4(weight, *, is_awq):
         return {"qweight": packed, "qzeros": packed_zeros, "scales": own_scales}
 
     return exact.T, tensors
+
+
+def _compressed_int4(weight):
+    values, scales, exact = round_to_int4(weight[None].bfloat16(), _GROUP)
+    return exact[0], lambda rows: {
+        "weight_packed": values[0, rows],
+        "weight_scale": scales[0, rows],
+    }
 
 
 def _per_expert(name, weights, quantise):
@@ -108,6 +117,7 @@ _SCHEMES = {
         lambda *named: _per_expert(*named, lambda weight: _int4(weight, is_awq=False)),
         {"bits": 4, "group_size": _GROUP, "desc_act": False, "sym": True},
     ),
+    "compressed": (lambda *named: _per_expert(*named, _compressed_int4), int4_experts(_GROUP)),
     "mxfp4": (_mxfp4, {}),
 }
 

@@ -48,6 +48,20 @@ def to_fp8(matrices, rows, columns):
     return values, scales, values.float() * spread
 
 
+def two_to_a_byte(codes):
+    codes = codes.flatten(2).to(torch.uint8)
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def round_to_int4(weight, group):
+    """As compressed-tensors holds [experts, outputs, inputs]: values, scales, and the exact."""
+    groups = weight.unflatten(2, (-1, group))
+    scales = groups.abs().amax(3, keepdim=True) / 8
+    codes = (groups / scales).round().clamp(-8, 7)
+    exact = (codes.float() * scales).flatten(2)
+    return two_to_a_byte(codes + 8).view(torch.int32), scales[..., 0], exact
+
+
 def tolerance(dtype):
     return {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}[dtype]
 

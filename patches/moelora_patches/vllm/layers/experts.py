@@ -11,6 +11,7 @@ from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.lora import layers as stock
 
 from moelora_kernels.moe.layer import BaseWeights, LayerShape
+from moelora_patches.vllm.layers.backends.interface import DrivenBackend
 from moelora_patches.vllm.layers.backends.triton import readable_weights
 from moelora_patches.vllm.layers.dispatch import DispatchedSlots, GatheredSlots
 from moelora_patches.vllm.layers.stages import ExpertContext
@@ -41,6 +42,9 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
         super().__init__(base_layer)
         # Again, since older hosts have only now chosen the backend.
         check_experts(self._host_experts, moe_parts.routed(base_layer).apply_router_weight_on_input)
+        if hasattr(routed := moe_parts.routed(base_layer), "w13_weight_triton"):
+            # The host's method for LoRA passes the bare parameters, which that backend misreads.
+            routed.quant_method.apply = routed.quant_method.old_quant_method.apply
 
     @property
     def _host_experts(self) -> Any:
@@ -60,7 +64,8 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
         host_experts, experts = self._host_experts, len(routed.w2_weight)
         options = moe_parts.activation_settings(host_experts)
         activation = describe_activation(routed.activation, options)
-        hidden, width = served_backend(type(host_experts)).padded_sizes(
+        backend = served_backend(type(host_experts))
+        hidden, width = backend.padded_sizes(
             host_experts, routed.w13_weight, routed.w2_weight, activation.gated
         )
         weights = weight_kind(host_experts)
@@ -74,6 +79,7 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
             routed.apply_router_weight_on_input,
             weights,
             settings.has_int8_experts(),
+            unweighted_rows=isinstance(backend, DrivenBackend),
         )
         unpadded_hidden, stride = moe_parts.unpadded_sizes(config)
         self.geometry = ExpertGeometry(
@@ -83,7 +89,7 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
             activation,
             family=getattr(model_config, "model_type", ""),
         )
-        if self.geometry.family == "gpt_oss" and host_experts.quant_config.use_mxfp4_w4a16:
+        if self.geometry.family == "gpt_oss" and backend.is_mxfp4(host_experts):
             # Its loader gives each rank whole blocks, and the last rank what is left.
             stride = -(-stride // _MXFP4_BLOCK) * _MXFP4_BLOCK
         places = range(experts) if routed.expert_map is None else routed.expert_map.tolist()

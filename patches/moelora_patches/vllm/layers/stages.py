@@ -13,6 +13,7 @@ from moelora_kernels.launch.tiles import FusedPlan, GemvPlan
 from moelora_kernels.moe.layer import Fp8Rows, Routing
 from moelora_kernels.moe.paths import begin_stages, run_fused, run_gemv
 from moelora_patches.patching import HostMethod
+from moelora_patches.vllm.layers.backends.interface import DrivenBackend
 from moelora_patches.vllm.layers.backends.triton import readable_weights
 from moelora_patches.vllm.layers.dispatch import DispatchedSlots, GatheredSlots
 from moelora_plugin.pool import contexts
@@ -134,6 +135,8 @@ def decorate_apply(host_apply: HostMethod) -> HostMethod:
             # We skip the rows of other ranks' experts, yet a tensor-wide scale spans them.
             _scratch(call["workspace13"], routing.pairs, shape.width).zero_()
         stages = begin_stages(context.kernels, plan, context.layer, routing, x)
+        if isinstance(backend := experts._moelora_backend, DrivenBackend):
+            return backend.run(experts, stages, call)
         run_host(experts, stages, call)
         if not stages.finished:
             raise RuntimeError("vLLM skipped its moe_sum stage, which would drop the adapters.")

@@ -8,6 +8,7 @@ from moelora_patches.vllm.targets.expert_targets import MOE
 
 _LAYERS, _MODELS = "vllm.model_executor.layers", "vllm.model_executor.models"
 _KERNELS = "vllm.model_executor.kernels.linear.fp8"
+_QUANT = f"{_LAYERS}.quantization.utils"
 _LATENT = f"{_LAYERS}.attention.mla_attention"
 
 
@@ -263,4 +264,26 @@ TARGETS = (
         since="0.22",
     ),
     *_of(f"{MOE}.experts.lora_context:MoELoRAContext", "original_hidden_states", since="0.24"),
+    # Humming and triton_kernels
+    *_of("vllm.config", "get_current_vllm_config_or_none", "0.36"),
+    *_of(
+        "vllm.envs",
+        "VLLM_BATCH_INVARIANT VLLM_HUMMING_INPUT_QUANT_CONFIG VLLM_STRICT_QUANT_SCHEME",
+        "0.36",
+    ),
+    *_of("vllm.utils.humming", "HummingInputSchema process_input", "0.36"),
+    *_of(f"{_QUANT}.quant_utils", "QuantKey.dtype kMxfp4Static kNvfp4Static", "0.36"),
+    *_of("vllm.scalar_type:ScalarType", "size_bits", "0.36"),
+    *_of(f"{MOE}.config:FusedMoEConfig", "activation is_lora_enabled qat_activation_key", "0.36"),
+    *_of(f"{MOE}.config:FusedMoEParallelConfig", "use_all2all_kernels", "0.36"),
+    *_of(
+        f"{MOE}.experts.fused_humming_moe:HummingIndexedExperts",
+        "_hidden_dim _intermediate_dim humming_configs",
+        "0.36",
+    ),
+    *_of(
+        f"{_QUANT}.humming.moe:HummingMoEQuantConfig",
+        "w1_hadamard_block_size w2_hadamard_block_size",
+        "0.36",
+    ),
 )

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 
 from moelora_kernels.moe.layer import Routing, WeightKind
+from moelora_kernels.moe.paths import StagedPass
 
 ATTRIBUTE = "_moelora_backend"  # of the host's class
 
@@ -32,12 +33,38 @@ class ExpertsBackend(ABC):
         """The hidden size and the width that the GEMMs run at, which the config may not record."""
         return down.shape[1], gate_up.shape[1] // (2 if is_gated else 1)
 
+    def is_mxfp4(self, experts: Any) -> bool:
+        return experts.quant_config.use_mxfp4_w4a16
+
     def routing(self, call: dict[str, Any], slots: torch.Tensor) -> Routing:
         """Its row order, from the arguments of `apply`. Row t * top_k + k is token t's choice k."""
         experts, expert_map = call["topk_ids"].to(torch.int32), call["expert_map"]
         if expert_map is not None:
             experts = torch.where(experts >= 0, expert_map[experts], -1).to(torch.int32)
         return Routing(experts.contiguous(), call["topk_weights"].float().contiguous(), slots)
+
+
+class DrivenBackend(ExpertsBackend):
+    """One with no LoRA in the host, and so no stages. With adapters, we call its GEMMs in turn.
+
+    `selection.py` lets the host pick it under LoRA.
+    """
+
+    stages = ("apply",)
+    name: ClassVar[str]
+
+    @abstractmethod
+    def run(self, experts: Any, stages: StagedPass, call: dict[str, Any]) -> None:
+        """In place of `apply`. The rows that it sums lack the router weight."""
+
+    @abstractmethod
+    def obstacle(self, config: Any) -> str | None:
+        """Why the host should pass over it for this FusedMoEConfig, if only it has the reason."""
+
+    def fault(self, experts: Any, weight_on_input: bool) -> tuple[str, str] | None:
+        if weight_on_input:
+            return f"{self.name} with the router weight on the input", "Pass --moe-backend triton"
+        return super().fault(experts, weight_on_input)
 
 
 def backend_of(host_class: type) -> ExpertsBackend | None:
