@@ -24,6 +24,7 @@ from moelora_plugin.commands.bench.results import (
     LoadRow,
     Results,
 )
+from moelora_plugin.commands.bench.weights import checkpoint, random_model
 
 ROW = LayerRow("qwen3-30b-a3b", 16, "uniform", 8, 1, 40.0, 80.0, 50.0, 1.0, 0.005)
 SLOWER_ROW = replace(ROW, tokens=64, moelora_us=100.0)
@@ -282,6 +283,18 @@ def test_the_scenario_in_8_bits_differs_only_in_moeloras_bits():
     assert exact.base == rounded.base and others[-1].contender == others[-2].contender
     case = next(one for one in exact.contender.cases if one.requests == 128)
     assert 0.5 < rounded.contender.bytes_read(case) / exact.contender.bytes_read(case) < 0.55
+
+
+def test_the_int4_scenario_draws_weights_of_the_usual_size(tmp_path):
+    ours, *_ = standard_pairings(["int4"])
+    checkpoint.write_model(tmp_path / "model", ours.base.model)
+    config = json.loads((tmp_path / "model/config.json").read_text())["quantization_config"]
+    assert config["config_groups"]["experts"]["weights"]["num_bits"] == 4
+    packed, scale = torch.zeros((2, 64, 16), dtype=torch.int32), torch.zeros(2, 64, 1).bfloat16()
+    drawn = random_model.RandomModel([])
+    assert drawn.draw(packed, "w2_weight_packed") and drawn.draw(scale, "w2_weight_scale")
+    codes = torch.cat([packed >> shift & 15 for shift in range(0, 32, 4)], 2)
+    assert float(((codes - 8) * scale).std()) == pytest.approx(random_model.WEIGHT_SIZE, rel=0.05)
 
 
 def test_scenarios_share_the_engines_that_they_can():
