@@ -16,6 +16,7 @@ from moelora_plugin.commands.bench.weights import random_model
 _MOE_KERNEL = PatchTarget(
     "vllm.model_executor.layers.fused_moe.modular_kernel:FusedMoEKernel.apply"
 )
+_ROUTING_KERNEL = PatchTarget(f"{_MOE_KERNEL.path}_monolithic")  # GPT-OSS's, without LoRA
 _DISPATCH = PatchTarget("vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.dispatch")
 _loading, _watching = contextlib.ExitStack(), Patches()
 _shared: list[torch.Tensor] = []
@@ -26,8 +27,10 @@ _backends: set[str] = set()
 def _counting_experts(host_apply: HostMethod) -> HostMethod:
     def apply(kernel: Any, *arguments: Any, **options: Any) -> Any:
         call = inspect.signature(host_apply).bind(kernel, *arguments, **options).arguments
-        chosen = call["topk_ids"]
-        _shares_met.append(len(chosen[chosen >= 0].unique()) / len(call["w1"]))
+        if (chosen := call.get("topk_ids")) is None:
+            top_k = kernel.fused_experts.moe_config.experts_per_token
+            chosen = call["router_logits"].topk(top_k).indices
+        _shares_met.append(len(chosen[chosen >= 0].unique()) / call["w1"].shape[0])
         _backends.add(type(kernel.fused_experts).__name__)
         return host_apply(kernel, *arguments, **options)
 
@@ -76,6 +79,7 @@ class Extension:
 
     def watch_routing(self) -> None:
         _watching.replace(_MOE_KERNEL, _counting_experts)
+        _watching.replace(_ROUTING_KERNEL, _counting_experts)
         _watching.replace(_DISPATCH, _without_graphs)
 
     def experts_met(self) -> dict[str, float]:
