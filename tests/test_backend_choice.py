@@ -50,10 +50,12 @@ def picked(config, weights="int4"):
     from vllm.model_executor.layers.fused_moe.oracle import int_wna16, mxfp4, nvfp4
     from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 
-    if weights == "mxfp4":
-        _, experts = mxfp4.select_deepseek_v4_mxfp4_moe_backend(config)
-    elif weights == "gpt_oss":
-        _, experts = mxfp4.select_mxfp4_moe_backend(config)
+    if select := {
+        "mxfp4": mxfp4.select_deepseek_v4_mxfp4_moe_backend,
+        "gpt_oss": mxfp4.select_mxfp4_moe_backend,
+    }.get(weights):
+        backend, experts = select(config)
+        mxfp4._validate_mxfp4_experts_config(experts, config, backend)  # as after loading
     elif weights == "nvfp4":
         _, experts = nvfp4.select_nvfp4_moe_backend(config, keys.kNvfp4Static, keys.kNvfp4Dynamic)
     else:

@@ -188,9 +188,9 @@ def test_marlin_mxfp4_with_an_expert_map():
 @pytest.fixture
 def in_a_step():
     """Humming asks the step for the number of tokens on other ranks."""
-    from vllm.forward_context import override_forward_context
+    from vllm.forward_context import ForwardContext, override_forward_context
 
-    with override_forward_context(SimpleNamespace(dp_metadata=None)):
+    with override_forward_context(ForwardContext({}, {}, {})):
         yield
 
 

@@ -49,6 +49,8 @@ def decorate_is_supported(host_check: HostMethod) -> Any:
         if not (verdict := host_check(*asked))[0]:
             return verdict
         activations = cls.executed_activation_key(weight_key, activation_key)
+        if weight_key == quant_utils.kMxfp4Static:
+            activations = None  # after loading it asks again, with any that the class could take
         if why := _obstacle(moe_config, activations) or backend.obstacle(moe_config):
             logger.info_once("moelora passes over %s for the experts: %s.", backend.name, why)
             return False, f"moelora passes over it: {why}"
