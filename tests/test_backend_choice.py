@@ -14,6 +14,7 @@ HUMMING, MARLIN = "HummingIndexedExperts", "MarlinExperts"
 
 @pytest.fixture
 def config(mocker):
+    pytest.importorskip("humming")
     apply_patches("vllm")
     from vllm.model_executor.layers.fused_moe import config as configs
     from vllm.model_executor.layers.fused_moe.activation import MoEActivation
@@ -110,6 +111,13 @@ def test_layers_that_we_do_not_serve_on_humming_give_marlin(config, case):
         }[case]
     )
     assert picked(config, "mxfp4") == MARLIN
+
+
+def test_without_humming_marlin_serves(config, mocker):
+    from vllm.model_executor.layers.fused_moe.experts.fused_humming_moe import HummingExpertsBase
+
+    mocker.patch.object(HummingExpertsBase, "_supports_current_device", return_value=False)
+    assert picked(config) == MARLIN
 
 
 def test_a_humming_that_cannot_compile_gives_marlin_and_one_line(config, mocker):

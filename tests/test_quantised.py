@@ -22,8 +22,7 @@ from moelora_plugin.tuning.plans import PlanTable
 
 FP8 = ("fp8_tensor", "fp8_static", "fp8_channel", "fp8_block")
 ON_MARLIN = [f"marlin_{name}" for name in ("mxfp4", "awq", "gptq4", "gptq8", "float8", "nvfp4")]
-DRIVEN = [f"humming_{name}" for name in ("int4", "awq", "mxfp4", "nvfp4")]
-DRIVEN.append("triton_kernels_mxfp4")
+ON_HUMMING = [f"humming_{name}" for name in ("int4", "awq", "mxfp4", "nvfp4")]
 # Rounding to e4m3 moves a value by 2.7% on average: in gate, in up, and in their product.
 FP8_TOLERANCE = 0.07
 INT8_TOLERANCE = 0.04
@@ -74,7 +73,7 @@ class Quantised:
             GPT_OSS_SWIGLU if is_gpt_oss else Activation(),
             weight_on_input,
             name if name == "fp8_block" else "fp8" if name in FP8 else "packed",
-            unweighted_rows=name in DRIVEN,
+            unweighted_rows=name in ON_HUMMING,
         )
         case = Case.make(shape, MIXED, device, bias=is_gpt_oss)
         # Or a scale read from the wrong expert or block would be nearly right.
@@ -188,6 +187,7 @@ def test_marlin_mxfp4_with_an_expert_map():
 @pytest.fixture
 def in_a_step():
     """Humming asks the step for the number of tokens on other ranks."""
+    pytest.importorskip("humming")
     from vllm.forward_context import ForwardContext, override_forward_context
 
     with override_forward_context(ForwardContext({}, {}, {})):
@@ -196,8 +196,8 @@ def in_a_step():
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("in_a_step")
-@pytest.mark.parametrize("name", DRIVEN)
-class TestDrivenBackends:
+@pytest.mark.parametrize("name", ON_HUMMING)
+class TestOnHumming:
     def test_each_size(self, name):
         hosted = Quantised(name, torch.device("cuda"))
         experts = hosted.layer.experts
@@ -289,8 +289,12 @@ def test_each_backend_with_lora_is_served_or_refused_by_name():
         except SetupError as error:
             assert f"backend {backend.__name__}." in str(error)
             refused.add(backend.__name__)
-    driven = {"HummingIndexedExperts", "OAITritonExperts"}
-    assert served == {"TritonExperts", "TritonWNA16Experts", "MarlinExperts", *driven}  # as above
+    assert served == {
+        "TritonExperts",
+        "TritonWNA16Experts",
+        "MarlinExperts",
+        "HummingIndexedExperts",
+    }
     assert {"UnfusedOAITritonExperts", "Int4EmulationTritonExperts", "XPUExperts"} <= refused
 
 

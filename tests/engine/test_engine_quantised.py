@@ -1,5 +1,7 @@
 """Quantised checkpoints through real vLLM, against transformers and PEFT on their exact values."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 import worker_probes
@@ -12,8 +14,9 @@ from toy_models import LAYERS
 pytestmark = pytest.mark.gpu
 LONG_PROMPT = 136
 prefers_humming = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0),
-    reason="vLLM prefers Humming only on Hopper",
+    not (find_spec("humming") and torch.cuda.is_available())
+    or torch.cuda.get_device_capability() != (9, 0),
+    reason="needs Humming, which vLLM prefers only on Hopper",
 )
 ON_HUMMING = [needs("0.36"), prefers_humming]
 
@@ -64,13 +67,6 @@ def test_fp8_in_blocks_with_linear_layers_on_our_gemm(start, tmp_path):
     [
         pytest.param({"moe_backend": "marlin"}, "MarlinExperts", (256, 128), id="marlin"),
         pytest.param({}, "HummingIndexedExperts", (128, 128), id="humming", marks=ON_HUMMING),
-        pytest.param(
-            {"moe_backend": "triton"},
-            "OAITritonExperts",
-            (128, 128),
-            id="triton_kernels",
-            marks=ON_HUMMING,
-        ),
         # The first rank has two blocks of 32 columns, and the second has one.
         pytest.param(TWO_RANKS, "HummingIndexedExperts", (128, 64), id="tensor", marks=ON_HUMMING),
         pytest.param(

@@ -8,13 +8,11 @@ import torch
 from layer_cases import round_to_int4, two_to_a_byte
 from vllm.model_executor.layers.fused_moe import config as configs
 from vllm.model_executor.layers.fused_moe.experts.fused_humming_moe import HummingIndexedExperts
-from vllm.model_executor.layers.fused_moe.experts.gpt_oss_triton_kernels_moe import OAITritonExperts
 from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import (
     TritonExperts,
     TritonWNA16Experts,
 )
-from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import prepare_triton_mxfp4_weights
 from vllm.model_executor.layers.quantization.utils import (
     humming,
     marlin_utils_fp4,
@@ -170,15 +168,6 @@ def _nvfp4_tensors(weight):
     }
 
 
-def _on_triton_kernels(base):
-    layer, exact = _checkpoint_layer(base, _mxfp4_tensors)
-    parts = ("weight", "weight_scale", "bias")
-    tensors = [getattr(layer, f"{prefix}_{part}") for part in parts for prefix in ("w13", "w2")]
-    gate_up, down, *scales_and_biases = prepare_triton_mxfp4_weights(layer, *tensors)
-    config = configs.mxfp4_w4a16_moe_quant_config(*scales_and_biases)
-    return HostWeights(OAITritonExperts, config, gate_up, down), exact
-
-
 FORMATS = {
     "fp8_tensor": partial(as_fp8, scheme="tensor"),
     "fp8_static": _fp8_static,
@@ -209,5 +198,4 @@ FORMATS = {
     "humming_nvfp4": partial(
         _on_humming, quantise=_nvfp4_tensors, quant_method="modelopt", quant_algo="nvfp4"
     ),
-    "triton_kernels_mxfp4": _on_triton_kernels,
 }

@@ -68,7 +68,7 @@ class BareLayer:
             topk_weights=routing.weights,
             topk_ids=routing.experts,
             activation=self.activation,
-            global_num_experts=(self.weights.down if expert_map is None else expert_map).shape[0],
+            global_num_experts=len(self.weights.down if expert_map is None else expert_map),
             expert_map=expert_map,
             apply_router_weight_on_input=self._weight_on_input,
         )

@@ -42,9 +42,6 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
         super().__init__(base_layer)
         # Again, since older hosts have only now chosen the backend.
         check_experts(self._host_experts, moe_parts.routed(base_layer).apply_router_weight_on_input)
-        if hasattr(routed := moe_parts.routed(base_layer), "w13_weight_triton"):
-            # The host's method for LoRA passes the bare parameters, which that backend misreads.
-            routed.quant_method.apply = routed.quant_method.old_quant_method.apply
 
     @property
     def _host_experts(self) -> Any:

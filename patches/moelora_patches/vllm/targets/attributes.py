@@ -264,7 +264,7 @@ TARGETS = (
         since="0.22",
     ),
     *_of(f"{MOE}.experts.lora_context:MoELoRAContext", "original_hidden_states", since="0.24"),
-    # Humming and triton_kernels
+    # Humming
     *_of("vllm.config", "get_current_vllm_config_or_none", "0.36"),
     *_of(
         "vllm.envs",

@@ -4,20 +4,17 @@ from moelora_patches.patching import HostMethod, Patches, PatchTarget
 from moelora_patches.vllm.layers.backends.humming import Humming
 from moelora_patches.vllm.layers.backends.marlin import Marlin
 from moelora_patches.vllm.layers.backends.triton import Triton, TritonPacked
-from moelora_patches.vllm.layers.backends.triton_kernels import TritonKernels
 from moelora_patches.vllm.targets import attachment, expert_targets
 from moelora_patches.vllm.targets.expert_targets import MOE
 from moelora_patches.vllm.versions.release import replace_present, since
 
 _MIXIN = f"{MOE}.experts.lora_experts_mixin:LoRAExpertsMixin"
 _HUMMING = f"{MOE}.experts.fused_humming_moe"
-_TRITON_KERNELS = f"{MOE}.experts.gpt_oss_triton_kernels_moe"
 _BACKENDS = {
     PatchTarget(f"{MOE}.experts.triton_moe:TritonExperts"): Triton(),
     PatchTarget(f"{MOE}.experts.triton_moe:TritonWNA16Experts"): TritonPacked(),
     PatchTarget(f"{MOE}.experts.marlin_moe:MarlinExperts"): Marlin(),
     PatchTarget(f"{_HUMMING}:HummingIndexedExperts", since="0.36"): Humming(),
-    PatchTarget(f"{_TRITON_KERNELS}:OAITritonExperts", since="0.36"): TritonKernels(),
 }
 _STOCK_CALLS = expert_targets.stock_lora(_MIXIN)
 _PREFERS_TRTLLM = PatchTarget(

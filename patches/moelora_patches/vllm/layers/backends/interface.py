@@ -59,7 +59,7 @@ class DrivenBackend(ExpertsBackend):
 
     @abstractmethod
     def obstacle(self, config: Any) -> str | None:
-        """Why the host should pass over it for this FusedMoEConfig, if only it has the reason."""
+        """A reason of its own for the host to pass over it, from the FusedMoEConfig."""
 
     def fault(self, experts: Any, weight_on_input: bool) -> tuple[str, str] | None:
         if weight_on_input:

@@ -28,7 +28,7 @@ def _obstacle(config: Any, activations: Any) -> str | None:
     asked, _ = user_activation_override("moe", get_current_vllm_config_or_none())
     if activations or asked or config.qat_activation_key or envs.VLLM_STRICT_QUANT_SCHEME:
         return "the activations may have to be quantised"
-    if config.experts_per_token == 1:  # the config does not say where it goes
+    if config.experts_per_token == 1:  # as in Llama 4; the config does not say more
         return "the router weight may be on the input"
     parallel = config.moe_parallel_config
     if parallel.dp_size > 1 or parallel.use_all2all_kernels or envs.VLLM_BATCH_INVARIANT:
