@@ -232,7 +232,7 @@ def main(architecture):
     assert launches == expected, "a direct launch differs from Triton's"
     assert not parsed & {"_gemm", "_sort_pairs", "_shrink_rows", "_shrink_tokens", "_expand_tokens"}
     assert not [compiled[key].name for key in compiled.keys() - warm], "compiled after the warm-up"
-    assert len({kernel.name for kernel in compiled.values()}) == 17 + 2 * (architecture == 90)
+    assert len({kernel.name for kernel in compiled.values()}) == 18 + 2 * (architecture == 90)
     for kernel in compiled.values():
         assert kernel.metadata.shared <= card.shared_bytes, f"{kernel.name} needs too much memory"
         ptx = kernel.asm["ptx"]
