@@ -11,6 +11,7 @@ from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.lora import layers as stock
 
 from moelora_kernels.moe.layer import BaseWeights, LayerShape
+from moelora_patches.vllm.layers.backends.interface import DrivenBackend
 from moelora_patches.vllm.layers.backends.triton import readable_weights
 from moelora_patches.vllm.layers.dispatch import DispatchedSlots, GatheredSlots
 from moelora_patches.vllm.layers.stages import ExpertContext
@@ -60,7 +61,8 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
         host_experts, experts = self._host_experts, len(routed.w2_weight)
         options = moe_parts.activation_settings(host_experts)
         activation = describe_activation(routed.activation, options)
-        hidden, width = served_backend(type(host_experts)).padded_sizes(
+        backend = served_backend(type(host_experts))
+        hidden, width = backend.padded_sizes(
             host_experts, routed.w13_weight, routed.w2_weight, activation.gated
         )
         weights = weight_kind(host_experts)
@@ -74,6 +76,7 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
             routed.apply_router_weight_on_input,
             weights,
             settings.has_int8_experts(),
+            unweighted_rows=isinstance(backend, DrivenBackend),
         )
         unpadded_hidden, stride = moe_parts.unpadded_sizes(config)
         self.geometry = ExpertGeometry(
@@ -83,7 +86,7 @@ class PooledMoELayer(stock.FusedMoEWithLoRA):
             activation,
             family=getattr(model_config, "model_type", ""),
         )
-        if self.geometry.family == "gpt_oss" and host_experts.quant_config.use_mxfp4_w4a16:
+        if self.geometry.family == "gpt_oss" and backend.is_mxfp4(host_experts):
             # Its loader gives each rank whole blocks, and the last rank what is left.
             stride = -(-stride // _MXFP4_BLOCK) * _MXFP4_BLOCK
         places = range(experts) if routed.expert_map is None else routed.expert_map.tolist()
