@@ -7,10 +7,12 @@ import shutil
 
 import pytest
 import test_sglang_parity as qwen3
+from packed_toys import packed_toy
 from parity import Toy, assert_matches_peft
 from safetensors.torch import save_file
 from sglang_engine import start
 from test_sglang_llada2 import NEW_TOKENS, ROUTINGS, model_with_adapters
+from test_sglang_quantised import assert_serves, gpt_oss_in_mxfp4, serving
 from test_sglang_replays import ADAPTERS, paths, replays
 
 pytestmark = pytest.mark.gpu
@@ -80,6 +82,35 @@ def test_torch_compile(tmp_path, family):
     with start_on_gpu(toy.path, tmp_path, variables, **options) as engine:
         for batch in (names[:1], (*names, None), (None,)):
             assert_matches_peft(engine, [toy.case(name) for name in batch])
+        assert_served_in_graphs(engine)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options", "tolerance"),
+    [
+        ("awq", {}, None),
+        ("gptq", {}, None),
+        ("compressed_int4", {}, None),
+        ("compressed_int4", {"moe_runner_backend": "triton"}, None),
+        ("nvfp4", {"dtype": "bfloat16"}, 0.08),
+        ("compressed_fp8", {}, 0.08),
+        ("w8a8_int8", {}, 0.08),
+    ],
+    ids=["awq", "gptq", "int4", "int4 on triton", "nvfp4", "fp8 by row", "int8"],
+)
+def test_quantised_experts(tmp_path, scheme, options, tolerance):
+    with_linears = scheme in ("awq", "gptq", "compressed_int4")
+    toy = packed_toy("qwen3_moe-in_blocks", scheme, tmp_path, with_linears)
+    with serving(toy, tmp_path, start=start_on_gpu, **options) as engine:
+        assert_serves(engine, toy, tolerance=tolerance)
+        assert_served_in_graphs(engine)
+
+
+def test_quantised_gpt_oss(tmp_path):
+    toy, names = gpt_oss_in_mxfp4(tmp_path), ("fused", "fused_with_attention")
+    options = {"dtype": "bfloat16", "moe_runner_backend": "marlin"}
+    with serving(toy, tmp_path, names, start_on_gpu, **options) as engine:
+        assert_serves(engine, toy, names, 0.06)
         assert_served_in_graphs(engine)
 
 

@@ -1,11 +1,18 @@
-"""FP8 checkpoints through real SGLang, against PEFT on their exact values."""
+"""Quantised checkpoints through real SGLang, against PEFT on their exact values."""
+
+import json
 
 import pytest
 import torch
+from packed_toys import packed_toy
+from parity import assert_matches_peft
 from quantised_toys import assert_typically_near, quantised_toy
 from sglang_engine import start
 
 ADAPTERS = ("per_expert", "fused_with_attention", "dora")
+LONG_PROMPT = 136  # sorts the pairs
+IN_TORCH = {"TEST_TORCH_ATTENTION": "1", "TRITON_INTERPRET": "1"}
+ON_MARLIN, ON_TRITON = {"TEST_PACKED": "marlin"}, {"TEST_PACKED": "triton", "TRITON_INTERPRET": "1"}
 
 
 @pytest.mark.parametrize(
@@ -22,3 +29,88 @@ def test_fp8(tmp_path, family, scheme, options):
     with start(toy.path, tmp_path, lora_paths=paths, **options) as engine:
         assert_typically_near(engine, toy, [toy.case(name) for name in (None, *ADAPTERS)], 0.08)
         assert_typically_near(engine, toy, [toy.case(None)], 0.02)
+
+
+def serving(toy, folder, names=ADAPTERS[:2], start=start, **options):
+    return start(toy.path, folder, lora_paths={n: toy.adapter_path(n) for n in names}, **options)
+
+
+def assert_serves(engine, toy, names=ADAPTERS[:2], tolerance=None):
+    """With a tolerance where rounding sends a few tokens to another expert."""
+    assert "could not check" not in engine.log.read_text()
+    cases = [toy.case(name) for name in (None, *names)]
+    for batch in (cases, [toy.case(names[0], LONG_PROMPT), *cases[:1]], cases[-1:], cases[:1]):
+        if tolerance:
+            assert_typically_near(engine, toy, batch, tolerance)
+        else:
+            assert_matches_peft(engine, batch)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options"),
+    [
+        ("awq", {"quantization": "moe_wna16"}),
+        ("compressed_int4", {"moe_runner_backend": "triton", "tp_size": 2, "ep_size": 2}),
+    ],
+)
+def test_int4_on_triton(tmp_path, scheme, options):
+    toy = packed_toy("qwen3_moe", scheme, tmp_path, with_linears=scheme == "awq")
+    names = (*ADAPTERS[:2], "dora")
+    with serving(toy, tmp_path, names, variables=ON_TRITON, **options) as engine:
+        assert_serves(engine, toy, names)
+        call = {"lora_name": "bad", "lora_path": toy.adapter_path("per_expert_dora")}
+        assert "only SGLang's kernels can read" in engine.call("load_lora_adapter", **call)[1]
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "options"),
+    [
+        ("qwen3_moe", "awq", {"tp_size": 2}),
+        ("qwen3_moe", "gptq", {}),
+        ("glm4_moe", "compressed_int4", {"tp_size": 2, "ep_size": 2}),
+        ("qwen3_moe", "nvfp4", {"moe_runner_backend": "marlin"}),
+    ],
+)
+def test_4_bits_on_marlin(tmp_path, family, scheme, options):
+    toy = packed_toy(f"{family}-in_blocks", scheme, tmp_path)
+    with serving(toy, tmp_path, variables=ON_MARLIN, **options) as engine:
+        assert_serves(engine, toy)
+
+
+@pytest.mark.parametrize("scheme", ["compressed_fp8", "static_fp8", "w8a8_int8"])
+def test_8_bits(tmp_path, scheme):
+    toy = packed_toy("qwen3_moe", scheme, tmp_path)
+    with serving(toy, tmp_path, variables=ON_TRITON) as engine:
+        assert_serves(engine, toy, tolerance=0.08)
+
+
+def test_fp8_blocks_that_two_ranks_split(tmp_path):
+    toy = quantised_toy("qwen3_moe", "fp8_block", torch.float16, tmp_path)
+    with serving(toy, tmp_path, variables=ON_TRITON, tp_size=2) as engine:
+        assert_serves(engine, toy, tolerance=0.08)
+
+
+def gpt_oss_in_mxfp4(folder):
+    toy = quantised_toy("gpt_oss", "mxfp4", torch.bfloat16, folder)
+    config = folder / "base" / "config.json"  # SGLang takes the router's type from there
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"dtype": "bfloat16"}))
+    return toy
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_mxfp4_on_marlin(tmp_path, ranks):
+    """Both sizes are padded. Of the width's three blocks, the first of two ranks gets two."""
+    toy = gpt_oss_in_mxfp4(tmp_path)
+    options = {"dtype": "bfloat16", "moe_runner_backend": "marlin", "tp_size": ranks}
+    options |= {"attention_backend": "triton"}  # for the sinks
+    names = "fused", "fused_with_attention"
+    with serving(toy, tmp_path, names, variables=ON_MARLIN | IN_TORCH, **options) as engine:
+        assert_serves(engine, toy, names, 0.06)
+
+
+def test_the_start_compares_packed_experts(tmp_path):
+    toy = packed_toy("qwen3_moe-in_blocks", "compressed_int4", tmp_path)
+    variables = ON_MARLIN | {"TEST_EXPERTS_SCALE": "1.25"}
+    with pytest.raises(ConnectionError), serving(toy, tmp_path, variables=variables):
+        pass
+    assert "computes otherwise" in (tmp_path / "engine.log").read_text()

@@ -11,6 +11,7 @@ import faulty_layers
 import fp8_in_torch
 import fusing_glm
 import linear_attention
+import packed_experts
 import recorded_graphs
 import torch
 import torch.nn.functional as F
@@ -163,6 +164,8 @@ def install():
         speculate_in_triton()
     if os.environ.get("TEST_ACTIVATIONS"):
         triton_experts.install()
+    if runner := os.environ.get("TEST_PACKED"):
+        packed_experts.install(runner)
     if os.environ.get("TEST_PREFILL_GRAPHS"):
         recorded_graphs.install()
     if os.environ.get("TEST_COMPILES"):

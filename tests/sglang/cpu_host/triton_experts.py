@@ -6,7 +6,7 @@ import os
 import torch
 
 
-def _align(experts, block, count):
+def align(experts, block, count, return_inactive_prefix_count=False):
     """Each expert's pairs in whole blocks, padded with the number of pairs."""
     pairs, owners, experts = [], [], experts.flatten()
     for expert in experts.unique().tolist():
@@ -16,9 +16,16 @@ def _align(experts, block, count):
     return [torch.tensor(one, dtype=torch.int32) for one in (pairs, owners, [len(pairs)])]
 
 
+def install_runner():
+    from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe, fused_moe_triton_config
+
+    fused_moe.moe_align_block_size = align
+    fused_moe_triton_config.get_moe_configs = lambda *_, **__: None
+
+
 def install():
     from sglang.srt.layers.moe import fused_moe_native
-    from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe, fused_moe_triton_config
+    from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
     from sglang.srt.models.qwen3_moe import Qwen3MoeForCausalLM
 
     host_init, by_layer = Qwen3MoeForCausalLM.__init__, json.loads(os.environ["TEST_ACTIVATIONS"])
@@ -39,6 +46,5 @@ def install():
         )
 
     Qwen3MoeForCausalLM.__init__, fused_moe_native.moe_forward_native = init, base_experts
-    fused_moe.moe_align_block_size = _align
+    install_runner()
     fused_moe._is_hip = True  # the clamp refuses a CPU, and this branch sums in torch
-    fused_moe_triton_config.get_moe_configs = lambda *_, **__: None

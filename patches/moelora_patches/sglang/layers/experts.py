@@ -1,12 +1,15 @@
-"""LoRA on a FusedMoE. Routing comes from outside the layer, and the experts run on our GEMMs."""
+"""LoRA on a FusedMoE. Routing comes from outside the layer. Our GEMMs run what they can read."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
+from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disabled
 from sglang.srt.runtime_context import get_parallel
 
+from moelora_kernels.launch.tiles import SortedPlan, StagedPlan
 from moelora_kernels.moe.layer import (
     Activation,
     BaseWeights,
@@ -15,8 +18,9 @@ from moelora_kernels.moe.layer import (
     Routing,
     WeightKind,
 )
-from moelora_patches.sglang.layers import ops
-from moelora_patches.sglang.layers.support import check_experts
+from moelora_kernels.moe.paths import begin_stages
+from moelora_patches.sglang.layers import ops, packed
+from moelora_patches.sglang.layers.support import check_experts, runner_of
 from moelora_plugin import settings
 from moelora_plugin.adapters.canonical import ExpertGeometry
 from moelora_plugin.adapters.config.fields import MERGE
@@ -28,7 +32,9 @@ from moelora_plugin.pool.whole_layer import run_whole_layer
 _SCALED_OUTSIDE = ("glm4", "glm_moe", "deepseek", "kimi_k2")
 # Of the host's output. They lie between rounding and a wrong scale or activation.
 _TOLERANCE, _FP8_TOLERANCE = 0.05, 0.25
+_MXFP4_BLOCK = 32
 _ROUNDING_NEAR_ZERO = 1e-6
+_RANDOM_ROWS = 16
 
 
 def _activation(config: Any) -> Activation:
@@ -55,20 +61,39 @@ def _scales(host: Any) -> Fp8Scales | None:
     return Fp8Scales.of(held.w13_scale, held.w2_scale, held.block_shape, len(host.w2_weight))
 
 
+def _host_gemms(host: Any) -> packed.HostGemms | None:
+    """None if ours can read the weights."""
+    if runner_of(host) == "marlin":
+        return packed.Marlin(host)
+    held = host.quant_method.get_triton_quant_info(host)
+    if held.w2_scale is None:
+        return None
+    steps, sizes = held.block_shape or (), held.w2_weight.shape[1:]
+    is_dynamic_fp8 = held.use_fp8_w8a8 and held.a13_scale is None
+    if is_dynamic_fp8 and not any(size % step for size in sizes for step in steps):
+        return packed.Triton(host) if getattr(held, "w2_block_shape", None) else None
+    return packed.Triton(host)
+
+
 class Experts:
-    is_compared = differs_from_host = False  # in the start-up check, with no adapter
+    is_compared = has_met_rows = differs_from_host = False  # in the start-up check
 
     def __init__(self, host: Any, model_config: Any, dtype: torch.dtype) -> None:
         check_experts(host)
         self._host, config = host, host.moe_runner_config
-        (experts, hidden, width), activation = host.w2_weight.shape, _activation(config)
+        self._gemms, activation = _host_gemms(host), _activation(config)
+        experts, hidden, width = self._gemms.sizes if self._gemms else host.w2_weight.shape
         top_k = config.top_k or model_config.num_experts_per_tok  # 0.5 omits OLMoE's
         sizes, is_int8 = (experts, top_k, hidden, width), settings.has_int8_experts()
-        weights: WeightKind = "plain"
-        if (scales := self.base_weights.scales) is not None:
+        weights: WeightKind = "packed" if self._gemms else "plain"
+        if not self._gemms and (scales := _scales(host)) is not None:
             weights = "fp8_block" if scales.block else "fp8"
+        # For Marlin, the host parts GPT-OSS's gate and up rows.
+        as_held = (
+            replace(activation, interleaved=False) if runner_of(host) == "marlin" else activation
+        )
         self.shape = LayerShape(
-            *sizes, dtype, activation, config.apply_router_weight_on_input, weights, is_int8
+            *sizes, dtype, as_held, config.apply_router_weight_on_input, weights, is_int8
         )
         # Not from the weights, which the host may pad.
         whole_width = getattr(model_config, "moe_intermediate_size", 0)
@@ -76,8 +101,10 @@ class Experts:
         shared = host.num_fused_shared_experts  # every rank has it, after its routed ones
         routed, own, family = host.num_experts - shared, experts - shared, model_config.model_type
         self.has_shared_expert = bool(shared)
-        self.geometry = ExpertGeometry(routed, hidden, whole_width, activation, family=family)
+        self.geometry = ExpertGeometry(routed, host.hidden_size, whole_width, activation, family)
         first, stride = host.moe_ep_rank * own, whole_width // host.moe_tp_size
+        if family == "gpt_oss" and type(host.quant_method).__name__ == "Mxfp4MoEMethod":
+            stride += -stride % _MXFP4_BLOCK  # its loader gives whole blocks, and the last fewer
         held = [*range(first, first + own), *range(routed, routed + shared)]
         self.shard = ExpertShard(
             *(experts, hidden, width, activation.gated),
@@ -92,15 +119,18 @@ class Experts:
         self._scale = 1.0 if is_left_to_host else config.routed_scaling_factor or 1.0
 
     @property
-    def base_weights(self) -> BaseWeights:
+    def base_weights(self) -> BaseWeights | None:
+        if self._gemms:
+            return None
         host = self._host
         first, second = (getattr(host, f"{name}_weight_bias", None) for name in ("w13", "w2"))
         return BaseWeights(host.w13_weight, host.w2_weight, first, second, _scales(host))
 
     def dora_fault(self, is_invariant: bool) -> str | None:
         """Why these experts cannot take DoRA, with the remedy."""
-        has_biases = self.base_weights.down_bias is not None
-        if has_biases or is_invariant:
+        if (base := self.base_weights) is None:
+            return f"It needs the experts' weights, which only SGLang's kernels can read. {MERGE}"
+        if base.down_bias is not None or is_invariant:
             return f"moelora has none for experts with biases, or in deterministic mode. {MERGE}"
         if self.shape.int8_factors:
             return f"Unset {settings.EXPERT_BITS}."
@@ -123,12 +153,32 @@ class Experts:
         )
         if self.shape.weight_on_input:
             x = x * weights.to(x.dtype)
-        plan, base = context.plans[x.shape[0]], self.base_weights
-        return run_whole_layer(context.kernels, plan, context.layer, base, routing, x.contiguous())
+        kernels, plan, layer = context.kernels, context.plans[x.shape[0]], context.layer
+        if (base := self.base_weights) is not None:
+            return run_whole_layer(kernels, plan, layer, base, routing, x.contiguous())
+        assert self._gemms and isinstance(plan, StagedPlan | SortedPlan)
+        padding = self.shape.hidden - x.shape[1]
+        padded = torch.nn.functional.pad(x, (0, padding)) if padding else x.contiguous()
+        out = self._gemms.run(begin_stages(kernels, plan, layer, routing, padded))
+        return out[:, : x.shape[1]].contiguous()
 
     def _compare(self, ours: torch.Tensor, theirs: torch.Tensor) -> None:
         share = _FP8_TOLERANCE if self.shape.is_fp8 else _TOLERANCE
         self.differs_from_host |= _rms(ours - theirs) > share * _rms(theirs) + _ROUNDING_NEAR_ZERO
+        # Where only one has them, NaNs pass the test above.
+        self.differs_from_host |= bool((ours.isnan() & theirs.isfinite()).any())
+
+    @torch.no_grad()
+    def run_on_random_rows(self, device: torch.device) -> None:
+        """For the comparison, if the dummy steps have failed or have brought only zeros."""
+        seed, sizes = (
+            torch.Generator().manual_seed(0),
+            (self.geometry.hidden, self._host.num_experts),
+        )
+        x, scores = (torch.randn(_RANDOM_ROWS, size, generator=seed).to(device) for size in sizes)
+        weights, experts = scores.sigmoid().topk(self.shape.top_k)
+        routed = StandardTopKOutput(weights, experts.int(), scores)
+        self._host.run_moe_core(self._host.dispatcher.dispatch(x.to(self.shape.dtype), routed))
 
     def bind(self, context: ExpertContext) -> None:
         host_core, tokens = self._host.run_moe_core, context.token_slots
@@ -148,9 +198,10 @@ class Experts:
             if context.on_call:
                 context.on_call(x.shape[0])
             if self.is_compared:
+                self.has_met_rows |= bool(x.any())
                 ours = self._run(context, x, *choice)  # first, since the host overwrites x
                 answer = host_core(dispatch_output=dispatch_output)
-                self._compare(ours, answer.hidden_states)
+                self._compare(ours, answer.hidden_states[:, : x.shape[1]])
                 return answer
             # One CUDA graph serves batches with and without adapters.
             has_work = tokens.adapters or context.runs_without_adapters

@@ -54,7 +54,8 @@ class PooledLayers:
                 name, layer, Slicing(layer.shard), limits.rank, layer.context_class
             )
         for name, experts in model.experts.items():
-            bindings.bind_experts(name, experts, limits, lacks_stages=True)
+            is_packed = experts.shape.weights == "packed"
+            bindings.bind_experts(name, experts, limits, lacks_stages=not is_packed)
             if model.dora_faults.get(name, "not asked") is None:
                 bindings.admit_dora(name, experts, not cuda_graph_fully_disabled())
         for context in bindings.contexts.values():

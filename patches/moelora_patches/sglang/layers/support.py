@@ -6,8 +6,6 @@ import torch
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatcher
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend
-from sglang.srt.layers.quantization.fp8 import Fp8MoEMethod
-from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.runtime_context import get_exec, get_lora, get_parallel
 
@@ -21,7 +19,20 @@ _NOT_SWEPT = "LLaDA2MoeModelLM"
 # These verify as many tokens for each request, and their drafts call no layer of the target.
 _DRAFTS = ("NONE", "NGRAM", "EAGLE", "EAGLE3")
 _GATED, _UNGATED = ("silu", "gelu", "gelu_tanh", "situ"), ("silu", "gelu", "relu2")
-_SERVED_FORMATS = "Serve an unquantised model, or one in FP8 with dynamic activation scales"
+_FORMATS = (
+    *(None, "fp8", "w8a8_fp8", "w8a8_int8", "compressed-tensors", "mxfp4", "modelopt_fp4"),
+    *("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16"),
+)
+_OTHER_FORMAT = "Serve a checkpoint in 16 bits, FP8, INT8, INT4, MXFP4 or NVFP4"
+# The runner of each method or scheme of experts. These keep the checkpoint's order of channels,
+# which a comparison of outputs would not show.
+_RUNNERS = {
+    **dict.fromkeys(("UnquantizedFusedMoEMethod", "Fp8MoEMethod", "MoeWNA16Method"), "triton"),
+    **dict.fromkeys(("W8A8FP8MoEMethod", "W8A8Int8MoEMethod"), "triton"),
+    **dict.fromkeys(("CompressedTensorsW8A8Fp8MoE", "CompressedTensorsWNA16TritonMoE"), "triton"),
+    **dict.fromkeys(("AWQMoEScheme", "GPTQMarlinMoEScheme", "CompressedTensorsWNA16MoE"), "marlin"),
+    **dict.fromkeys(("Mxfp4MoEMethod", "ModelOptNvFp4FusedMoEMethod"), "marlin"),
+}
 
 
 def refuse_any(*cases: tuple[object, str, str]) -> None:
@@ -44,11 +55,13 @@ def check_engine(runner: Any) -> None:
     all_to_all, quantisation = get_moe_a2a_backend().value, runner.model_config.quantization
     is_known = settings.allows_unsupported() or model in _served_models()
     is_wide = runner.dtype == torch.float32 and torch.device(runner.device).type != "cpu"
+    is_narrow = quantisation == "mxfp4" and runner.dtype == torch.float16  # Marlin has no such GEMM
     drafts = runner.spec_algorithm.name
     is_dense_split = parallel.moe_dense_tp_size == 1 and parallel.attn_tp_size > 1
     refuse_any(
         (not is_known, f"the model {model}", f"Set {settings.OPT_IN}=1 to try it"),
-        (quantisation not in (None, "fp8"), f"{quantisation} quantisation", _SERVED_FORMATS),
+        (quantisation not in _FORMATS, f"{quantisation} quantisation", _OTHER_FORMAT),
+        (is_narrow, "MXFP4 with float16", "Pass --dtype bfloat16"),
         (is_wide, "float32 on a GPU", "Pass --dtype bfloat16"),
         (all_to_all != "none", f"the all-to-all backend {all_to_all}", "Drop --moe-a2a-backend"),
         (
@@ -84,39 +97,38 @@ def prefill_graph_sizes() -> list[int]:
     return list(config.bs or ()) if config.backend == Backend.BREAKABLE and not is_eager else []
 
 
-def _check_fp8(layer: Any) -> None:
-    method, (_, hidden, width) = layer.quant_method, layer.w2_weight.shape
-    held = method.get_triton_quant_info(layer)
-    is_other = method.use_mxfp8 or layer.w2_weight.dtype != torch.float8_e4m3fn
-    is_triton = method.runner is not None and method.runner.runner_backend.is_triton()
-    rows, columns = held.block_shape or (1, 1)
-    is_split = any(size % step for size in (hidden, width) for step in (rows, columns))
+def runner_of(layer: Any) -> str:
+    return getattr(layer.runner_backend, "value", "triton").replace("auto", "triton")
+
+
+def _check_weights(layer: Any) -> None:
+    method, runner = getattr(layer, "scheme", None) or layer.quant_method, runner_of(layer)
+    name, down = type(method).__name__, getattr(layer, "w2_weight", None)
+    is_other = getattr(method, "use_mxfp8", False) or getattr(method, "is_fp4_expert", False)
+    is_other = is_other or getattr(down, "dtype", None) == torch.float8_e4m3fnuz
+    is_plain = (
+        type(layer) is FusedMoE
+        and type(layer.dispatcher) is StandardDispatcher
+        and not getattr(layer, "use_intel_amx_backend", False)
+    )
     refuse_any(
-        (is_other or held.a13_scale is not None, "this kind of FP8 experts", _SERVED_FORMATS),
-        (not is_triton, "FP8 experts on this runner", "Pass --moe-runner-backend triton"),
+        (is_other or name not in _RUNNERS, f"this kind of experts ({name})", _OTHER_FORMAT),
         (
-            is_split or getattr(held, "w2_block_shape", None),
-            "FP8 blocks that tensor parallelism splits",
-            "Lower --tp-size, or add --ep-size",
+            not is_plain or runner != _RUNNERS.get(name),
+            f"the experts runner {runner} with these weights",
+            f"Pass --moe-runner-backend {_RUNNERS.get(name)}",
         ),
     )
 
 
 def check_experts(layer: Any) -> None:
-    config, backend = layer.moe_runner_config, getattr(layer.runner_backend, "value", "auto")
-    is_plain = (
-        type(layer) is FusedMoE
-        and type(layer.dispatcher) is StandardDispatcher
-        and type(layer.quant_method) in (UnquantizedFusedMoEMethod, Fp8MoEMethod)
-        and backend in ("auto", "triton")
-        and not getattr(layer, "use_intel_amx_backend", False)
-    )
+    _check_weights(layer)
+    config = layer.moe_runner_config
     has_limit = config.gemm1_clamp_limit is not None
     functions = _GATED if config.is_gated else _UNGATED
     has_extras = config.no_combine or (config.apply_router_weight_on_input and config.top_k != 1)
     has_extras = has_extras or (has_limit and not config.is_gated)
     refuse_any(
-        (not is_plain, f"the experts runner {backend}", "Pass --moe-runner-backend triton"),
         (
             layer.num_fused_shared_experts > 1,
             "several shared experts in the list of routed ones",
@@ -128,5 +140,3 @@ def check_experts(layer: Any) -> None:
             "Serve this model on vLLM",
         ),
     )
-    if type(layer.quant_method) is Fp8MoEMethod:
-        _check_fp8(layer)

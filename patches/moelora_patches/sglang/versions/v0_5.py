@@ -11,6 +11,8 @@ _SRT = "sglang.srt"
 _RUNNER = f"{_SRT}.model_executor.model_runner:ModelRunner"
 _MANAGER = f"{_SRT}.lora.lora_manager:LoRAManager"
 _DISPATCH = f"{_SRT}.layers.moe.token_dispatcher.standard"
+_QUANT = f"{_SRT}.layers.quantization"
+_TRITON = f"{_SRT}.layers.moe.moe_runner.triton_utils.fused_moe"
 
 _INIT_MANAGER = PatchTarget(f"{_RUNNER}.init_lora_manager")
 _DLLM_RESOLUTION = PatchTarget(f"{_SRT}.arg_groups.dllm_hook:declare_resolution")
@@ -85,9 +87,20 @@ TARGETS = (
         f"{_SRT}.layers.moe.fused_moe_triton.layer:FusedMoE.run_moe_core", ("dispatch_output",)
     ),
     PatchTarget(f"{_SRT}.layers.moe.utils:get_moe_a2a_backend"),
-    PatchTarget(f"{_SRT}.layers.quantization.unquant:UnquantizedFusedMoEMethod"),
-    PatchTarget(f"{_SRT}.layers.quantization.fp8:Fp8MoEMethod.get_triton_quant_info"),
-    PatchTarget(f"{_DISPATCH}:StandardDispatcher"),
+    PatchTarget(f"{_QUANT}.unquant:UnquantizedFusedMoEMethod.get_triton_quant_info"),
+    PatchTarget(f"{_QUANT}.fp8:Fp8MoEMethod.get_triton_quant_info"),
+    PatchTarget(f"{_QUANT}.marlin_utils:marlin_make_workspace", ("max_blocks_per_sm",)),
+    PatchTarget(f"{_QUANT}.mxfp4_marlin_moe:build_marlin_moe_quant_info"),
+    PatchTarget(f"{_SRT}.layers.moe.fused_moe_triton.fused_marlin_moe:get_scalar_type"),
+    PatchTarget(
+        "sglang.kernels.ops.moe.moe_wna16_marlin:moe_wna16_marlin_gemm",
+        ("expert_ids_are_sorted", "zero_inactive_output", "has_inactive_prefix_count"),
+    ),
+    PatchTarget(f"{_TRITON}:moe_align_block_size", ("return_inactive_prefix_count",)),
+    PatchTarget(f"{_TRITON}:_prepare_fused_moe_run", ("per_channel_quant", "block_shape")),
+    PatchTarget(f"{_TRITON}:invoke_fused_moe_kernel", ("mul_routed_weight", "compute_type")),
+    PatchTarget(f"{_SRT}.layers.moe.topk:StandardTopKOutput"),
+    PatchTarget(f"{_DISPATCH}:StandardDispatcher.dispatch", ("hidden_states", "topk_output")),
     PatchTarget(f"{_DISPATCH}:StandardCombineInput"),
     PatchTarget(f"{_MANAGER}.load_lora_adapter", ("lora_ref",)),
     PatchTarget(

@@ -147,6 +147,9 @@ class Checks:
                     "moelora could not check a dummy %s step (%r). It checks the real ones.",
                     *(mode.name, error),
                 )
+        for experts in self._model.experts.values():
+            if not experts.has_met_rows:
+                experts.run_on_random_rows(self._layers.own_tokens.slots.device)
         self._set_starting(False)
         differing = [name for name, one in self._model.experts.items() if one.differs_from_host]
         what = f"{min(differing, default='')}, which it computes otherwise than the host does,"

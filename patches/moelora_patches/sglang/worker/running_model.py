@@ -35,7 +35,8 @@ def _values_from_keys(config: Any) -> set[str]:
 
 def _is_sharded_plainly(module: Any) -> bool:
     """By tokens, over the ranks that get the same batch."""
-    if not isinstance(module, VocabParallelEmbedding) or module.weight.itemsize == 1:
+    is_plain = isinstance(module, VocabParallelEmbedding) and hasattr(module, "weight")
+    if not is_plain or module.weight.itemsize == 1:
         return False
     is_whole = module.num_embeddings == module.org_vocab_size and len(own_tokens(module)) > 0
     return is_whole and module.tp_size in (1, get_parallel().tp_size)
