@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from parity import Toy
-from quantised_toys import _per_expert
+from quantised_toys import _fp8_blocks, _per_expert
 from safetensors.torch import save_file
 
 GROUP = 32
@@ -50,7 +50,7 @@ def _by_row(weight, dtype):
 def _static_fp8(weight):
     scale = weight.abs().max() / 448
     values, scales = (weight / scale).to(torch.float8_e4m3fn), {"weight_scale": scale}
-    scales["input_scale"] = torch.tensor(0.25)
+    scales["input_scale"] = torch.tensor(0.02)
     return values.float() * scale, lambda at: {"weight": values[at], **scales}
 
 
@@ -84,6 +84,10 @@ _SCHEMES = {
         _compressed("float-quantized", _FP8 | {"strategy": "channel"}, _FP8 | _BY_TOKEN),
     ),
     "static_fp8": (_static_fp8, {"quant_method": "fp8", "activation_scheme": "static"}),
+    "fp8_128": (
+        partial(_fp8_blocks, size=128),
+        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    ),
     "w8a8_int8": (partial(_by_row, dtype=torch.int8), {}),
     "nvfp4": (_nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}),
 }

@@ -10,6 +10,7 @@ from quantised_toys import assert_typically_near, quantised_toy
 from sglang_engine import start
 
 ADAPTERS = ("per_expert", "fused_with_attention", "dora")
+UNFUSED = {"disable_shared_experts_fusion": True}  # the toy's shared expert is not quantised
 LONG_PROMPT = 136  # sorts the pairs
 IN_TORCH = {"TEST_TORCH_ATTENTION": "1", "TRITON_INTERPRET": "1"}
 ON_MARLIN, ON_TRITON = {"TEST_PACKED": "marlin"}, {"TEST_PACKED": "triton", "TRITON_INTERPRET": "1"}
@@ -67,7 +68,7 @@ def test_int4_on_triton(tmp_path, scheme, options):
     [
         ("qwen3_moe", "awq", {"tp_size": 2}),
         ("qwen3_moe", "gptq", {}),
-        ("glm4_moe", "compressed_int4", {"tp_size": 2, "ep_size": 2}),
+        ("glm4_moe", "compressed_int4", {"tp_size": 2, "ep_size": 2} | UNFUSED),
         ("qwen3_moe", "nvfp4", {"moe_runner_backend": "marlin"}),
     ],
 )
@@ -85,7 +86,7 @@ def test_8_bits(tmp_path, scheme):
 
 
 def test_fp8_blocks_that_two_ranks_split(tmp_path):
-    toy = quantised_toy("qwen3_moe", "fp8_block", torch.float16, tmp_path)
+    toy = packed_toy("qwen3_moe-in_blocks", "fp8_128", tmp_path)
     with serving(toy, tmp_path, variables=ON_TRITON, tp_size=2) as engine:
         assert_serves(engine, toy, tolerance=0.08)
 

@@ -170,5 +170,6 @@ def install(runner):
         per_token_group_quant_fp8=_round_groups,
         should_enable_swap_ab=lambda *_: False,
     )
+    _change("srt.layers.quantization.fp8", _is_cpu=False)  # or it would refuse to split a block
     if runner == "marlin":
         _install_marlin()

@@ -163,7 +163,8 @@ class Experts:
         return out[:, : x.shape[1]].contiguous()
 
     def _compare(self, ours: torch.Tensor, theirs: torch.Tensor) -> None:
-        share = _FP8_TOLERANCE if self.shape.is_fp8 else _TOLERANCE
+        is_rounded = self._gemms.rounds_inputs if self._gemms else self.shape.is_fp8
+        share = _FP8_TOLERANCE if is_rounded else _TOLERANCE
         self.differs_from_host |= _rms(ours - theirs) > share * _rms(theirs) + _ROUNDING_NEAR_ZERO
         # Where only one has them, NaNs pass the test above.
         self.differs_from_host |= bool((ours.isnan() & theirs.isfinite()).any())

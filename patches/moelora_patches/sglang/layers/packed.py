@@ -27,6 +27,7 @@ class HostGemms(ABC):
     """The weights are asked for in each step, since an update may replace them."""
 
     sizes: tuple[int, int, int]  # experts, hidden and width, with the host's padding
+    rounds_inputs = False  # to 8 bits
 
     @abstractmethod
     def _prepare(self, shape: LayerShape, routing: Routing, x: torch.Tensor) -> _Gemm: ...
@@ -48,9 +49,11 @@ class HostGemms(ABC):
 class Triton(HostGemms):
     def __init__(self, layer: Any) -> None:
         self._held = partial(layer.quant_method.get_triton_quant_info, layer)
-        experts, outputs, _ = self._held().w13_weight.shape
+        held = self._held()
+        experts, outputs, _ = held.w13_weight.shape
         width = outputs // 2 if layer.moe_runner_config.is_gated else outputs
-        self.sizes = experts, self._held().w2_weight.shape[1], width
+        self.sizes = experts, held.w2_weight.shape[1], width
+        self.rounds_inputs = held.use_fp8_w8a8 or held.use_int8_w8a8
 
     def _prepare(self, shape: LayerShape, routing: Routing, x: torch.Tensor) -> _Gemm:
         held = self._held()
