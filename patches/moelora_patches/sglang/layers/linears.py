@@ -1,7 +1,7 @@
 """LoRA on a linear layer, around its GEMM. The host's forward keeps its bias, gather and reduce."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -40,6 +40,24 @@ def _pairs_apart(rows: Slice, head_size: int) -> Slice:
     """Within each head, the even rows and then the odd ones."""
     order = torch.tensor(rows.rows).view(-1, head_size // 2, 2).mT
     return Slice(rows.size, tuple(order.flatten().tolist()))
+
+
+def _adapted(context: LinearContext, host_call: Callable[..., Any]) -> Callable[..., Any]:
+    """`host_call` takes the rows first, and answers with its output, or a tuple that starts so."""
+    add = ops.changing(functools.partial(context.finish, None))
+
+    def call(x: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+        is_compiling = torch.compiler.is_compiling()
+        begun = None if is_compiling else context.begin(x)
+        answer = host_call(x, *arguments, **options)
+        out = answer[0] if isinstance(answer, tuple) else answer
+        if is_compiling:
+            add(x, out)
+        else:
+            context.finish(begun, x, out)
+        return answer
+
+    return call
 
 
 class Linear:
@@ -83,18 +101,12 @@ class Linear:
 
     def bind(self, context: LinearContext) -> None:
         """Decorates the layer's own method object, since the host's models test its class."""
-        add = ops.changing(functools.partial(context.finish, None))
+        adapted = _adapted(context, functools.partial(self._host_apply, self.host))
 
         def apply(layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
             if isinstance(x, tuple):  # a fusion has quantised it, which counts as a bypass
                 return self._host_apply(layer, x, bias)
-            if torch.compiler.is_compiling():
-                add(x, out := self._host_apply(layer, x, bias))
-                return out
-            begun = context.begin(x)
-            out = self._host_apply(layer, x, bias)
-            context.finish(begun, x, out)
-            return out
+            return adapted(x, bias)
 
         context.base, context.has_bias_inside = self, not self.host.skip_bias_add
         self.host.quant_method.apply = apply
@@ -108,10 +120,6 @@ class Linear:
 
     def sum_over_inputs(self, partial: torch.Tensor) -> torch.Tensor:
         return self.host.tp_group.all_reduce(partial) if self._splits_inputs else partial
-
-
-def _logits(answer: Any) -> torch.Tensor:
-    return answer[0] if isinstance(answer, tuple) else answer
 
 
 class Bare:
@@ -131,18 +139,7 @@ class Bare:
         yield LinearLayer(self.name, inputs, outputs, refused=refused)
 
     def bind(self, context: LinearContext) -> None:
-        host_forward, add = self.host.forward, ops.changing(functools.partial(context.finish, None))
-
-        def forward(x: torch.Tensor, *arguments: Any, **options: Any) -> Any:
-            if torch.compiler.is_compiling():
-                add(x, _logits(answer := host_forward(x, *arguments, **options)))
-                return answer
-            begun = context.begin(x)
-            answer = host_forward(x, *arguments, **options)
-            context.finish(begun, x, _logits(answer))
-            return answer
-
-        context.base, self.host.forward = self, forward
+        context.base, self.host.forward = self, _adapted(context, self.host.forward)
 
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.linear(x.to(self.host.weight.dtype), self.host.weight)
