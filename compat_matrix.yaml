@@ -127,3 +127,4 @@ hosts:
       - {name: One device, cpu: *both, gpu: *one}
       - {name: Tensor parallel, cpu: *both, note: Two processes; Qwen3-MoE and GLM-4 MoE}
       - {name: Expert parallel, cpu: *both, note: Two processes; Qwen3-MoE and GLM-4 MoE}
+      - {name: Pipeline parallel, cpu: *one, note: Two processes; Qwen3-MoE}

@@ -88,7 +88,8 @@ def options_and_variables(model, folder, mode="torch", ranks=1):
 def start(model, folder, mode="torch", variables=(), **overrides):
     from launching import end, launch
 
-    options, ours = options_and_variables(model, folder, mode, overrides.get("tp_size", 1))
+    ranks = overrides.get("tp_size", 1) * overrides.get("pp_size", 1)
+    options, ours = options_and_variables(model, folder, mode, ranks)
     connection, theirs = Pipe()
     with theirs:
         process = launch(

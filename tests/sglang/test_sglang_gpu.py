@@ -6,6 +6,7 @@ import random
 import shutil
 
 import pytest
+import test_sglang_modes as modes
 import test_sglang_parity as qwen3
 from packed_toys import packed_toy
 from parity import Toy, assert_matches_peft
@@ -111,6 +112,15 @@ def test_quantised_gpt_oss(tmp_path):
     options = {"dtype": "bfloat16", "moe_runner_backend": "marlin"}
     with serving(toy, tmp_path, names, start_on_gpu, **options) as engine:
         assert_serves(engine, toy, names, 0.06)
+        assert_served_in_graphs(engine)
+
+
+@pytest.mark.parametrize("algorithm", ["DFLASH", "DSPARK"])
+def test_drafts_of_whole_blocks(tmp_path, algorithm):
+    toy = Toy("qwen3_moe", tmp_path)
+    options = modes.block_draft(toy, tmp_path / "draft", algorithm)
+    with serving(toy, tmp_path, modes.ADAPTERS, start_on_gpu, **options) as engine:
+        modes.assert_verifies(engine, toy)
         assert_served_in_graphs(engine)
 
 

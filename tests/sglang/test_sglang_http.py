@@ -12,6 +12,7 @@ import pytest
 from hanging import hanging
 from parity import Toy, assert_matches_peft, matches
 from sglang_server import serve
+from test_sglang_parity import SLOTS
 
 
 @pytest.fixture
@@ -96,3 +97,19 @@ def test_adapters_come_and_go_and_bad_ones_leave_it_serving(toy, server, tmp_pat
         assert matches(case, server.complete("late", case.prompt)[1])
         assert_matches_peft(server, [dataclasses.replace(case, adapter="late")])
         assert server.unload("late")[0] == 200
+
+
+def test_overlap_loading_and_the_metrics_of_a_small_pool(toy, tmp_path):
+    names = "fused", "per_expert", "down_only"
+    limit = "--max-host-loras" if SLOTS == "max_device_loras" else "--max-loaded-loras"
+    flags = "--enable-lora-overlap-loading", f"--{SLOTS.replace('_', '-')}", "1", limit, "2"
+    paths = (f"{name}={toy.adapter_path(name)}" for name in names[:2])
+    with serve(toy, tmp_path, *flags, "--enable-metrics", "--lora-paths", *paths) as server:
+        assert_matches_peft(server, [toy.case(name) for name in names[:2]])
+        assert_matches_peft(server, [toy.case(None)])
+        assert server.load(names[2], toy.adapter_path(names[2]))[0] == 200
+        assert_matches_peft(server, [toy.case(names[2])])
+        assert server.unload(names[2])[0] == 200
+        figures = server.metrics()
+    assert figures["moelora_host_evictions_total"] == 1  # the user's unload is none
+    assert figures["moelora_wait_seconds_count"] == 3 and figures["moelora_wait_seconds_sum"] > 0

@@ -1,19 +1,35 @@
 """Adapters that have trained every norm, through real SGLang against PEFT."""
 
 import copy
+import os
 import re
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 from parity import Toy, assert_matches_peft
 from peft import LoraConfig, get_peft_model
-from sglang_engine import start
+from sglang_engine import options_and_variables, start
 
 IN_TRITON = {
     "attention_backend": "triton",
     "variables": {"TEST_TORCH_ATTENTION": "1", "TRITON_INTERPRET": "1"},
 }
+UNDOING = """
+from sglang.srt.models import qwen3_moe
+
+from moelora_patches.patching import Patches
+from moelora_patches.sglang.layers.norms import follow_qk_norms
+
+own, patches = qwen3_moe.apply_qk_norm, Patches()
+follow_qk_norms(patches)
+follow_qk_norms(patches)
+assert qwen3_moe.apply_qk_norm.__wrapped__ is own
+patches.undo()
+assert qwen3_moe.apply_qk_norm is own
+"""
 
 
 def every_norm(toy, pattern="norm$"):
@@ -37,3 +53,8 @@ def test_every_norm_in_a_mixed_batch(tmp_path, family, options):
     paths = {name: toy.adapter_path(name) for name in names}
     with start(toy.path, tmp_path, lora_paths=paths, **options) as engine:
         assert_matches_peft(engine, [toy.case(name) for name in (None, *names)])
+
+
+def test_the_patch_of_the_norms_by_head_is_made_once_and_can_be_undone(tmp_path):
+    _, variables = options_and_variables("", tmp_path)
+    subprocess.run([sys.executable, "-c", UNDOING], env=os.environ | variables, check=True)

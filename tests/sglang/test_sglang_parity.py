@@ -22,6 +22,7 @@ LAYOUTS = {
     "interpreted": {"mode": "interpret"},
     "tensor": {"tp_size": 2},
     "experts": {"tp_size": 2, "ep_size": 2},
+    "pipeline": {"pp_size": 2},
 }
 
 
@@ -36,7 +37,8 @@ def engine(request, toy, tmp_path_factory):
     folder = tmp_path_factory.mktemp("engine")
     options["variables"] = {"SGLANG_LOGPROB_CHUNK_SIZE": "16"}  # of a prompt's rows
     with start(toy.path, folder, **options, **LAYOUTS[request.param]) as engine:
-        assert "moelora replaced the LoRA manager, for 2 MoE layers" in engine.log.read_text()
+        layers = 1 if request.param == "pipeline" else 2
+        assert f"replaced the LoRA manager, for {layers} MoE layers" in engine.log.read_text()
         yield engine
 
 

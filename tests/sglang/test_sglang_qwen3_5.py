@@ -28,5 +28,8 @@ def test_a_mixed_batch(tmp_path, ranks):
         case = split.add_in_parts(IN_PROJ, sizes, RANK).case("split")
         assert engine.call("load_lora_adapter", lora_name="split", lora_path=case.path)[0]
         assert_matches_peft(engine, [case])
+        call = {"lora_name": "q_norm", "lora_path": toy.adapter_path("whole_norms")}
+        cause = engine.call("load_lora_adapter", **call)[1]
+        assert "q_norm', but SGLang runs that norm inside" in cause and "on vLLM" in cause
         call = {"lora_name": "tower", "lora_path": toy.adapter_path("tower")}
         assert "runs without LoRA" in engine.call("load_lora_adapter", **call)[1]

@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 import time
+from unittest import mock
 
 import compiled_decoding
 import faulty_layers
@@ -72,6 +73,22 @@ def over_gloo(host_init):
     return init
 
 
+def as_on_an_xpu(host_handle):
+    """These refuse a CPU by its name."""
+
+    def handle(arguments):
+        host_view = host_handle.__globals__["resolving_view"]
+
+        class View:
+            def __getattr__(self, name):
+                return "xpu" if name == "device" else getattr(host_view(arguments), name)
+
+        with mock.patch.dict(host_handle.__globals__, resolving_view=lambda _: View()):
+            host_handle(arguments)
+
+    return handle
+
+
 def speculate_in_triton():
     """As on an XPU, for which SGLang has Triton forms of its compiled kernels."""
     sys.modules["sgl_kernel.speculative"] = importlib.import_module("sgl_kernel")
@@ -82,7 +99,10 @@ def speculate_in_triton():
     names = "ngram_worker", "eagle_utils"  # Triton's attention needs the masks that a GPU gets
     for name in (*(f"speculative.{one}" for one in names), "mem_cache.allocation"):
         importlib.import_module(f"sglang.srt.{name}")._is_cpu = False
-    torch.cuda.synchronize = lambda: None
+    torch.cuda.synchronize, torch.Tensor.record_stream = lambda: None, lambda *_: None
+    hooks = importlib.import_module("sglang.srt.arg_groups.speculative_hook")
+    for name in ("_handle_dflash", "_handle_dspark"):
+        setattr(hooks, name, as_on_an_xpu(getattr(hooks, name)))
 
 
 def count_requests_late():

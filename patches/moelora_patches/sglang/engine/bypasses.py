@@ -5,6 +5,7 @@ from http import HTTPStatus
 from typing import Any
 
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
+from sglang.srt.runtime_context import get_parallel
 
 from moelora_patches.patching import HostMethod
 from moelora_patches.sglang.worker.manager import Manager
@@ -31,6 +32,8 @@ def decorate_run(host_run: HostMethod) -> HostMethod:
             for request in batch.reqs:
                 if cause := manager.fault_of(request.lora_id):
                     message = refusal_message(manager.lora_refs[request.lora_id].lora_name, cause)
+                    if get_parallel().pp_size > 1:  # the other stages would go on with it
+                        raise RuntimeError(message)
                     request.to_finish = FINISH_ABORT(message, HTTPStatus.BAD_REQUEST)
         return result
 

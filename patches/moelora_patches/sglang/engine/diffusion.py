@@ -18,7 +18,8 @@ def decorate_admission(host_fetch: HostMethod) -> HostMethod:
         adapters, count = {request.lora_id for request in taken}, len(taken)
         for request in scheduler.waiting_queue[: max(0, limit - count)]:
             adapters.add(request.lora_id)
-            if not manager.validate_lora_batch(adapters):
+            manager.note_turn(request, fits := manager.validate_lora_batch(adapters))
+            if not fits:
                 break
             count += 1
         config.max_running_requests = count

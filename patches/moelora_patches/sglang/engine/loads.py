@@ -11,9 +11,10 @@ from typing import Any
 
 from sglang.srt.managers import io_struct
 from sglang.srt.managers.tp_worker import BaseTpWorker
+from sglang.srt.runtime_context import get_parallel
 
 from moelora_patches.patching import HostMethod
-from moelora_patches.sglang.engine import unloads
+from moelora_patches.sglang.engine import pipeline, unloads
 from moelora_patches.sglang.worker.manager import Manager
 
 _MAY_CHANGE_WEIGHTS = ("UpdateWeight", "EndWeightUpdate", "PluginWeightUpdate", "ResumeMemory")
@@ -50,7 +51,7 @@ def decorate_inputs(host_process: HostMethod) -> HostMethod:
         manager = getattr(scheduler.tp_worker.model_runner, "lora_manager", None)
         if not isinstance(manager, Manager) or not (requests or manager.has_work):
             return host_process(scheduler, requests)
-        reads, others = manager.reads, []
+        reads, others, read, settled = manager.reads, [], [], []
         for request in requests:
             if isinstance(request, io_struct.LoadLoRAAdapterReqInput):
                 reads.start(request, partial(manager.reader.read_file, request.to_ref()))
@@ -59,15 +60,20 @@ def decorate_inputs(host_process: HostMethod) -> HostMethod:
                 unpack = partial(_unpack, scheduler.tp_worker, request)
                 reads.start(request, partial(manager.reader.read_tensors, unpack))
                 continue
+            if isinstance(request, pipeline.Settled):
+                settled.append(request)
+                continue
             if isinstance(request, io_struct.UnloadLoRAAdapterReqInput):
                 manager.held_unloads.append(request)
                 continue
             if isinstance(request, io_struct.ReleaseMemoryOccupationReqInput):
                 while reads.held:  # a read may look at the base weights
-                    others += reads.take_finished(is_decoding=False)
+                    read += reads.take_finished(is_decoding=False)
                     time.sleep(_POLL_SECONDS)
             others.append(request)
-        others += reads.take_finished(is_decoding=not scheduler.running_batch.is_empty())
+        read += reads.take_finished(is_decoding=not scheduler.running_batch.is_empty())
+        is_pipeline = get_parallel().pp_size > 1
+        others += pipeline.take_settled(manager, read, settled) if is_pipeline else read
         others += unloads.take_due(scheduler, manager)
         return _process(host_process, scheduler, manager, others)
 

@@ -16,7 +16,8 @@ _UNLOADED = "The adapter is not loaded: it was unloaded as this request arrived.
 
 
 def _running_adapters(scheduler: Any) -> set[str | None]:
-    batches = filter(None, (scheduler.running_batch, scheduler.last_batch))
+    in_pipeline = *getattr(scheduler, "running_mbs", ()), *getattr(scheduler, "mbs", ())
+    batches = filter(None, (scheduler.running_batch, scheduler.last_batch, *in_pipeline))
     requests = [scheduler.chunked_req, *(one for batch in batches for one in batch.reqs)]
     if scheduler.dllm_config is not None:
         requests += scheduler.dllm_manager.waiting_queue

@@ -9,7 +9,7 @@ from sglang.srt.layers.layernorm import GemmaRMSNorm, RMSNorm
 from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disabled
 from sglang.srt.runtime_context import get_parallel
 
-from moelora_patches.patching import HostMethod
+from moelora_patches.patching import HostMethod, Patches, PatchTarget
 from moelora_patches.sglang.layers import ops
 from moelora_plugin import settings
 from moelora_plugin.adapters.base_model import norm_layer
@@ -18,6 +18,7 @@ from moelora_plugin.pool.derived import has_norm_gain
 from moelora_plugin.pool.token_contexts import NormContext
 
 _OFFSETS = {RMSNorm: 0.0, GemmaRMSNorm: 1.0}  # what each adds to its weight
+_MARK = "moelora_follows_norms"
 
 
 def are_served() -> bool:
@@ -68,7 +69,6 @@ class Norm:
             return result
 
         self.host.forward, self.host.moelora_plain = forward, plain
-        _follow_qk_norms()
 
 
 def _decorate_qk_norm(host_norm: HostMethod) -> HostMethod:
@@ -83,12 +83,13 @@ def _decorate_qk_norm(host_norm: HostMethod) -> HostMethod:
                 norm.scale(out)
         return results
 
+    vars(apply_qk_norm)[_MARK] = True
     return apply_qk_norm
 
 
-@functools.cache
-def _follow_qk_norms() -> None:
-    """Each model's module has imported that function under its name."""
+def follow_qk_norms(patches: Patches) -> None:
+    """Once the model is built: its module has imported that function under its own name."""
     for name, module in list(sys.modules.items()):
-        if name.startswith("sglang.srt.") and "apply_qk_norm" in (names := vars(module)):
-            names["apply_qk_norm"] = _decorate_qk_norm(names["apply_qk_norm"])
+        found = name.startswith("sglang.srt.") and vars(module).get("apply_qk_norm")
+        if found and not hasattr(found, _MARK):
+            patches.replace(PatchTarget(f"{name}:apply_qk_norm"), _decorate_qk_norm)

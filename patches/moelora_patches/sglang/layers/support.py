@@ -7,7 +7,7 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatcher
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend
 from sglang.srt.model_executor.cuda_graph_config import Backend
-from sglang.srt.runtime_context import get_exec, get_lora, get_parallel
+from sglang.srt.runtime_context import get_exec, get_parallel
 
 from moelora_plugin import settings
 from moelora_plugin.compat import sweep_result
@@ -16,8 +16,8 @@ from moelora_plugin.errors import SetupError
 # The sweep cannot score a diffusion model, so this one has tests of its own.
 _NOT_SWEPT = "LLaDA2MoeModelLM"
 
-# These verify as many tokens for each request, and their drafts call no layer of the target.
-_DRAFTS = ("NONE", "NGRAM", "EAGLE", "EAGLE3")
+# These verify as many tokens for each request. Their drafts call at most the target's embedding.
+_DRAFTS = ("NONE", "NGRAM", "EAGLE", "EAGLE3", "DFLASH", "DSPARK")
 _GATED, _UNGATED = ("silu", "gelu", "gelu_tanh", "situ"), ("silu", "gelu", "relu2")
 _FORMATS = (
     *(None, "fp8", "w8a8_fp8", "w8a8_int8", "compressed-tensors", "mxfp4", "modelopt_fp4"),
@@ -57,7 +57,6 @@ def check_engine(runner: Any) -> None:
     is_wide = runner.dtype == torch.float32 and torch.device(runner.device).type != "cpu"
     is_narrow = quantisation == "mxfp4" and runner.dtype == torch.float16  # Marlin has no such GEMM
     drafts = runner.spec_algorithm.name
-    is_dense_split = parallel.moe_dense_tp_size == 1 and parallel.attn_tp_size > 1
     refuse_any(
         (not is_known, f"the model {model}", f"Set {settings.OPT_IN}=1 to try it"),
         (quantisation not in _FORMATS, f"{quantisation} quantisation", _OTHER_FORMAT),
@@ -70,11 +69,7 @@ def check_engine(runner: Any) -> None:
             "Make --attn-dp-size equal to --tp-size",
         ),
         (max(parallel.attn_cp_size, parallel.dcp_size) > 1, "context parallelism", "Turn it off"),
-        # Dense MLPs would see one rank's share of the tokens.
-        (is_dense_split, "--moe-dense-tp-size 1", "Drop it"),
-        (parallel.pp_size > 1, "pipeline parallelism", "Turn it off"),
         (drafts not in _DRAFTS, f"{drafts} speculative decoding", "Choose NGRAM or EAGLE"),
-        (get_lora().enable_lora_overlap_loading, "--enable-lora-overlap-loading", "Drop it"),
         (options.init_expert_location != "trivial", "--init-expert-location", "Drop it"),
         *(
             (getattr(options, name), f"--{name.replace('_', '-')}", "Drop it")
@@ -86,14 +81,20 @@ def check_engine(runner: Any) -> None:
     )
 
 
+def splits_dense_tokens() -> bool:
+    """Whether each rank runs the dense MLPs whole, on its share of the batch."""
+    return get_parallel().moe_dense_tp_size == 1 and get_parallel().attn_tp_size > 1
+
+
 def prefill_graph_sizes() -> list[int]:
     """In tokens, or none if prefills stay eager.
 
     The host's own LoRA has none under data-parallel attention or for diffusion models. Its "full"
-    graphs, which may call `kv_b_proj` on cached rows, are not checked.
+    graphs, which may call `kv_b_proj` on cached rows, are not checked, nor are a pipeline's.
     """
     config = get_exec().graph.cuda_graph_config.prefill
     is_eager = get_parallel().attn_dp_enabled or get_exec().dllm.dllm_algorithm is not None
+    is_eager = is_eager or get_parallel().pp_size > 1
     return list(config.bs or ()) if config.backend == Backend.BREAKABLE and not is_eager else []
 
 

@@ -18,9 +18,13 @@ _INIT_MANAGER = PatchTarget(f"{_RUNNER}.init_lora_manager")
 _DLLM_RESOLUTION = PatchTarget(f"{_SRT}.arg_groups.dllm_hook:declare_resolution")
 _DLLM_LOGGER = PatchTarget(f"{_SRT}.arg_groups.dllm_hook:logger")
 _DLLM_ADMISSION = PatchTarget(f"{_SRT}.dllm.mixin.scheduler:SchedulerDllmMixin._fetch_waiting_reqs")
-_INPUTS = PatchTarget(f"{_SRT}.managers.scheduler:Scheduler.process_input_requests")
+_SCHEDULER = f"{_SRT}.managers.scheduler:Scheduler"
+_INGEST = PatchTarget(f"{_SCHEDULER}.ingest_requests")
+_INPUTS = PatchTarget(f"{_SCHEDULER}.process_input_requests")
+_OVERLAP_LOADER = PatchTarget(f"{_SCHEDULER}.init_lora_overlap_loader")
+_TURN = PatchTarget(f"{_SCHEDULER}.can_schedule_lora_req", ("req", "running_loras"))
 _CAPTURE = PatchTarget(f"{_RUNNER}.init_cuda_graphs")
-_RUN = PatchTarget(f"{_SRT}.managers.scheduler:Scheduler.run_batch", ("batch",))
+_RUN = PatchTarget(f"{_SCHEDULER}.run_batch", ("batch",))
 _PREFILL_GRAPHS = f"{_SRT}.model_executor.runner.prefill_cuda_graph_runner:PrefillCudaGraphRunner"
 _BODY = PatchTarget(f"{_PREFILL_GRAPHS}._run_forward", ("forward_batch", "num_tokens"))
 _REPLAY = PatchTarget(f"{_PREFILL_GRAPHS}.execute")
@@ -38,6 +42,8 @@ _VALUE = PatchTarget(f"{_ABSORBED}:apply_v_correction", ("attn_output", "attn_bm
 TARGETS = (
     *(_INIT_MANAGER, _DLLM_RESOLUTION, _DLLM_LOGGER, _DLLM_ADMISSION, _RESOLVE, _REFERENCE),
     *(_INPUTS, _QUERY, _VALUE, _TENSOR_LOAD, _CAPTURE, _RUN, _BODY, _REPLAY),
+    *(_INGEST, _OVERLAP_LOADER, _TURN),
+    PatchTarget(f"{_SRT}.layers.utils:PPMissingLayer"),
     PatchTarget(f"{_SRT}.models.utils:apply_qk_norm", _QK_NORM, before="1.0"),
     PatchTarget(f"{_SRT}.layers.qk_norm:apply_qk_norm", _QK_NORM, since="1.0"),
     *(PatchTarget(f"{_SRT}.layers.layernorm:{name}") for name in ("RMSNorm", "GemmaRMSNorm")),
@@ -123,9 +129,12 @@ _patches = Patches()
 
 
 def _init_lora_manager(runner: Any) -> None:
+    from moelora_patches.sglang.layers.norms import follow_qk_norms
     from moelora_patches.sglang.worker.manager import Manager
 
-    runner.lora_manager = Manager(runner)
+    runner.lora_manager = manager = Manager(runner)
+    if manager.model.norms:
+        follow_qk_norms(_patches)
 
 
 def _decorate_resolution(host_declare: HostMethod) -> HostMethod:
@@ -145,9 +154,11 @@ def apply() -> None:
     require([target for target in TARGETS if target.is_in(version)], compat.remedy("sglang"))
     from moelora_patches.quiet import WithoutWarning
     from moelora_patches.sglang.engine import (
+        admission,
         bypasses,
         diffusion,
         loads,
+        pipeline,
         prefill_graphs,
         second_reads,
     )
@@ -164,6 +175,9 @@ def apply() -> None:
     _patches.replace(_QUERY, latent.decorate_query)
     _patches.replace(_VALUE, latent.decorate_value)
     _patches.replace(_INPUTS, loads.decorate_inputs)
+    _patches.replace(_INGEST, pipeline.decorate_ingest)
+    _patches.replace(_OVERLAP_LOADER, admission.decorate_overlap_loader)
+    _patches.replace(_TURN, admission.decorate_turn)
     _patches.replace(_TENSOR_LOAD, loads.decorate_tensor_load)
     _patches.replace(_RESOLVE, second_reads.decorate_resolve)
     _patches.replace(_REFERENCE, second_reads.decorate_reference)

@@ -14,17 +14,19 @@ from typing import Any
 
 import torch
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.runtime_context import get_parallel
 
 from moelora_patches.sglang.layers.ends import Embedding
 from moelora_patches.sglang.layers.latent import Latent
 from moelora_patches.sglang.layers.pooled_layers import PooledLayers
-from moelora_patches.sglang.layers.support import refuse_any
+from moelora_patches.sglang.layers.support import refuse_any, splits_dense_tokens
 from moelora_patches.sglang.worker.running_model import RunningModel
 
 logger = logging.getLogger("sglang.moelora")
 
 _UNCALLED = "SGLang does not call that layer in every step"
 _OTHER_ROWS = "SGLang gives that layer other rows than the batch's tokens"
+_FUSED_NORM = "SGLang runs that norm inside another kernel, or on other rows than the tokens"
 _PROMPT_TOKENS = 33  # past the sizes of decoding's own fusions
 
 _Calls = dict[str, set[int]]  # the numbers of rows that each layer has got
@@ -37,6 +39,7 @@ class Checks:
         self._called: _Calls | None = None  # within a forward; a draft model may share layers
         self._in_graphs: set[str] | None = None  # the layers that every prefill graph serves
         self.is_starting = self._is_replaying = False
+        self._splits_dense = splits_dense_tokens()  # then the host pads a batch to share it out
         # A request may bring embeddings in place of tokens.
         self._optional = {name for name, one in model.ends.items() if isinstance(one, Embedding)}
         self._with_own_rows = {*model.ends}
@@ -53,9 +56,15 @@ class Checks:
         """Why an adapter with these layers cannot be served."""
         if not (faulty := self._faults.keys() & names):
             return None
+        name, remedy = min(faulty), "Turn off the fusion that covers it"
+        cause = self._faults[name]
+        if name in self._model.norms:  # no flag turns these fusions off
+            cause, remedy = _FUSED_NORM, "Serve it on vLLM"
+        elif self._splits_dense and cause == _OTHER_ROWS:
+            remedy = "Drop --moe-dense-tp-size 1"
         return (
-            f"The adapter has weights for {min(faulty)!r}, but {self._faults[min(faulty)]}. "
-            "Turn off the fusion that covers it, or train without that module."
+            f"The adapter has weights for {name!r}, but {cause}. "
+            f"{remedy}, or train without that module."
         )
 
     def _note_faults(self, names: Iterable[str], cause: str) -> None:
@@ -67,14 +76,14 @@ class Checks:
         if self._called is not None:
             self._called.setdefault(name, set()).add(rows)
             tokens = self._layers.tokens.tokens
-            is_padded = self._is_replaying and rows > tokens
+            is_padded = (self._is_replaying or self._splits_dense) and rows > tokens
             if tokens not in (0, rows) and not is_padded and name not in self._with_own_rows:
                 self._note_faults([name], _OTHER_ROWS)
 
     @torch.compiler.disable
     def _before_forward(self, input_ids: torch.Tensor) -> _Calls:
         tokens = self._layers.own_tokens
-        is_padded = self._is_replaying and len(input_ids) > tokens.tokens
+        is_padded = (self._is_replaying or self._splits_dense) and len(input_ids) > tokens.tokens
         if tokens.adapters and len(input_ids) != tokens.tokens and not is_padded:
             raise RuntimeError("SGLang changed a batch after it had named the adapters.")
         self._called = {}
@@ -138,10 +147,11 @@ class Checks:
             steps.append((ForwardMode.DECODE, runner.decode_num_tokens_per_req()))
         if runner.device == "cpu":  # a dummy step asks this, which only CUDA's backends answer
             runner.attn_backend.get_cuda_graph_seq_len_fill_value = lambda: 1
+        requests = get_parallel().attn_tp_size if self._splits_dense else 1  # it pads no dummy
         self._set_starting(True)
         for mode, tokens in steps:
             try:
-                _dummy_step(runner.eager_runner, mode, tokens)
+                _dummy_step(runner.eager_runner, mode, requests, tokens)
             except Exception as error:  # SGLang has no such step for some attention backends
                 logger.warning(
                     "moelora could not check a dummy %s step (%r). It checks the real ones.",
@@ -162,13 +172,13 @@ class Checks:
 
 
 @torch.no_grad()
-def _dummy_step(runner: Any, mode: Any, tokens: int) -> None:
+def _dummy_step(runner: Any, mode: Any, requests: int, tokens: int) -> None:
     buffers = runner._alloc_dummy_decode_buffers(
-        1, num_tokens_per_req=tokens, allocate_logits_buffer=False
+        requests, num_tokens_per_req=tokens, allocate_logits_buffer=False
     )
     is_prefill = mode is ForwardMode.EXTEND
     runner._dummy_run(
-        1,
+        requests,
         forward_mode_override=mode,
         buffers=buffers,
         extend_num_tokens_per_req=tokens if is_prefill else None,

@@ -27,7 +27,7 @@ from moelora_patches.sglang.worker.batches import Runs, rows_of, rows_of_all_ran
 from moelora_patches.sglang.worker.checks import Checks
 from moelora_patches.sglang.worker.metrics import Metrics
 from moelora_patches.sglang.worker.reading import Opened, Read, Reader
-from moelora_patches.sglang.worker.reads import Reads, from_every_rank
+from moelora_patches.sglang.worker.reads import Reads, from_every_rank, from_every_stage
 from moelora_patches.sglang.worker.running_model import RunningModel
 from moelora_plugin import settings
 from moelora_plugin.adapters.ranks import expert_rank_limits, least_rank_limit
@@ -47,6 +47,8 @@ _ALL_STAY = (
     "Under data-parallel attention all loaded adapters stay in the pool, which has no room for "
     "it. Unload one, or start with more slots or a larger MOELORA_POOL_GB."
 )
+
+Verdict = tuple[str | None, int, bytes]  # a rank's reason to refuse, its bytes, the files' digest
 
 
 @dataclass(frozen=True)
@@ -79,20 +81,31 @@ class Manager:
         self._is_asleep = False
         self.held_unloads: list[Any] = []  # the host's requests
         self.has_met_unloaded = False  # in a waiting request
+        # Under pipeline parallelism, by the adapter's id: the host's loads, and what decides them.
+        self.unsettled: dict[str, Any] = {}
+        self.verdicts: dict[str, list[Verdict]] = {}
+        self.to_relay: list[object] = []
+        self._fetches_late: bool = bool(options.enable_lora_overlap_loading)
+        self._host_limit = getattr(options, "max_host_loras", None) or getattr(
+            options, "max_loaded_loras", None
+        )
 
         self._host_model = runner.model
-        self._model = model = RunningModel(runner.model, runner.model_config.hf_text_config, dtype)
+        config, stage = runner.model_config.hf_text_config, get_parallel().pp_rank
+        self.model = model = RunningModel(
+            runner.model, config, dtype, stage, get_parallel().pp_size
+        )
         is_invariant = runner.server_args.enable_deterministic_inference
         model.dora_faults = {n: one.dora_fault(is_invariant) for n, one in model.experts.items()}
         device = next(runner.model.parameters()).device
         self.reader = reader = Reader(model, dtype, pins_memory=device.type == "cuda")
         first = [(ref, self._open_at_start(ref)) for ref in options.lora_paths or ()]
         reader.max_rank = max_rank = options.max_lora_rank or max(
-            least_rank_limit(one) for _, (one, _) in first
+            from_every_stage(max(least_rank_limit(one) for _, (one, _) in first))
         )
         limits, _ = expert_rank_limits(max_rank, None)
         own = slots * largest_adapter(reader.shards, limits, max_rank) * dtype.itemsize
-        pool_bytes = settings.pool_bytes() or max(from_every_rank(own))
+        pool_bytes = settings.pool_bytes() or max(from_every_stage(own))
         self._gpu_cache = GpuCache((slots, pool_bytes), self._carry_out)
         self._pool = Pool(reader.shards, slots, pool_bytes // dtype.itemsize, dtype, device)
         self._layers = PooledLayers(
@@ -106,12 +119,12 @@ class Manager:
         )
         self.checks = Checks(runner.model, model, self._layers)
         self.reads = Reads[Read](device)
-        has_metrics = (
-            runner.server_args.enable_metrics and get_parallel().tp_group.rank_in_group == 0
-        )
-        self._metrics = Metrics() if has_metrics else None
+        is_first = get_parallel().tp_group.rank_in_group == get_parallel().pp_rank == 0
+        self._metrics = Metrics() if runner.server_args.enable_metrics and is_first else None
         for ref, opened in first:
-            if not (result := self._load(ref, reader.pack(partial(tuple, opened)))).success:
+            read = reader.pack(partial(tuple, opened))
+            verdicts = from_every_stage(self.verdict_on(ref, read))
+            if not (result := self._load(ref, read, verdicts)).success:
                 raise AdapterError(result.error_message)
         self._publish()
         logger.info(
@@ -146,9 +159,6 @@ class Manager:
         return LoRAUpdateOutput(success=not error, error_message=error, loaded_adapters=loaded)
 
     def _fault(self, ref: Any, read: Read) -> str | None:
-        if any(one.lora_name == ref.lora_name for one in self.lora_refs.values()):
-            # SGLang looks for these two words when requests race to load an adapter again.
-            return "That name is already loaded. Unload it first."
         if isinstance(read.packed, str):
             return read.packed
         if is_second_read(ref) and read.digest != self._digests.get(ref.lora_name):
@@ -158,12 +168,17 @@ class Manager:
             )
         return self.checks.fault_in(read.layers)
 
-    def _load(self, ref: Any, read: Read) -> Any:
+    def verdict_on(self, ref: Any, read: Read) -> Verdict:
+        return self._fault(ref, read), getattr(read.packed, "nbytes", 0), read.digest
+
+    def _load(self, ref: Any, read: Read, verdicts: list[Verdict] | None = None) -> Any:
         """On every rank, or on none."""
-        packed = read.packed
-        own = self._fault(ref, read), getattr(packed, "nbytes", 0), read.digest
-        faults, sizes, digests = zip(*from_every_rank(own), strict=True)
+        packed, verdicts = read.packed, verdicts or from_every_rank(self.verdict_on(ref, read))
+        faults, sizes, digests = zip(*verdicts, strict=True)
         reason, size = next(filter(None, faults), None), (1, max(sizes))
+        if any(one.lora_name == ref.lora_name for one in self.lora_refs.values()):
+            # SGLang looks for these two words when requests race to load an adapter again.
+            reason = "That name is already loaded. Unload it first."
         if not reason and len(set(digests)) > 1:
             reason = refusals.DIFFERENT_SAVES.message
         if reason := reason or self._lack_of_room(size, ref.pinned):
@@ -196,7 +211,7 @@ class Manager:
     def note_sleep(self, is_asleep: bool) -> None:
         if is_asleep != self._is_asleep:
             self._is_asleep = is_asleep
-            self._model.base_copies.note_sleep(self._host_model, is_asleep)
+            self.model.base_copies.note_sleep(self._host_model, is_asleep)
 
     def note_new_base_weights(self) -> None:
         self._layers.bindings.forget_derived()
@@ -217,7 +232,9 @@ class Manager:
 
     def load_lora_adapter(self, lora_ref: Any) -> Any:
         read = self.reads.take_result(lora_ref) or self.reader.read_file(lora_ref)
-        return self._load(lora_ref, read)
+        result = self._load(lora_ref, read, self.verdicts.pop(lora_ref.lora_id, None))
+        # The first stage answers for all. The host stops if a later one reports a failure.
+        return self._result() if get_parallel().pp_rank else result
 
     def load_lora_adapter_from_tensors(
         self, lora_ref: Any, tensors: Any, config_dict: Any, added_tokens_config: Any = None
@@ -229,11 +246,13 @@ class Manager:
         """It leaves the pool before the next batch, on the stream of the steps."""
         # By name: if a client hangs up during a load, SGLang never learns that adapter's id.
         by_name = {one.lora_name: key for key, one in self.lora_refs.items()}
+        # The front end follows a load that has passed its limit with an unload.
+        is_dropped = bool(self._host_limit and len(by_name) > self._host_limit)
         self.lora_refs.pop(key := by_name.get(lora_ref.lora_name, ""), None)
         if adapter := self._loaded.pop(key, None):
             self._gpu_cache.set_pin(adapter.number, None)
             self._unloaded.append(adapter.number)
-        self._publish()
+        self._publish(host_evictions=is_dropped)
         return self._result()
 
     # Scheduling
@@ -241,7 +260,7 @@ class Manager:
     @property
     def has_work(self) -> bool:
         """For the scheduler's next turn, even if that brings no request."""
-        return bool(self.reads.held or self.held_unloads or self.has_met_unloaded)
+        return bool(self.reads.held or self.unsettled or self.held_unloads or self.has_met_unloaded)
 
     @property
     def num_pinned_loras(self) -> int:
@@ -258,6 +277,10 @@ class Manager:
             return False
         sizes = {number: one.size for number, one in self._adapters(lora_ids).items()}
         return min(left(self._gpu_cache.capacity, (sizes | self._gpu_cache.pinned).values())) >= 0
+
+    def note_turn(self, request: Any, fits: bool) -> None:
+        if self._metrics and request.lora_id:
+            self._metrics.note_turn(request, fits)
 
     def fetch_new_loras(self, new_loras: set[str | None], pp_loras: Any = None) -> None:
         needed, gpu_cache = self._adapters(new_loras), self._gpu_cache
@@ -292,7 +315,9 @@ class Manager:
     # A step
 
     def prepare_lora_batch(self, forward_batch: Any) -> None:
-        head = self._model.head
+        head = self.model.head
+        if self._fetches_late and not self.attn_dp_enabled:  # the host has left it to its loader
+            self.fetch_new_loras(set(forward_batch.lora_ids))
         if self.attn_dp_enabled:
             get_forward().set("lora_batch_layout", LoRABatchLayout.DP_LOCAL)
             rows = rows_of_all_ranks(forward_batch, bool(head and head.is_gathered))

@@ -20,6 +20,13 @@ def from_every_rank(value: Any) -> list[Any]:
     return group.all_gather_object(value) if group.world_size > 1 else [value]
 
 
+def from_every_stage(value: Any) -> list[Any]:
+    """From all their ranks. Only at the start, while no stage waits for another's requests."""
+    group, own = get_parallel().pp_group, from_every_rank(value)
+    by_stage = group.all_gather_object(own) if group.world_size > 1 else [own]
+    return list(itertools.chain(*by_stage))
+
+
 class Reads(Generic[_Result]):
     def __init__(self, device: torch.device) -> None:
         set_device = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
@@ -50,6 +57,9 @@ class Reads(Generic[_Result]):
 
     def has_result(self, ref: Any) -> bool:
         return ref.lora_id in self._ready
+
+    def result(self, ref: Any) -> _Result:
+        return self._ready[ref.lora_id]
 
     def take_result(self, ref: Any) -> _Result | None:
         """None if the load did not come through the scheduler's queue."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.utils import PPMissingLayer
 from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from sglang.srt.runtime_context import get_parallel
 
@@ -15,15 +16,22 @@ from moelora_patches.sglang.layers.ends import Embedding, Head
 from moelora_patches.sglang.layers.experts import Experts
 from moelora_patches.sglang.layers.shared_expert import FusedSharedExpert
 from moelora_plugin import settings
-from moelora_plugin.adapters.base_model import ExpertLayer, LinearLayer, left_out, unknown_layer
+from moelora_plugin.adapters.base_model import (
+    ExpertLayer,
+    LinearLayer,
+    Unserved,
+    left_out,
+    unknown_layer,
+)
 from moelora_plugin.adapters.canonical import LinearFactors
 from moelora_plugin.adapters.loading import Adapter, read_adapter
-from moelora_plugin.adapters.module_names import by_standard_name, standard_name
+from moelora_plugin.adapters.module_names import by_standard_name, standard_name, without_trunk
 from moelora_plugin.adapters.storage.files import SavedAdapter
 from moelora_plugin.errors import AdapterError
 
 # The first is never called. The second runs only on a GPU, where nothing has checked its layout.
 _UNSERVED = re.compile(r"\.conv1d$|\.indexer\.")
+_BARE_QK_NORM = re.compile(r"(?<=[0-9])\.(?=[qk]_norm$)")  # Qwen3.5's hang on the layer itself
 
 
 def _values_from_keys(config: Any) -> set[str]:
@@ -42,9 +50,25 @@ def _is_sharded_plainly(module: Any) -> bool:
     return is_whole and module.tp_size in (1, get_parallel().tp_size)
 
 
+def _on_other_stages(modules: dict[str, Any], stage: int, stages: int) -> tuple[str, ...]:
+    """How the standard names of those modules start. Every stage may hold the two ends."""
+    missing = (name for name, one in modules.items() if isinstance(one, PPMissingLayer))
+    names = [without_trunk(name) for name in missing]
+    names += ["embed_tokens"] * (stage > 0) + ["lm_head"] * (stage < stages - 1)
+    return tuple(f"{name}." for name in names)
+
+
 class RunningModel:
-    def __init__(self, model: torch.nn.Module, config: Any, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        config: Any,
+        dtype: torch.dtype,
+        stage: int = 0,
+        stages: int = 1,
+    ) -> None:
         modules = self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._elsewhere = _on_other_stages(modules, stage, stages) if stages > 1 else ()
         self.is_tied: bool = getattr(config, "tie_word_embeddings", False)
         self.base_copies = BaseCopies()
         self.experts: dict[str, Experts] = {}
@@ -60,6 +84,8 @@ class RunningModel:
                 self.experts[name] = Experts(module, config, dtype)
             elif not standard_name(name) or _UNSERVED.search(name):
                 continue  # a tower's rows are not the batch's
+            elif self._is_elsewhere(name):
+                continue
             elif name.endswith(".kv_b_proj"):
                 if latent.is_served():
                     self.linears[name] = latent.Latent(name, module, owner)
@@ -79,7 +105,8 @@ class RunningModel:
         for name, module in model.named_modules():  # a multimodal model has it further down
             if type(module) is LogitsProcessor and name.endswith("logits_processor"):
                 name = name.removesuffix("logits_processor") + "lm_head"
-                if standard_name(name) and _is_sharded_plainly(head := modules.get(name)):
+                is_here = standard_name(name) and not self._is_elsewhere(name)
+                if is_here and _is_sharded_plainly(head := modules.get(name)):
                     self.head = self.ends[name] = Head(name, module, head)
 
         self._blocks = {name.rpartition(".")[0]: name for name in self.experts}
@@ -105,6 +132,8 @@ class RunningModel:
             del self._linears[name]
         self._by_standard_name = by_standard_name([*modules])
         self._by_standard_name |= by_standard_name([*self._blocks, *self._linears])
+        for standard, name in list(self._by_standard_name.items()):
+            self._by_standard_name.setdefault(_BARE_QK_NORM.sub(".self_attn.", standard), name)
 
     @property
     def others(self) -> dict[str, Any]:
@@ -134,12 +163,19 @@ class RunningModel:
     def _own_name(self, saved: str) -> str:
         return self._by_standard_name.get(standard_name(saved) or "", saved)
 
-    def expert_layer(self, saved_block: str) -> ExpertLayer:
+    def _is_elsewhere(self, name: str) -> bool:
+        return f"{standard_name(name)}.".startswith(self._elsewhere)
+
+    def expert_layer(self, saved_block: str) -> ExpertLayer | Unserved:
+        if self._is_elsewhere(saved_block):
+            return Unserved.OTHER_RANK
         if (name := self._blocks.get(self._own_name(saved_block))) is None:
             raise unknown_layer(f"{saved_block}.experts")
         return ExpertLayer(name, self.experts[name].geometry, self.dora_faults[name])
 
-    def linear_layer(self, saved: str) -> LinearLayer:
+    def linear_layer(self, saved: str) -> LinearLayer | Unserved:
+        if self._is_elsewhere(saved):
+            return Unserved.OTHER_RANK
         if (layer := self._linears.get(name := self._own_name(saved))) is None:
             if name in self._modules and name.endswith(".kv_b_proj"):
                 raise left_out(saved, "Pass --attention-backend fa3, flashinfer or triton")
@@ -154,6 +190,11 @@ class RunningModel:
 
     def holds(self, saved: str, leaf: str, tensor: torch.Tensor) -> bool:
         module, copies = self._modules.get(name := self._own_name(saved)), self.base_copies
+        if self._is_elsewhere(saved):
+            # That stage checks it. A tied embedding also stands for our head.
+            if not (self.is_tied and self.head and standard_name(saved) == "embed_tokens"):
+                return True
+            module = self.head.host
         if leaf == "weight" and isinstance(module, VocabParallelEmbedding):
             return copies.is_embedding(module, tensor)
         if leaf == "weight" and isinstance(owner := self._owners.get(name), linears.Linear):
