@@ -77,6 +77,9 @@ class Extension:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
 
+    def release_cached_memory(self) -> None:
+        random_model.release_cached_memory()
+
     def watch_routing(self) -> None:
         _watching.replace(_MOE_KERNEL, _counting_experts)
         _watching.replace(_ROUTING_KERNEL, _counting_experts)
