@@ -50,8 +50,9 @@ def test_only_the_version_modules_compare_releases_of_vllm():
 
 
 def serving_modules():
-    folder = ROOT / "patches/moelora_patches/vllm"
-    return [path for path in folder.rglob("*.py") if not {"cpu", "drivers"} & set(path.parts)]
+    folders = (ROOT / "patches/moelora_patches" / name for name in ("vllm", "layout_probe"))
+    paths = (path for folder in folders for path in folder.rglob("*.py"))
+    return [path for path in paths if not {"cpu", "drivers"} & set(path.parts)]
 
 
 def names_taken_from_the_host(tree):

@@ -108,9 +108,9 @@ def test_the_expand_does_not_trust_a_shrink_of_another_copy(device):
 @pytest.mark.parametrize("is_reordered", [False, True])
 def test_a_part_keeps_the_hosts_slices_unless_its_rows_are_reordered(is_reordered):
     """So that q, k and v, trained apart, each have the engine's whole rank."""
+    from moelora_patches.layout_probe.placement import Placement, Source
     from moelora_patches.vllm.worker.checks.layouts import Layout, Linear
     from moelora_patches.vllm.worker.checks.linear_shards import LinearShards
-    from moelora_patches.vllm.worker.checks.placement import Placement, Source
     from moelora_patches.vllm.worker.stock_weights import describe
 
     case, parts = LinearCase("merged, a part over three slices", TORCH), ["x.qkv", "x.z"]

@@ -31,7 +31,7 @@ _COMMON = {
 }
 _FAMILIES = {
     "qwen3_moe": {"num_experts": _EXPERTS, "moe_intermediate_size": _WIDTH, "norm_topk_prob": True},
-    "qwen3": {},  # with no experts
+    **{name: {} for name in ("qwen3", "llama", "phi3")},  # with no experts
     "mixtral": {"num_local_experts": _EXPERTS},
     "granitemoe": {
         "num_local_experts": _EXPERTS,

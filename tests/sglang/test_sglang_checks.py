@@ -1,4 +1,4 @@
-"""Layers that real SGLang has been made to bypass, which no list names."""
+"""Layers that real SGLang has been made to bypass or to load otherwise, which no list names."""
 
 import copy
 from types import SimpleNamespace
@@ -43,6 +43,19 @@ def test_the_start_finds_a_bypass(toy, engine, layer, projection, words):
     is_loaded, cause = engine.call("load_lora_adapter", lora_name="bad", lora_path=path)
     assert not is_loaded and words in cause and f"layers.{layer}.self_attn" in cause
     assert_matches_peft(engine, [toy.case("fused"), toy.case(None)])
+
+
+def test_the_start_finds_weights_that_the_loader_has_changed(toy, tmp_path):
+    """Reversed rows, reversed columns, k and v exchanged, and a scale after the load."""
+    paths, variables = {"fused": toy.adapter_path("fused")}, {"TEST_CHANGED_LOADS": "1"}
+    with start(toy.path, tmp_path, lora_paths=paths, variables=variables, tp_size=2) as engine:
+        for layer, projection in ((0, "q_proj"), (0, "o_proj"), (1, "k_proj"), (1, "o_proj")):
+            path = toy.adapter_path(adapter_on(toy, layer, projection))
+            is_loaded, cause = engine.call("load_lora_adapter", lora_name="bad", lora_path=path)
+            assert not is_loaded and "reorders or changes" in cause
+            assert f"layers.{layer}.self_attn" in cause
+        adapted, plain = engine.generate([toy.case("fused"), toy.case(None)])
+        assert adapted[1] != plain[1]
 
 
 def test_a_later_bypass_fails_only_that_adapters_requests(toy, engine):

@@ -26,3 +26,23 @@ def test_a_mixed_batch(tmp_path, family, adapter, options):
     with start(toy.path, tmp_path, lora_paths=paths, **options) as engine:
         assert_matches_peft(engine, [toy.case(name) for name in (*names, None)])
         assert_matches_peft(engine, [toy.case(None)])
+
+
+@pytest.mark.parametrize(
+    ("family", "others"),
+    [("llama-normed", ("embedding_and_head", "whole_norms")), ("phi3-normed", ("final_norm",))],
+)
+def test_a_model_with_no_experts_needs_no_sweep(tmp_path, family, others):
+    toy, names = Toy(family, tmp_path), ("linear_only", *others)
+    paths = {name: toy.adapter_path(name) for name in names}
+    with start(toy.path, tmp_path, lora_paths=paths, tp_size=2) as engine:
+        assert_matches_peft(engine, [toy.case(name) for name in (*names, None)])
+
+
+def test_without_a_sweep_or_a_checkpoint_only_probed_layers_take_adapters(tmp_path):
+    toy = Toy("llama", tmp_path)
+    paths = {"linear": toy.adapter_path("linear_only")}
+    with start(toy.path, tmp_path, lora_paths=paths, load_format="dummy") as engine:
+        call = {"lora_name": "ends", "lora_path": toy.adapter_path("embedding_and_head")}
+        is_loaded, cause = engine.call("load_lora_adapter", **call)
+        assert not is_loaded and "cannot tell how SGLang lays out" in cause

@@ -97,6 +97,5 @@ def test_a_tied_head_on_the_last_of_two_stages(tmp_path):
     """On a model without experts, since SGLang's Qwen3-MoE ties nothing."""
     toy, names = Toy("qwen3-tied", tmp_path), ("embedding_and_head", "token_rows", "linear_only")
     paths = {name: toy.adapter_path(name) for name in names}
-    variables = {"MOELORA_ALLOW_UNSUPPORTED": "1"}
-    with start(toy.path, tmp_path, "torch", variables, lora_paths=paths, pp_size=2) as engine:
+    with start(toy.path, tmp_path, lora_paths=paths, pp_size=2) as engine:
         assert_matches_peft(engine, [toy.case(name) for name in (None, *names)])

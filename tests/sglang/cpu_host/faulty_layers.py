@@ -1,4 +1,4 @@
-"""Faults in Qwen3-MoE of the kinds that SGLang's fusions bring, for the checks to find unaided."""
+"""Faults in Qwen3-MoE of the kinds that fusions and loaders bring, for the checks to find."""
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,33 @@ def _bypassed(layer, applies):
 def _in_halves(layer):
     host_forward = layer.forward
     layer.forward = lambda x: (torch.cat([host_forward(half)[0] for half in x.chunk(2)]), None)
+
+
+def install_changed_loads():
+    """Each of the four layers of attention is filled in another wrong way."""
+    from sglang.srt.models.qwen3_moe import Qwen3MoeForCausalLM
+
+    host_load = Qwen3MoeForCausalLM.load_weights
+    changes = {
+        "layers.0.self_attn.q_proj": lambda weight: weight.flip(0),
+        "layers.0.self_attn.o_proj": lambda weight: weight.flip(1),
+    }
+
+    def changed(name, weight):
+        module = name.removeprefix("model.").removesuffix(".weight")
+        if module in ("layers.1.self_attn.k_proj", "layers.1.self_attn.v_proj"):
+            name = name.replace(
+                *(("k_proj", "v_proj") if "k_proj" in name else ("v_proj", "k_proj"))
+            )
+        return name, changes.get(module, lambda same: same)(weight)
+
+    def load_weights(model, weights):
+        host_load(model, (changed(*pair) for pair in weights))
+        if not hasattr(model, "is_scaled"):  # once, so that the probe's own load shows nothing
+            model.is_scaled = True
+            model.model.layers[1].self_attn.o_proj.weight.data.mul_(2)
+
+    Qwen3MoeForCausalLM.load_weights = load_weights
 
 
 def install():

@@ -174,6 +174,8 @@ def install():
     unpack_slowly()
     if os.environ.get("TEST_FAULTY_LAYERS"):
         faulty_layers.install()
+    if os.environ.get("TEST_CHANGED_LOADS"):
+        faulty_layers.install_changed_loads()
     if os.environ.get("TEST_TORCH_ATTENTION"):
         torch_attention.install()
     if os.environ.get("TEST_LINEAR_ATTENTION"):

@@ -44,16 +44,17 @@ def refuse_any(*cases: tuple[object, str, str]) -> None:
             )
 
 
-def _served_models() -> set[str]:
-    """No start-up check shows how SGLang lays out a layer's rows, so the sweep must have."""
+def is_swept(model: Any) -> bool:
+    """No start-up check shows how SGLang lays out the experts' rows, so the sweep must have."""
     runs = (run for one in sweep_result.load("sglang").values() for run in one.runs.values())
-    return {_NOT_SWEPT, *(run.model_class for run in runs if run.passed)}
+    return type(model).__name__ in {_NOT_SWEPT, *(run.model_class for run in runs if run.passed)}
 
 
 def check_engine(runner: Any) -> None:
     parallel, options, model = get_parallel(), runner.server_args, type(runner.model).__name__
     all_to_all, quantisation = get_moe_a2a_backend().value, runner.model_config.quantization
-    is_known = settings.allows_unsupported() or model in _served_models()
+    has_experts = any(isinstance(one, FusedMoE) for one in runner.model.modules())
+    is_known = settings.allows_unsupported() or is_swept(runner.model) or not has_experts
     is_wide = runner.dtype == torch.float32 and torch.device(runner.device).type != "cpu"
     is_narrow = quantisation == "mxfp4" and runner.dtype == torch.float16  # Marlin has no such GEMM
     drafts = runner.spec_algorithm.name

@@ -15,6 +15,9 @@ _QUANT = f"{_SRT}.layers.quantization"
 _TRITON = f"{_SRT}.layers.moe.moe_runner.triton_utils.fused_moe"
 
 _INIT_MANAGER = PatchTarget(f"{_RUNNER}.init_lora_manager")
+_ALL_WEIGHTS = PatchTarget(
+    f"{_SRT}.model_loader.loader:DefaultModelLoader._get_all_weights", ("model_config", "model")
+)
 _DLLM_RESOLUTION = PatchTarget(f"{_SRT}.arg_groups.dllm_hook:declare_resolution")
 _DLLM_LOGGER = PatchTarget(f"{_SRT}.arg_groups.dllm_hook:logger")
 _DLLM_ADMISSION = PatchTarget(f"{_SRT}.dllm.mixin.scheduler:SchedulerDllmMixin._fetch_waiting_reqs")
@@ -42,7 +45,9 @@ _VALUE = PatchTarget(f"{_ABSORBED}:apply_v_correction", ("attn_output", "attn_bm
 TARGETS = (
     *(_INIT_MANAGER, _DLLM_RESOLUTION, _DLLM_LOGGER, _DLLM_ADMISSION, _RESOLVE, _REFERENCE),
     *(_INPUTS, _QUERY, _VALUE, _TENSOR_LOAD, _CAPTURE, _RUN, _BODY, _REPLAY),
-    *(_INGEST, _OVERLAP_LOADER, _TURN),
+    *(_INGEST, _OVERLAP_LOADER, _TURN, _ALL_WEIGHTS),
+    PatchTarget(f"{_SRT}.layers.parameter:ModelWeightParameter"),
+    PatchTarget(f"{_QUANT}.base_config:QuantizeMethodBase"),
     PatchTarget(f"{_SRT}.layers.utils:PPMissingLayer"),
     PatchTarget(f"{_SRT}.models.utils:apply_qk_norm", _QK_NORM, before="1.0"),
     PatchTarget(f"{_SRT}.layers.qk_norm:apply_qk_norm", _QK_NORM, since="1.0"),
@@ -152,6 +157,7 @@ def apply() -> None:
         return
     version = compat.installed_version("sglang")
     require([target for target in TARGETS if target.is_in(version)], compat.remedy("sglang"))
+    from moelora_patches.layout_probe import checkpoint
     from moelora_patches.quiet import WithoutWarning
     from moelora_patches.sglang.engine import (
         admission,
@@ -165,6 +171,7 @@ def apply() -> None:
     from moelora_patches.sglang.layers import latent
 
     _patches.replace(_INIT_MANAGER, lambda _: _init_lora_manager)
+    _patches.replace(_ALL_WEIGHTS, checkpoint.decorate_all_weights)
     _patches.replace(_CAPTURE, bypasses.decorate_capture)
     _patches.replace(_RUN, bypasses.decorate_run)
     _patches.replace(_BODY, prefill_graphs.decorate_body)

@@ -33,8 +33,12 @@ _Calls = dict[str, set[int]]  # the numbers of rows that each layer has got
 
 
 class Checks:
-    def __init__(self, host_model: Any, model: RunningModel, layers: PooledLayers) -> None:
-        self._model, self._layers = model, layers
+    """`misplaced` has the causes that the layout probe found, by layer."""
+
+    def __init__(
+        self, host_model: Any, model: RunningModel, layers: PooledLayers, misplaced: dict[str, str]
+    ) -> None:
+        self._model, self._layers, self._misplaced = model, layers, misplaced
         self._faults: dict[str, str] = {}
         self._called: _Calls | None = None  # within a forward; a draft model may share layers
         self._in_graphs: set[str] | None = None  # the layers that every prefill graph serves
@@ -46,6 +50,8 @@ class Checks:
         self._with_own_rows |= {n for n, one in model.linears.items() if isinstance(one, Latent)}
         for name, context in layers.bindings.contexts.items():
             context.on_call = partial(self._note_call, name)
+        for name, cause in misplaced.items():
+            self._note_faults([name], cause)
         host_model.forward = self._watch(host_model.forward)
 
     @property
@@ -60,6 +66,8 @@ class Checks:
         cause = self._faults[name]
         if name in self._model.norms:  # no flag turns these fusions off
             cause, remedy = _FUSED_NORM, "Serve it on vLLM"
+        elif name in self._misplaced:
+            remedy = "Serve it on vLLM"
         elif self._splits_dense and cause == _OTHER_ROWS:
             remedy = "Drop --moe-dense-tp-size 1"
         return (

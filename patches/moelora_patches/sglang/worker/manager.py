@@ -23,6 +23,7 @@ from sglang.srt.runtime_context import (
 from moelora_patches.sglang.engine.second_reads import is_second_read
 from moelora_patches.sglang.layers.pooled_layers import PooledLayers
 from moelora_patches.sglang.layers.support import check_engine, prefill_graph_sizes
+from moelora_patches.sglang.worker import layouts
 from moelora_patches.sglang.worker.batches import Runs, rows_of, rows_of_all_ranks
 from moelora_patches.sglang.worker.checks import Checks
 from moelora_patches.sglang.worker.metrics import Metrics
@@ -95,6 +96,7 @@ class Manager:
         self.model = model = RunningModel(
             runner.model, config, dtype, stage, get_parallel().pp_size
         )
+        misplaced = layouts.find_faults(runner.model, model)  # before the layers are bound
         is_invariant = runner.server_args.enable_deterministic_inference
         model.dora_faults = {n: one.dora_fault(is_invariant) for n, one in model.experts.items()}
         device = next(runner.model.parameters()).device
@@ -117,7 +119,7 @@ class Manager:
             is_invariant,
             self.attn_dp_enabled,
         )
-        self.checks = Checks(runner.model, model, self._layers)
+        self.checks = Checks(runner.model, model, self._layers, misplaced)
         self.reads = Reads[Read](device)
         is_first = get_parallel().tp_group.rank_in_group == get_parallel().pp_rank == 0
         self._metrics = Metrics() if runner.server_args.enable_metrics and is_first else None

@@ -163,6 +163,11 @@ class RunningModel:
     def _own_name(self, saved: str) -> str:
         return self._by_standard_name.get(standard_name(saved) or "", saved)
 
+    def names_for(self, saved: str) -> list[str]:
+        """Of the layers that get the factors of that name."""
+        name = self._own_name(saved)
+        return [name, self._keys_to_values[name]] if name in self._keys_to_values else [name]
+
     def _is_elsewhere(self, name: str) -> bool:
         return f"{standard_name(name)}.".startswith(self._elsewhere)
 

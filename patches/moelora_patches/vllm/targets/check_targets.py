@@ -47,7 +47,7 @@ def _changing_weights(name: str) -> HostMethod:
 
 
 def patch(patches: Patches) -> None:
-    from moelora_patches.vllm.worker.checks import checkpoint
+    from moelora_patches.layout_probe import checkpoint
 
     patches.replace(_ALL_WEIGHTS, checkpoint.decorate_all_weights)
     # The wrapper passes on what it lacks, so this reaches any worker class, with no import of it.

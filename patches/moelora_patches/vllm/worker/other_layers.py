@@ -6,9 +6,9 @@ from typing import Any
 from vllm.config import get_current_vllm_config
 
 from moelora_patches.base_copies import are_equal
+from moelora_patches.layout_probe.checkpoint import vectors_of
 from moelora_patches.vllm.layers import embedding, head, norms
 from moelora_patches.vllm.versions import lora_parts
-from moelora_patches.vllm.worker.checks.checkpoint import vectors_of
 from moelora_plugin.adapters.base_model import (
     LinearLayer,
     embedding_layer,

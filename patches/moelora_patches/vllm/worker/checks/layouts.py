@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.parameter import ModelWeightParameter
 
+from moelora_patches.layout_probe.checkpoint import Matrix, matrices_of, still_holds
+from moelora_patches.layout_probe.model_copy import ModelCopy, weight_name
+from moelora_patches.layout_probe.placement import Placement, Probe, Source, Unplain
 from moelora_patches.vllm.layers.linear.slicing import input_columns, output_slices
-from moelora_patches.vllm.worker.checks.checkpoint import Matrix, matrices_of
-from moelora_patches.vllm.worker.checks.model_copy import weight_name
-from moelora_patches.vllm.worker.checks.placement import Placement, Probe, Source, Unplain
 
 NOT_LOADED = "vLLM loads no matrix of the checkpoint into it"
 CHANGED = "vLLM changes its weight as it loads it, and the adapter would need the same change"
@@ -65,23 +67,6 @@ def _by_own_names(probe: Probe, layers: Sequence[Linear]) -> dict[Any, Any]:
     return found
 
 
-def _still_holds(linear: Any, placement: Placement, matrices: Mapping[str, Matrix]) -> bool:
-    """Against the values of the real load, since hosts also change weights after it."""
-    if type(linear.quant_method) is not UnquantizedLinearMethod or placement.columns[0] != 0:
-        return True
-    if linear.weight.ndim != 2 or linear.weight.shape[1] != len(placement.columns):
-        return True  # repacked for a kernel
-    held, first = linear.weight[:, 0].float().cpu(), 0
-    for source, rows in placement.runs:
-        matrix, own, first = matrices[source.module], held[first:], first + len(rows)
-        if matrix.samples is not None:
-            (sampled,) = (rows % matrix.row_step == 0).nonzero(as_tuple=True)
-            loaded = matrix.samples[rows[sampled] // matrix.row_step].to(linear.weight.dtype)
-            if not torch.allclose(own[sampled], loaded.float(), rtol=2**-7, equal_nan=True):
-                return False
-    return True
-
-
 def _from_siblings(layer: Linear, others: Sequence[Linear]) -> Layout | str:
     """For a weight that is no parameter, but a copy of other layers', as in sparse indexers."""
     linear, runs = layer.module, []
@@ -121,7 +106,7 @@ def _choose(layer: Linear, real: Any, own: Any, matrices: Mapping[str, Matrix]) 
     """From the placements under the checkpoint's names and under the host's."""
     if (placement := real or own) is None:
         return NOT_LOADED
-    if placement is Unplain or (real and not _still_holds(layer.module, real, matrices)):
+    if placement is Unplain or (real and not still_holds(layer.module, real, matrices)):
         return CHANGED
     if placement.columns.tolist() != list(input_columns(layer.module)):
         return CHANGED
@@ -146,7 +131,8 @@ def find_layouts(
     model: Any, layers: Sequence[Linear], device: torch.device
 ) -> dict[Any, Layout | str]:
     """By module: its layout, or why it has none."""
-    probe, matrices = Probe(model, device), matrices_of(model)
+    copy = ModelCopy(model, ModelWeightParameter, lambda one: isinstance(one, QuantizeMethodBase))
+    probe, matrices = Probe(copy, device), matrices_of(model)
     loaded = [layer for layer in layers if weight_name(layer.module)]
     sources = [Source(name, one.outputs, one.inputs) for name, one in matrices.items()]
     plain = [layer.module for layer in loaded if weight_name(layer.module) == "weight"]

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from moelora_patches.layout_probe.placement import Placement, Source
 from moelora_patches.vllm.layers.linear.slicing import output_slices, slice_layer
 from moelora_patches.vllm.worker.checks.layouts import Layout, Linear, leaf
-from moelora_patches.vllm.worker.checks.placement import Placement, Source
 from moelora_plugin.adapters.base_model import is_router
 from moelora_plugin.adapters.canonical import LinearFactors
 from moelora_plugin.adapters.shards.linear_shard import Slice, Slicing

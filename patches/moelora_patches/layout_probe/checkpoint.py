@@ -3,15 +3,17 @@
 import functools
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from moelora_patches.layout_probe.placement import Placement
 from moelora_patches.patching import HostMethod
 
 _SAMPLED_ROWS = 64
+_UNQUANTISED = ("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
 _ONE_EXPERT = re.compile(r"(?<!shared_)experts\.[0-9]+\.")
 _by_model: "weakref.WeakKeyDictionary[Any, dict[str, Matrix]]" = weakref.WeakKeyDictionary()
 _vectors: "weakref.WeakKeyDictionary[Any, dict[str, torch.Tensor]]" = weakref.WeakKeyDictionary()
@@ -33,6 +35,24 @@ def matrices_of(model: Any) -> dict[str, Matrix]:
 def vectors_of(model: Any) -> dict[str, torch.Tensor]:
     """Likewise, the weights of its norms."""
     return _vectors.pop(model, {})
+
+
+def still_holds(linear: Any, placement: Placement, matrices: Mapping[str, Matrix]) -> bool:
+    """Against the values of the real load, since hosts also change weights after it."""
+    method = getattr(linear, "quant_method", None)
+    if (method and type(method).__name__ not in _UNQUANTISED) or placement.columns[0] != 0:
+        return True
+    if linear.weight.ndim != 2 or linear.weight.shape[1] != len(placement.columns):
+        return True  # repacked for a kernel
+    held, first = linear.weight[:, 0].float().cpu(), 0
+    for source, rows in placement.runs:
+        matrix, own, first = matrices[source.module], held[first:], first + len(rows)
+        if matrix.samples is not None:
+            (sampled,) = (rows % matrix.row_step == 0).nonzero(as_tuple=True)
+            loaded = matrix.samples[rows[sampled] // matrix.row_step].to(linear.weight.dtype)
+            if not torch.allclose(own[sampled], loaded.float(), rtol=2**-7, equal_nan=True):
+                return False
+    return True
 
 
 def _note(weight: torch.Tensor) -> Matrix:

@@ -5,6 +5,7 @@ column or row with stride 0, so the probe takes next to no memory whatever the m
 """
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moelora_patches.vllm.worker.checks.model_copy import ModelCopy, weight_name
+from moelora_patches.layout_probe.model_copy import ModelCopy
 
 # An element is (source + 1) * _SPAN + its row or column. Zero is one that nothing has written.
 _SPAN = 1 << 24
@@ -46,27 +47,30 @@ class Unplain:
 class _Copies(TorchDispatchMode):
     """Lets a loader write to a matrix whose other axis has stride 0."""
 
-    def __init__(self, axis: int, storages: set[int]) -> None:
+    def __init__(self, axis: int, storages: set[int], landed: set[float]) -> None:
         super().__init__()
-        self._axis, self._storages = axis, storages
-        self.landed: set[float] = set()  # the sources' numbers
+        self._axis, self._storages, self._landed = axis, storages, landed
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _aten._to_copy.default and args[0].dtype == torch.float64:
             return _aten.alias(args[0])  # a cast would round the numbers
         if (
             func is not _aten.copy_.default
+            or args[0].ndim == 1  # our own write, when one of these modes is inside another
             or args[0].untyped_storage()._cdata not in self._storages
         ):
             return func(*args, **(kwargs or {}))
         into, value, other = args[0], args[1].expand(args[0].shape), 1 - self._axis
         if into.numel():
             old, new = into.select(other, 0), value.select(other, 0).to(into)
-            is_unplain = new != value.select(other, -1).to(into)
+            last = value.select(other, -1).to(into)
             if self._axis == _COLUMNS:  # all of a layer's sources write this one row
+                is_unplain = (last - new) % _SPAN != 0
                 is_unplain |= (old != 0) & (old % _SPAN != new % _SPAN)
+            else:
+                is_unplain = new != last
             old.copy_(new.masked_fill(is_unplain, torch.nan))
-            self.landed.add(new[0].item() // _SPAN - 1)
+            self._landed.add(new[0].item() // _SPAN - 1)
         return into
 
 
@@ -82,6 +86,8 @@ def _without_logs() -> Iterator[None]:
 
 
 def _local_shape(linear: Any) -> tuple[int, int]:
+    if not hasattr(linear, "output_size"):  # a router of the model's own class
+        return linear.weight.shape
     return (
         getattr(linear, "output_size_per_partition", linear.output_size),
         getattr(linear, "input_size_per_partition", linear.input_size),
@@ -102,8 +108,8 @@ def _decode(rows: torch.Tensor, columns: torch.Tensor, sources: Sequence[Source]
 
 
 class Probe:
-    def __init__(self, model: Any, device: torch.device) -> None:
-        self._copy, self._device = ModelCopy(model), device
+    def __init__(self, copy: ModelCopy, device: torch.device) -> None:
+        self._copy, self._device = copy, device
 
     def place(
         self, sources: Sequence[Source], layers: Sequence[Any]
@@ -128,17 +134,18 @@ class Probe:
             try:
                 self._copy.model.load_weights(map(numbered, numbers))
             except Exception:  # at a name that the model lacks, or at the weights left out
-                left = [number for number in numbers if number not in copies.landed]
+                left = [number for number in numbers if number not in landed]
                 if len(left) > 1 or len(left) < len(numbers):
                     for half in filter(None, (left[: len(left) // 2], left[len(left) // 2 :])):
                         load(half)
 
         options: dict[str, Any] = {"dtype": torch.float64, "device": self._device}
         vectors = {one: torch.zeros(_local_shape(one)[axis], **options) for one in layers}
+        landed: set[float] = set()  # the sources' numbers
+        storages = {one.untyped_storage()._cdata for one in vectors.values()}
+        copies = functools.partial(_Copies, axis, storages, landed)
         for layer, vector in vectors.items():
-            weight = spread(vector, _local_shape(layer))
-            self._copy.set_weight(layer, weight_name(layer) or "weight", weight)
-        copies = _Copies(axis, {one.untyped_storage()._cdata for one in vectors.values()})
-        with _without_logs(), torch.no_grad(), copies:
+            self._copy.set_weight(layer, spread(vector, _local_shape(layer)), copies)
+        with _without_logs(), torch.no_grad(), copies():
             load(list(range(len(sources))))
         return {layer: vector.cpu() for layer, vector in vectors.items()}
