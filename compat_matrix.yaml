@@ -71,11 +71,12 @@ hosts:
         cpu: &every ["0.15.1", "0.19.1", "0.22.1", "0.26.0", "0.33.0", "0.35.0", "0.36.0"]
         gpu: ["0.26.0", "0.35.0", "0.36.0"]
       - {name: Tensor parallel, cpu: *every, gpu: ["0.36.0"], note: Two processes; on one GPU over gloo}
-      - {name: "Tensor parallel, fully sharded", cpu: *every, note: Two processes}
+      - {name: "Tensor parallel, fully sharded", cpu: *every, gpu: ["0.36.0"], note: The same}
       - {name: Pipeline parallel, cpu: &latest ["0.35.0", "0.36.0"], note: Two processes}
       - name: Expert parallel
         cpu: ["0.22.1", "0.26.0", "0.33.0", "0.35.0", "0.36.0"]
-        note: Two processes; linear and round-robin placement
+        gpu: ["0.36.0"]
+        note: Two processes; on the CPU also round-robin placement
       - name: Data parallel
         cpu: *latest
         note: Two processes; on 0.36 also four, with tensor, expert and sequence parallelism
