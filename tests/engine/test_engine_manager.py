@@ -72,6 +72,17 @@ class TestCache:
         sizes = engine.call("on_workers", worker_probes.graph_sizes, has_lora, settings)
         assert sizes == [(largest, 8)]
 
+    @needs("0.35")
+    @pytest.mark.parametrize(
+        ("mode", "requests", "tokens"),
+        [("FULL_AND_PIECEWISE", 8, 512), ("FULL_AND_PIECEWISE", 1024, 1024), ("FULL", 8, 8192)],
+    )
+    def test_attention_has_fixed_splits_only_where_a_graph_holds_it(
+        self, engine, mode, requests, tokens
+    ):
+        found = engine.call("on_workers", worker_probes.fixed_splits_under, mode, requests)
+        assert found == [tokens]
+
     def test_a_reused_slot_keeps_nothing_of_the_adapter_before(self, toy, engine):
         assert_matches_peft(engine, [toy.case("all_linear")])
         engine.remove("all_linear")

@@ -8,6 +8,7 @@ from hosts import GPU, needs
 from launching import FORKED_RANKS, announcements
 from linear_cases import KINDS, check_every_kind
 from parity import NEW_TOKENS, TOLERANCE, assert_matches_peft
+from quantised_toys import assert_typically_near
 from server import serve
 from toy_models import LAYERS
 
@@ -62,22 +63,17 @@ def test_offline(toys, start, family, mode):
             assert engine.call("on_workers", worker_probes.lora_steps) == [NEW_TOKENS]
 
 
-@pytest.mark.gpu
-@needs("0.35")
-def test_large_steps_run_in_graphs_by_default(toys, start):
-    toy = toys("qwen3_moe")
-    with start(toy, "gpu", max_num_batched_tokens=1024, compilation_config={}) as engine:
-        assert engine.call("on_workers", worker_probes.largest_graph) == [1024]
-        check_mixed_batch_and_swaps(engine, toy)
-        batches = [
-            [toy.case(name, LONG_PROMPT) for name in (None, *names)] * 2
-            for names in (MIXED, SWAPPED_IN)
-        ]
-        for batch in batches:
-            assert_matches_peft(engine, batch)
-        in_graphs = [answer for batch in batches for answer in engine.generate(batch)]
-        engine.call("on_workers", worker_probes.stop_using_graphs)
-        eager = [answer for batch in batches for answer in engine.generate(batch)]
+def large_batches(toy):
+    return [
+        [toy.case(name, LONG_PROMPT) for name in (None, *names)] * 2
+        for names in (MIXED, SWAPPED_IN)
+    ]
+
+
+def distance_from_eager(engine, toy):
+    in_graphs = [answer for batch in large_batches(toy) for answer in engine.generate(batch)]
+    engine.call("on_workers", worker_probes.stop_using_graphs)
+    eager = [answer for batch in large_batches(toy) for answer in engine.generate(batch)]
     distance = max(
         abs(one[token] - other[token])
         for (_, ones), (_, others) in zip(in_graphs, eager, strict=True)
@@ -85,7 +81,31 @@ def test_large_steps_run_in_graphs_by_default(toys, start):
         for token in one.keys() & other.keys()
     )
     print(f"with and without graphs: {distance:.4f} apart")
-    assert distance < TOLERANCE
+    return distance
+
+
+@pytest.mark.gpu
+@needs("0.35")
+def test_large_steps_run_in_graphs_by_default(toys, start):
+    toy = toys("qwen3_moe")
+    with start(toy, "gpu", max_num_batched_tokens=1024, compilation_config={}) as engine:
+        assert engine.call("on_workers", worker_probes.largest_graph) == [1024]
+        check_mixed_batch_and_swaps(engine, toy)
+        for batch in large_batches(toy):
+            assert_matches_peft(engine, batch)
+        assert distance_from_eager(engine, toy) < TOLERANCE
+
+
+@pytest.mark.gpu
+@needs("0.35")
+def test_large_steps_with_flash_attention(toys, start):
+    """In bfloat16, whose rounding sends a few tokens to other experts than the reference's."""
+    toy, options = toys("qwen3_moe"), {"attention_backend": "FLASH_ATTN", "dtype": "bfloat16"}
+    with start(toy, "gpu", max_num_batched_tokens=1024, compilation_config={}, **options) as engine:
+        assert engine.call("on_workers", worker_probes.steps_with_fixed_splits) == [[512]]
+        for batch in large_batches(toy):
+            assert_typically_near(engine, toy, batch, 0.06)
+        assert distance_from_eager(engine, toy) < TOLERANCE
 
 
 @pytest.mark.parametrize(("family", "mode"), list(matrix([("granitemoe", "torch")])))

@@ -1,6 +1,7 @@
 """Functions that run inside an engine's worker: `engine.call("on_workers", function, ...)`."""
 
 import copy
+import itertools
 import os
 import time
 from types import SimpleNamespace
@@ -98,6 +99,32 @@ def sleep_at_level_2(llm):
 
 def largest_graph(worker):
     return worker.vllm_config.compilation_config.max_cudagraph_capture_size
+
+
+def steps_with_fixed_splits(worker):
+    """The most tokens in one, for each of FlashAttention's builders."""
+    groups = itertools.chain(*worker.model_runner.attn_groups)
+    return [builder.max_cudagraph_size for group in groups for builder in group.metadata_builders]
+
+
+def fixed_splits_under(worker, mode, requests):
+    """The same for a builder that starts as FlashAttention's does, which needs a GPU."""
+    from vllm.config import CUDAGraphMode
+
+    class Builder:
+        requires_block_table_width, max_cudagraph_size = False, 8192
+
+        def __init__(self, *arguments, **options):
+            pass
+
+    config, group = worker.vllm_config, copy.copy(worker.model_runner.attn_groups[0][0])
+    group.backend = mock.Mock(get_builder_cls=lambda: Builder)
+    with (
+        mock.patch.object(config.compilation_config, "cudagraph_mode", CUDAGraphMode[mode]),
+        mock.patch.object(config.scheduler_config, "max_num_seqs", requests),
+    ):
+        group.create_metadata_builders(config, worker.device)
+    return group.metadata_builders[0].max_cudagraph_size
 
 
 def stop_using_graphs(worker):

@@ -65,10 +65,10 @@ def _alternate(
             for spec, with_adapters in turns[first:] + turns[:first]:
                 if spec in servers.running:
                     with servers.watching(spec):
-                        engine = servers.running[spec]
-                        taken = engine.call("measure", case, with_adapters, repeat + 1)
+                        taken = servers.running[spec].call(
+                            "measure", case, with_adapters, repeat + 1
+                        )
                         times[(spec, with_adapters), case].append(taken)
-                        engine.call("on_worker", "release_cached_memory")
         tick()
     return times
 

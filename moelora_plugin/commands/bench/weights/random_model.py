@@ -10,7 +10,6 @@ _DRAWN_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.uint8, torch
 _MXFP4_EXPONENT = 127 - 8  # random FP4 values have a size of about 3, which this makes 0.01
 _INT4_SIZE = 4.6  # of random values
 _EMBEDDING_SIZE = 4  # well above what the layers add, so that each token keeps its own routing
-_LOW_FREE_BYTES = 4 * 2**30
 
 
 class RandomModel:
@@ -59,12 +58,6 @@ def gpu_bytes(model: torch.nn.Module, shared: list[torch.Tensor]) -> int:
     in_use = {parameter.data_ptr() for parameter in model.parameters()}
     lent = sum(weight.nbytes for weight in shared if weight.data_ptr() in in_use)
     return torch.cuda.memory_allocated() + lent
-
-
-def release_cached_memory() -> None:
-    """On a full card, one engine's cached blocks would stop the next. Otherwise they save time."""
-    if torch.cuda.is_available() and torch.cuda.mem_get_info()[0] < _LOW_FREE_BYTES:
-        torch.cuda.empty_cache()
 
 
 def set_norms_and_embeddings(model: torch.nn.Module) -> None:

@@ -46,9 +46,6 @@ class _Probe:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
 
-    def release_cached_memory(self) -> None:
-        random_model.release_cached_memory()
-
     def _counting_experts(self, host_choose: HostMethod) -> HostMethod:
         def forward(router: Any, x: torch.Tensor, logits: torch.Tensor, **options: Any) -> Any:
             chosen = logits.topk(router.topk_config.top_k).indices

@@ -121,6 +121,18 @@ TARGETS = (
     ),
     *_of("vllm.v1.worker.gpu.model_runner:GPUModelRunner", "_dummy_run lora_config lora_state"),
     *_of("vllm.v1.worker.gpu.model_runner:GPUModelRunner", "decode_query_len", since="0.18"),
+    *_of("vllm.config.vllm:VllmConfig", "uniform_decode_query_len", since="0.35"),
+    *_of("vllm.v1.worker.utils:AttentionGroup", "metadata_builders", since="0.35"),
+    *(
+        target
+        for builder in (
+            "flash_attn:FlashAttentionMetadataBuilder",
+            "mla.flashattn_mla:FlashAttnMLAMetadataBuilder",
+        )
+        for target in _of(
+            f"vllm.v1.attention.backends.{builder}", "max_cudagraph_size", since="0.35"
+        )
+    ),
     *_of("vllm.v1.worker.gpu.lora_utils:LoraState", "lora_ids lora_requests"),
     *_of("vllm.lora.request:LoRARequest", "load_inplace lora_int_id lora_name lora_path"),
     *_of("vllm.lora.request:_TensorLoRARequest", "_lora_tensors _peft_config", since="0.35"),

@@ -30,6 +30,9 @@ _MAKE_CLASSIFIER = PatchTarget(
     since="0.33",
 )
 _GRAPH_SIZES = PatchTarget("vllm.config:VllmConfig._set_cudagraph_sizes", since="0.35")
+ATTENTION_BUILDERS = PatchTarget(
+    "vllm.v1.worker.utils:AttentionGroup.create_metadata_builders", ("vllm_config",), since="0.35"
+)
 
 # What we replace, then what our subclasses override or call. An override whose original has
 # been renamed would never run, and would raise no error.
@@ -40,6 +43,7 @@ TARGETS = (
     _RUNNER_INPUTS,
     _MAKE_CLASSIFIER,
     _GRAPH_SIZES,
+    ATTENTION_BUILDERS,
     PatchTarget("vllm.config:CompilationConfig.max_prefill_cudagraph_capture_tokens", since="0.35"),
     PatchTarget("vllm.platforms.interface:Platform.get_cudagraph_capture_defaults", since="0.35"),
     *check_targets.TARGETS,
@@ -109,7 +113,7 @@ def patch(patches: Patches, classes: list[type], salt: str) -> None:
     from moelora_patches.vllm.frontend import graph_sizes
     from moelora_patches.vllm.layers.classifier import PooledClassifier
     from moelora_patches.vllm.versions import features, sleep
-    from moelora_patches.vllm.worker import built_adapters, runner
+    from moelora_patches.vllm.worker import attention_splits, built_adapters, runner
 
     # vLLM's compile cache is keyed on its environment variables, not on which layers it traced.
     patches.replace(_CACHE_FACTORS, lambda known: {**known, "MOELORA_BUILD": lambda: salt})
@@ -117,6 +121,7 @@ def patch(patches: Patches, classes: list[type], salt: str) -> None:
     patches.replace(_FROM_TENSORS, built_adapters.decorate_from_tensors)
     decorators = {_LOAD_MODEL: runner.decorate_load, _RUNNER_INPUTS: runner.decorate_inputs}
     replace_present(patches, decorators | {_GRAPH_SIZES: graph_sizes.decorate_set_sizes})
+    replace_present(patches, {ATTENTION_BUILDERS: attention_splits.decorate_builders})
     replace_present(patches, {_MAKE_CLASSIFIER: lambda _: PooledClassifier})
     check_targets.patch(patches)
     if not features.KEEPS_LORA_IN_SLEEP:

@@ -11,6 +11,8 @@ from vllm.lora.layers import BaseLayerWithLoRA
 
 from moelora_patches.patching import HostMethod, Patches, PatchTarget
 from moelora_patches.vllm.drivers.bench import random_weights
+from moelora_patches.vllm.targets.lora_targets import ATTENTION_BUILDERS
+from moelora_patches.vllm.worker import attention_splits
 from moelora_plugin.commands.bench.weights import random_model
 
 _MOE_KERNEL = PatchTarget(
@@ -54,6 +56,8 @@ class Extension:
 
     def init_worker_extension(self) -> None:
         """vLLM calls it before the model loads."""
+        # The base and stock get all that belongs to moelora's graphs.
+        Patches().replace(ATTENTION_BUILDERS, attention_splits.decorate_builders)
         _shared.extend(pickle.loads(self.shared_handles) if self.shared_handles else ())
         _loading.enter_context(random_weights.drawn_while_loading(_shared))
 
@@ -76,9 +80,6 @@ class Extension:
     def wait_for_gpu(self) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-
-    def release_cached_memory(self) -> None:
-        random_model.release_cached_memory()
 
     def watch_routing(self) -> None:
         _watching.replace(_MOE_KERNEL, _counting_experts)
