@@ -7,6 +7,8 @@ from parity import Toy, assert_matches_peft, assert_near_peft
 from sglang_engine import scored_request, start
 from transformers import AutoConfig
 
+from moelora_plugin.compat import installed_version, is_since
+
 ADAPTERS = ("fused_with_attention", "rows_and_head", "embedding_and_head")
 # SGLang's torch attention can neither verify drafts nor claim to be deterministic.
 IN_TRITON = {"mode": "interpret", "attention_backend": "triton"}
@@ -60,6 +62,8 @@ def assert_verifies(engine, toy):
 
 @pytest.mark.parametrize("algorithm", ["DFLASH", "DSPARK"])
 def test_drafts_of_whole_blocks(tmp_path, algorithm):
+    if algorithm == "DFLASH" and not is_since(installed_version("sglang"), "1.0"):
+        pytest.skip("SGLang casts its draft's input to bfloat16, and the toys are in float16")
     toy = Toy("qwen3_moe", tmp_path)
     options = block_draft(toy, tmp_path / "draft", algorithm)
     with serving(toy, tmp_path, variables={"TEST_SPECULATES": "1"}, **options) as engine:
