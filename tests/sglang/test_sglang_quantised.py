@@ -9,11 +9,19 @@ from parity import assert_matches_peft
 from quantised_toys import assert_typically_near, quantised_toy
 from sglang_engine import start
 
+from moelora_plugin.compat import installed_version, is_since
+
 ADAPTERS = ("per_expert", "fused_with_attention", "dora")
 UNFUSED = {"disable_shared_experts_fusion": True}  # the toy's shared expert is not quantised
 LONG_PROMPT = 136  # sorts the pairs
 IN_TORCH = {"TEST_TORCH_ATTENTION": "1", "TRITON_INTERPRET": "1"}
 ON_MARLIN, ON_TRITON = {"TEST_PACKED": "marlin"}, {"TEST_PACKED": "triton", "TRITON_INTERPRET": "1"}
+IS_OLD = not is_since(installed_version("sglang"), "1.0")
+NEEDS_1_0 = pytest.mark.skipif(IS_OLD, reason="SGLang 0.5 cannot load this toy on the CPU")
+
+
+def since_1_0(*values):
+    return pytest.param(*values, marks=NEEDS_1_0)
 
 
 @pytest.mark.parametrize(
@@ -66,9 +74,10 @@ def test_int4_on_triton(tmp_path, scheme, options):
 @pytest.mark.parametrize(
     ("family", "scheme", "options"),
     [
-        ("qwen3_moe", "awq", {"tp_size": 2}),
-        ("qwen3_moe", "gptq", {}),
-        ("glm4_moe", "compressed_int4", {"tp_size": 2, "ep_size": 2} | UNFUSED),
+        since_1_0("qwen3_moe", "awq", {"tp_size": 2}),
+        since_1_0("qwen3_moe", "gptq", {}),
+        since_1_0("glm4_moe", "compressed_int4", {"tp_size": 2, "ep_size": 2} | UNFUSED),
+        ("qwen3_moe", "compressed_int4", {}),
         ("qwen3_moe", "nvfp4", {"moe_runner_backend": "marlin"}),
     ],
 )
@@ -81,10 +90,16 @@ def test_4_bits_on_marlin(tmp_path, family, scheme, options):
 @pytest.mark.parametrize("scheme", ["compressed_fp8", "static_fp8", "w8a8_int8"])
 def test_8_bits(tmp_path, scheme):
     toy = packed_toy("qwen3_moe", scheme, tmp_path)
+    if scheme == "compressed_fp8" and IS_OLD:
+        with pytest.raises(ConnectionError), serving(toy, tmp_path, variables=ON_TRITON):
+            pass
+        assert "Upgrade SGLang to 1.0" in (tmp_path / "engine.log").read_text()
+        return
     with serving(toy, tmp_path, variables=ON_TRITON) as engine:
         assert_serves(engine, toy, tolerance=0.08)
 
 
+@NEEDS_1_0
 def test_fp8_blocks_that_two_ranks_split(tmp_path):
     toy = packed_toy("qwen3_moe-in_blocks", "fp8_128", tmp_path)
     with serving(toy, tmp_path, variables=ON_TRITON, tp_size=2) as engine:
@@ -98,7 +113,7 @@ def gpt_oss_in_mxfp4(folder):
     return toy
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, since_1_0(2)])
 def test_mxfp4_on_marlin(tmp_path, ranks):
     """Both sizes are padded. Of the width's three blocks, the first of two ranks gets two."""
     toy = gpt_oss_in_mxfp4(tmp_path)

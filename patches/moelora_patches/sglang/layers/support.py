@@ -120,6 +120,11 @@ def _check_weights(layer: Any) -> None:
             f"the experts runner {runner} with these weights",
             f"Pass --moe-runner-backend {_RUNNERS.get(name)}",
         ),
+        (
+            runner == "triton" and not hasattr(method, "get_triton_quant_info"),
+            f"this release's {name} experts",
+            "Upgrade SGLang to 1.0",
+        ),
     )
 
 
