@@ -46,3 +46,12 @@ def test_without_a_sweep_or_a_checkpoint_only_probed_layers_take_adapters(tmp_pa
         call = {"lora_name": "ends", "lora_path": toy.adapter_path("embedding_and_head")}
         is_loaded, cause = engine.call("load_lora_adapter", **call)
         assert not is_loaded and "cannot tell how SGLang lays out" in cause
+
+
+def test_a_norm_that_the_loader_has_changed_is_refused_for_that(tmp_path):
+    toy, variables = Toy("llama-normed", tmp_path), {"TEST_CHANGED_NORM": "1"}
+    paths = {"linear": toy.adapter_path("linear_only")}
+    with start(toy.path, tmp_path, lora_paths=paths, variables=variables) as engine:
+        call = {"lora_name": "norm", "lora_path": toy.adapter_path("final_norm")}
+        is_loaded, cause = engine.call("load_lora_adapter", **call)
+        assert not is_loaded and "'model.norm', but SGLang reorders or changes" in cause

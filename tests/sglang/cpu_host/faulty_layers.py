@@ -49,6 +49,19 @@ def install_changed_loads():
     Qwen3MoeForCausalLM.load_weights = load_weights
 
 
+def install_changed_norm():
+    """In Llama, which has no sweep to vouch for its norms."""
+    from sglang.srt.models.llama import LlamaForCausalLM
+
+    host_load = LlamaForCausalLM.load_weights
+
+    def load_weights(model, weights):
+        host_load(model, weights)
+        model.model.norm.weight.data.add_(1)
+
+    LlamaForCausalLM.load_weights = load_weights
+
+
 def install():
     from sglang.srt.models.qwen3_moe import Qwen3MoeForCausalLM
 

@@ -176,6 +176,8 @@ def install():
         faulty_layers.install()
     if os.environ.get("TEST_CHANGED_LOADS"):
         faulty_layers.install_changed_loads()
+    if os.environ.get("TEST_CHANGED_NORM"):
+        faulty_layers.install_changed_norm()
     if os.environ.get("TEST_TORCH_ATTENTION"):
         torch_attention.install()
     if os.environ.get("TEST_LINEAR_ATTENTION"):

@@ -64,10 +64,10 @@ class Checks:
             return None
         name, remedy = min(faulty), "Turn off the fusion that covers it"
         cause = self._faults[name]
-        if name in self._model.norms:  # no flag turns these fusions off
-            cause, remedy = _FUSED_NORM, "Serve it on vLLM"
-        elif name in self._misplaced:
+        if name in self._misplaced:
             remedy = "Serve it on vLLM"
+        elif name in self._model.norms:  # no flag turns these fusions off
+            cause, remedy = _FUSED_NORM, "Serve it on vLLM"
         elif self._splits_dense and cause == _OTHER_ROWS:
             remedy = "Drop --moe-dense-tp-size 1"
         return (
