@@ -55,10 +55,9 @@ class Kernels:
     # On sorted rows: both paths, then the staged one, then the fused one
     sort_pairs: Callable[[LoraLayer, Routing, int, int], _Order]
     shrink_rows: _ShrinkRows
-    sum_rows: Callable[[Routing, Tensor, Tensor], None]
+    sum_rows: Callable[[Routing, Tensor, Tensor | None, Tensor], None]
     activate_rows: Callable[[LoraLayer, _Order, Tensor, Tensor, Tensor, RowTile], None]
     add_down_rows: Callable[[LoraLayer, _Order, Routing, Tensor, Tensor, RowTile], None]
-    sum_weighted_rows: Callable[[Routing, Tensor, Tensor], None]
     gate_up_rows: Callable[
         [LoraLayer, BaseWeights, _Order, _Rows, Tensor, Tensor, GemmTile], Fp8Rows | None
     ]
@@ -92,7 +91,6 @@ TRITON = Kernels(
     total.sum_rows,
     by_tile.activate_rows,
     by_tile.add_down_rows,
-    by_tile.sum_weighted_rows,
     fused.gate_up_rows,
     fp8.quantise_rows,
     fused.down_rows,
@@ -117,7 +115,6 @@ TORCH = Kernels(
     staged_torch.sum_rows,
     sorted_torch.activate_rows,
     sorted_torch.add_down_rows,
-    sorted_torch.sum_weighted_rows,
     sorted_torch.gate_up_rows,
     sorted_torch.quantise_rows,
     sorted_torch.down_rows,

@@ -102,8 +102,8 @@ class _Sorted(StagedPass):
     def _total(self, rows: torch.Tensor, shrunk: torch.Tensor, out: torch.Tensor) -> None:
         kernels, layer, routing = self.kernels, self.layer, self.routing
         kernels.add_down_rows(layer, self._order, routing, shrunk, rows, self.plan.add_down)
-        total = kernels.sum_weighted_rows if layer.shape.unweighted_rows else kernels.sum_rows
-        total(routing, rows, out)
+        weights = routing.weights if layer.shape.unweighted_rows else None
+        kernels.sum_rows(routing, rows, weights, out)
 
 
 def begin_stages(
@@ -151,7 +151,7 @@ def run_fused(
         inputs = kernels.quantise_rows(hidden, fp8.group_columns(base, down=True))
     shrunk_hidden = shrink_rows(layer, order, hidden, plan.shrink_down, down=True, is_sorted=True)
     kernels.down_rows(layer, base, order, routing, inputs, shrunk_hidden, rows, plan.down)
-    kernels.sum_rows(routing, rows, out)
+    kernels.sum_rows(routing, rows, None, out)
 
 
 def run_gemv(

@@ -16,6 +16,7 @@ _MOST_COLUMNS = 1024
 @triton.jit
 def _sum_rows(
     rows: tl.tensor,
+    weights: tl.tensor,
     experts: tl.tensor,
     out: tl.tensor,
     TOP_K: tl.constexpr,
@@ -36,6 +37,8 @@ def _sum_rows(
         pair = token * TOP_K + choice
         # An unrouted row holds anything. Dropping it after the load keeps the loads independent.
         row = tl.load(rows + pair * HIDDEN + n, n < HIDDEN, 0.0)
+        if weights is not None:
+            row *= tl.load(weights + pair)
         total += tl.where(tl.load(experts + pair) >= 0, row.to(tl.float32), 0.0)
     tl.store(out + token * HIDDEN + n, total, n < HIDDEN)
 
@@ -46,8 +49,10 @@ def _sum_launch(top_k: int, hidden: int) -> Launch:
     return Launch(_sum_rows, TOP_K=top_k, HIDDEN=hidden, BLOCK_N=columns)
 
 
-def sum_rows(routing: Routing, rows: torch.Tensor, out: torch.Tensor) -> None:
-    """out[t] = the sum of rows[p] over the routed pairs of t."""
+def sum_rows(
+    routing: Routing, rows: torch.Tensor, weights: torch.Tensor | None, out: torch.Tensor
+) -> None:
+    """out[t] = the sum of rows[p], times any weights[p], over the routed pairs of t."""
     tokens, hidden = out.shape
     launch = _sum_launch(routing.experts.shape[1], hidden)
-    launch(tokens * cdiv(hidden, _MOST_COLUMNS), rows, routing.experts, out)
+    launch(tokens * cdiv(hidden, _MOST_COLUMNS), rows, weights, routing.experts, out)

@@ -10,7 +10,7 @@ from moelora_kernels.launch.tiles import GemmTile, RowTile, ShrinkTile
 from moelora_kernels.moe.activation import activate_torch
 from moelora_kernels.moe.fp8 import LARGEST
 from moelora_kernels.moe.layer import BaseWeights, Fp8Rows, LoraLayer, Routing
-from moelora_kernels.reference.staged_torch import adapted_runs, pair_slots, scale_runs, sum_rows
+from moelora_kernels.reference.staged_torch import adapted_runs, pair_slots, scale_runs
 from moelora_kernels.table import Target, read_factors
 
 
@@ -131,10 +131,6 @@ def _weighted_down(
     if layer.shape.weight_on_input or layer.shape.unweighted_rows:
         return out
     return out * routing.weights.view(-1, 1)[order.pairs]
-
-
-def sum_weighted_rows(routing: Routing, rows: torch.Tensor, out: torch.Tensor) -> None:
-    sum_rows(routing, rows.flatten(0, -2) * routing.weights.view(-1, 1), out)
 
 
 def gate_up_rows(

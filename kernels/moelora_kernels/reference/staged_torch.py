@@ -78,7 +78,7 @@ def total_pairs(
     for slot, expert, pairs in _runs(layer, routing):
         _, b, _ = read_factors(layer, slot, expert, Target.DOWN)
         totals[pairs] += partials[pairs, :, : len(b)].sum(1) @ b
-    sum_rows(routing, totals, out)
+    sum_rows(routing, totals, None, out)
 
 
 def scale_pairs(layer: LoraLayer, routing: Routing, rows: torch.Tensor, down: bool) -> None:
@@ -105,6 +105,10 @@ def scale_runs(
                 part[pairs] = (part[pairs] * (1 + gain)).to(part.dtype)
 
 
-def sum_rows(routing: Routing, rows: torch.Tensor, out: torch.Tensor) -> None:
+def sum_rows(
+    routing: Routing, rows: torch.Tensor, weights: torch.Tensor | None, out: torch.Tensor
+) -> None:
     by_token = rows.view(*routing.experts.shape, out.shape[1]).float()
+    if weights is not None:
+        by_token = by_token * weights[..., None]
     out.copy_(by_token.where(routing.experts[..., None] >= 0, 0).sum(1))

@@ -12,8 +12,6 @@ from moelora_kernels.moe.layer import LoraLayer, Routing
 from moelora_kernels.moe.sort import DOWN_UNITS, GATE_UP_UNITS, SortedPairs, load_tile
 from moelora_kernels.table import load_rows, table_arguments
 
-_SUM_COLUMNS = 1024
-
 
 @triton.jit
 def _load_host_rows(
@@ -183,42 +181,3 @@ def add_down_rows(
     shape = layer.shape
     router = None if shape.weight_on_input or shape.unweighted_rows else routing.weights
     _launch(layer, order, rows, router, shrunk, rows, tile, down=True)
-
-
-@triton.jit
-def _sum_weighted_rows(
-    rows: tl.tensor,
-    experts: tl.tensor,
-    weights: tl.tensor,
-    out: tl.tensor,
-    TOP_K: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> None:
-    """Grid: tokens x blocks of BLOCK_N columns."""
-    await_previous(CHAINED)
-    BLOCKS: tl.constexpr = (HIDDEN + BLOCK_N - 1) // BLOCK_N
-    token = (tl.program_id(0) // BLOCKS).to(tl.int64)
-    n = tl.program_id(0) % BLOCKS * BLOCK_N + tl.arange(0, BLOCK_N)
-    total = tl.zeros((BLOCK_N,), tl.float32)
-    for choice in tl.static_range(TOP_K):
-        pair = token * TOP_K + choice
-        row = tl.load(rows + pair * HIDDEN + n, n < HIDDEN, 0.0) * tl.load(weights + pair)
-        total += tl.where(tl.load(experts + pair) >= 0, row, 0.0)
-    tl.store(out + token * HIDDEN + n, total, n < HIDDEN)
-
-
-def sum_weighted_rows(routing: Routing, rows: torch.Tensor, out: torch.Tensor) -> None:
-    """out[t] = the sum of weight rows[p] over the routed pairs of t."""
-    tokens, hidden = out.shape
-    _sum_weighted_rows[(tokens * triton.cdiv(hidden, _SUM_COLUMNS),)](
-        rows,
-        routing.experts,
-        routing.weights,
-        out,
-        TOP_K=routing.experts.shape[1],
-        HIDDEN=hidden,
-        BLOCK_N=_SUM_COLUMNS,
-        **chain_arguments(),
-    )
