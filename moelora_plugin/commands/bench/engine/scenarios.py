@@ -16,7 +16,6 @@ from moelora_plugin.commands.bench.results import DEFAULT_BASE
 
 _ELEMENT_BYTES = 2
 _LARGE_MAX_RANK = 64
-_GPT_OSS_RANK = 32
 _MIXED_RANKS = (8, 16, 32)
 
 DESCRIPTIONS = {
@@ -168,7 +167,7 @@ def pairings(
     name, trunk = "gpt-oss-20b", GPT_OSS_TRUNK
     gpt_oss = Model(name, PRESETS[name], layers or trunk.depth, trunk, "mxfp4")
     ours = [
-        pairing(scenario, gpt_oss, _GPT_OSS_RANK)
+        pairing(scenario, gpt_oss, rank)
         if scenario.startswith("gpt-oss")
         else pairing(scenario, model, rank, CASES, tuned_folder)
         for scenario in dict.fromkeys(scenarios)
