@@ -49,10 +49,11 @@ def free_port() -> int:
 def sglang_variables(mode: CpuMode, folder: Path) -> dict[str, str]:
     variables = {
         "SGLANG_USE_CPU_ENGINE": str(int(mode is not CpuMode.OFF)),
-        # With these three, nothing listens beyond loopback.
+        # With these four, nothing listens beyond loopback.
         "SGLANG_HOST_IP": "127.0.0.1",
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder / 'store'}",
         "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
     }
     if mode is not CpuMode.OFF:
         variables |= {
