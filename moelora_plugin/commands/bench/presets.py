@@ -6,8 +6,7 @@ from typing import Literal
 SLOTS = 8
 TOKEN_IDS = 3000  # within the vocabulary at any depth
 BASE_FORMATS = ("bf16", "fp8", "mxfp4")
-# SGLang's MoE runners that have LoRA in bf16 and need only Triton.
-PEERS = ("lora_triton", "triton")
+PEERS = ("lora_triton", "lora_cutedsl", "triton")  # SGLang's MoE runners that have LoRA in bf16
 
 
 @dataclass(frozen=True)

@@ -36,17 +36,19 @@ def _pooled(adapter: list[Factors], slots: int, rank: int) -> list[torch.Tensor]
 class LoraTriton:
     """`--moe-runner-backend lora_triton`. Its engine picks a plan by phase, so both are timed."""
 
+    runner = "lora_triton"
+
     def __init__(
         self, experts: Any, adapter: list[Factors], slots: int, rank: int, max_tokens: int
     ) -> None:
         self._backend = backend = BaseLoRABackend(slots, experts.w2_weight.device)
         backend.name, backend.lora_workspace = "triton_v2", LoraWorkspace()
         try:
-            with get_flags().moe.override(runner_backend=MoeRunnerBackend("lora_triton")):
+            with get_flags().moe.override(runner_backend=MoeRunnerBackend(self.runner)):
                 self._layer = FusedMoEWithLoRA(experts, backend, max_lora_rank=rank)
         except NotImplementedError as error:
             raise SetupError(
-                f"lora_triton does not run here ({error}) Try --peer triton."
+                f"{self.runner} does not run here ({error}) Try --peer triton."
             ) from None
         self._layer.set_lora_info(*_pooled(adapter, slots, rank))
         for is_prefill in (False, True):
@@ -66,6 +68,10 @@ class LoraTriton:
     def _run(self, is_prefill: bool, x: torch.Tensor, routing: Routing) -> torch.Tensor:
         self._backend.batch_info.is_prefill = is_prefill
         return bare_layer.run(self._layer, x, routing)
+
+
+class LoraCuteDsl(LoraTriton):
+    runner = "lora_cutedsl"
 
 
 class Triton:
@@ -105,4 +111,8 @@ class Triton:
             return bare_layer.run(self._layer, x, routing)
 
 
-PEERS: dict[str, type[LoraTriton | Triton]] = {"lora_triton": LoraTriton, "triton": Triton}
+PEERS: dict[str, type[LoraTriton | Triton]] = {
+    "lora_triton": LoraTriton,
+    "lora_cutedsl": LoraCuteDsl,
+    "triton": Triton,
+}
