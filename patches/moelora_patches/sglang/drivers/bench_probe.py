@@ -29,7 +29,11 @@ class _Probe:
                 pipe.send(getattr(self, pipe.recv())())
 
     def finish_random_weights(self) -> None:
-        """They were whole before the host's warm-up."""
+        """SGLang's own LoRA reads adapters in the model's load format, which has no files."""
+        from sglang.srt.configs.load_config import LoadConfig
+
+        if self._runner.lora_manager:
+            self._runner.lora_manager.load_config = LoadConfig()
 
     def state(self) -> dict[str, Any]:
         from sglang.srt.layers.moe.utils import get_moe_runner_backend
