@@ -25,7 +25,7 @@ test-gpu: $(READY)
 # Torch's caching allocator would hide a read or write past a tensor's end.
 sanitize: $(READY)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
-		--kernel-name 'regex=^_(shrink|gate|down|activate|total|sort|gemm|sum|expand|quantise|embed|scale|absorb|replace)' \
+		--kernel-name 'regex=^_(shrink|gate|down|activate|total|sort|gather|gemm|sum|expand|quantise|embed|scale|absorb|replace)' \
 		$(BIN)/python -m pytest -m gpu tests/kernels/test_kernels.py \
 		tests/kernels/test_linear_kernels.py tests/kernels/test_extra_kernels.py \
 		tests/kernels/test_expert_dora.py tests/kernels/test_int8_factors.py

@@ -13,6 +13,7 @@ from test_stages import assign
 
 from moelora_kernels.kernel_set import TORCH, TRITON
 from moelora_kernels.moe.layer import GPT_OSS_SWIGLU, Activation, LayerShape
+from moelora_kernels.moe.paths import GroupedPass
 from moelora_plugin.commands.bench import timing
 from moelora_plugin.commands.bench.weights import workload
 from moelora_plugin.entry import apply_patches
@@ -57,7 +58,7 @@ def fp8_without_a_gpu(monkeypatch):
 class Quantised:
     """The host's layer in one weight format, with our context on it."""
 
-    def __init__(self, name, device, *, top_k=2, weight_on_input=False, **conversion):
+    def __init__(self, name, device, *, top_k=2, width=384, weight_on_input=False, **conversion):
         from quantised_layers import FORMATS
 
         from moelora_patches.vllm.drivers.bare_layer import BareLayer
@@ -66,7 +67,7 @@ class Quantised:
 
         on_gpu, is_gpt_oss = device.type == "cuda", name.endswith("mxfp4")
         shape = LayerShape(
-            *((8, top_k, 512, 384) if on_gpu else (3, top_k, 256, 128)),
+            *((8, top_k, 512, width) if on_gpu else (3, top_k, 256, 128)),
             torch.bfloat16
             if "fp4" in name or (on_gpu and name in (*FP8, "int8", "humming_int4"))
             else torch.float16,
@@ -198,21 +199,33 @@ def in_a_step():
 @pytest.mark.usefixtures("in_a_step")
 @pytest.mark.parametrize("name", ON_HUMMING)
 class TestOnHumming:
-    def test_each_size(self, name):
-        hosted = Quantised(name, torch.device("cuda"))
+    """From 385 tokens, these run its grouped GEMM."""
+
+    @pytest.fixture
+    def hosted(self, name):
+        return Quantised(name, torch.device("cuda"), width=640 if name.endswith("mxfp4") else 512)
+
+    def test_each_size(self, hosted, name):
         experts = hosted.layer.experts
         assert experts._moelora_backend.is_mxfp4(experts) == name.endswith("mxfp4")
         hosted.check_each_size()
 
-    @pytest.mark.parametrize("tokens", [8, 300])
-    def test_an_expert_map(self, name, tokens):
-        hosted = Quantised(name, torch.device("cuda"))
+    def test_large_batches_are_grouped_even_with_no_adapter(self, hosted, mocker):
+        gather = mocker.spy(GroupedPass, "gather")
+        for tokens, calls in ((384, 0), (385, 1)):
+            x, routing = hosted.case.batch(tokens)
+            base = hosted.case.reference(x, routing, adapted=False)
+            assert relative_error(hosted.layer(x, routing), base) < hosted.limit
+            assert gather.call_count == calls
+
+    @pytest.mark.parametrize("tokens", [8, 300, 900])
+    def test_an_expert_map(self, hosted, tokens):
         hosted.layer.experts.global_num_experts = 2 * hosted.case.shape.experts
         check_an_expert_map(hosted, tokens)
 
-    @pytest.mark.parametrize("tokens", [4, 300])
-    def test_a_cuda_graph_serves_later_batches_and_adapters(self, name, tokens):
-        hosted, outputs = Quantised(name, torch.device("cuda")), []
+    @pytest.mark.parametrize("tokens", [4, 300, 900])
+    def test_a_cuda_graph_serves_later_batches_and_adapters(self, hosted, tokens):
+        outputs = []
         x, routing = hosted.case.batch(tokens)
         assign(hosted.slots, routing)
         graph = timing.capture([lambda: outputs.append(hosted.layer(x, routing))])

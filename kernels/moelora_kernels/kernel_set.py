@@ -18,8 +18,8 @@ from moelora_kernels.linear import absorbed, by_token, head_rows
 from moelora_kernels.linear import kernels as linear
 from moelora_kernels.linear.layer import LinearLora, LinearWeights, TokenGroups
 from moelora_kernels.moe import fp8, fused, gain, gemv, shrink, sort, total
-from moelora_kernels.moe.layer import BaseWeights, Fp8Rows, LoraLayer, Routing
-from moelora_kernels.moe.staged import by_pair, by_tile
+from moelora_kernels.moe.layer import BaseWeights, Fp8Rows, LayerShape, LoraLayer, Routing
+from moelora_kernels.moe.staged import by_pair, by_tile, gather
 from moelora_kernels.reference import gemv_torch, linear_torch, sorted_torch, staged_torch
 
 _Order = Any  # what a set's own `sort_pairs` returns
@@ -55,7 +55,8 @@ class Kernels:
     # On sorted rows: both paths, then the staged one, then the fused one
     sort_pairs: Callable[[LoraLayer, Routing, int, int], _Order]
     shrink_rows: _ShrinkRows
-    sum_rows: Callable[[Routing, Tensor, Tensor | None, Tensor], None]
+    sum_rows: Callable[[Routing, Tensor, Tensor | None, Tensor | None, Tensor], None]
+    gather_rows: Callable[[LayerShape, _Order, Tensor, Tensor], Tensor]
     activate_rows: Callable[[LoraLayer, _Order, Tensor, Tensor, Tensor, RowTile], None]
     add_down_rows: Callable[[LoraLayer, _Order, Routing, Tensor, Tensor, RowTile], None]
     gate_up_rows: Callable[
@@ -89,6 +90,7 @@ TRITON = Kernels(
     sort.sort_pairs,
     shrink.shrink_rows,
     total.sum_rows,
+    gather.gather_rows,
     by_tile.activate_rows,
     by_tile.add_down_rows,
     fused.gate_up_rows,
@@ -113,6 +115,7 @@ TORCH = Kernels(
     sorted_torch.sort_pairs,
     sorted_torch.shrink_rows,
     staged_torch.sum_rows,
+    sorted_torch.gather_rows,
     sorted_torch.activate_rows,
     sorted_torch.add_down_rows,
     sorted_torch.gate_up_rows,

@@ -118,6 +118,8 @@ def _shrink_tiles(query: PlanQuery, rows: int) -> tuple[ShrinkTile, ShrinkTile]:
         gate_up, down = ShrinkTile(1, 8, 256, warps=2, stages=3), ShrinkTile(2, 4, 256)
     if rows == 16 and query.pairs > 4 * shape.experts and shape.int8_factors:  # half the bytes
         gate_up, down = ShrinkTile(2, 4, 128), ShrinkTile(4, 2, 256, stages=3)
+    if rows == 64 and query.pairs >= 512 * shape.experts:  # a tile meets one or two adapters
+        gate_up = _SHRINKS[128][0]
     if rows == 128 and query.pairs < 512 * shape.experts:  # an adapter seldom fills half a tile
         units = 1 if query.max_rank <= 16 else 2
         gate_up = ShrinkTile(units, 8 // units, 64, rows=64)

@@ -43,6 +43,18 @@ def test_int4(start, tmp_path, scheme, asked, backend, width):
         assert_matches_peft(engine, [toy.case("fused", LONG_PROMPT), *cases])
 
 
+@needs("0.36")
+@prefers_humming
+def test_int4_in_large_batches_on_hummings_grouped_gemm(start, tmp_path):
+    toy = quantised_toy("qwen3_moe-wide_experts", "gptq", torch.float16, tmp_path)
+    graphs = {"cudagraph_capture_sizes": [8, 1024]}
+    with start(toy, "gpu", max_num_batched_tokens=1024, compilation_config=graphs) as engine:
+        assert engine.call("on_workers", worker_probes.grouped_gemms) == [2]
+        # The batch with no adapter runs our kernels too, and must not meet the slots before it.
+        for names in ((None, "per_expert", "fused"), (None,) * 3, ("fused_with_attention",) * 3):
+            assert_matches_peft(engine, [toy.case(name, LONG_PROMPT) for name in names * 2])
+
+
 def test_fp8(start, tmp_path):
     toy = quantised_toy("qwen3_moe", "fp8", torch.bfloat16, tmp_path)
     with start(toy, "gpu", dtype="bfloat16") as engine:

@@ -171,6 +171,7 @@ _VARIANTS = {
     "wide": {"hidden_size": 256},  # DeepEP moves rows of whole 512 bytes
     "in_triton": {"kv_lora_rank": 256, "qk_rope_head_dim": 32, "head_dim": 32},  # for SGLang
     "in_blocks": {"hidden_size": 256, "moe_intermediate_size": 128, "num_key_value_heads": 4},
+    "wide_experts": {"moe_intermediate_size": 512},
     "ungrouped": {"num_key_value_heads": 4},
 }
 

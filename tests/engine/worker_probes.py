@@ -267,6 +267,13 @@ def experts_backends(worker):
     }
 
 
+def grouped_gemms(worker):
+    """How many of Humming's have been set up."""
+    from moelora_patches.vllm.layers.backends import humming
+
+    return humming._grouped_configs.cache_info().currsize
+
+
 def held_bytes(worker):
     """Of each version in CPU memory, the newest last."""
     return [

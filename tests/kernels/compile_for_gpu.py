@@ -103,6 +103,16 @@ def launch(plan, layer, base, slots, tokens):
         stages.total(rows, x)
 
 
+def launch_grouped(plan, layer, slots, tokens):
+    shape, new = layer.shape, layer.arena.new_empty
+    experts = torch.empty((tokens, shape.top_k), dtype=torch.int32)
+    routing, x = Routing(experts, experts.float(), slots), new((tokens, shape.hidden))
+    stages = begin_stages(TRITON, plan, layer, routing, x, is_grouped=True)
+    stages.gather(rows := new((routing.pairs, shape.hidden)))
+    stages.activate(new((routing.pairs, 2 * shape.width)), new((routing.pairs, shape.width)))
+    stages.total(rows, x)
+
+
 def launch_linear(layer, bucket, tokens, offset=0):
     plan, groups = linear_plan(layer, bucket), TokenGroups(*torch.empty(2, 256).int())
     x = layer.arena.new_empty(offset + tokens * 2880)[offset:].view(tokens, -1)
@@ -210,6 +220,9 @@ def main(architecture):
     for bucket in (1, 8192):
         launch_linear(linears, bucket, 1)
     launch_others(arena, table, slots, 1)
+    plan = moelora_kernel_plan(PlanQuery(packed[1], 8192, 16, card))
+    grouped = partial(launch_grouped, plan, LoraLayer(packed[1], arena, table, 32, 16), slots)
+    grouped(1)
     if card.is_hopper:
         launch_own_gemm(arena, table, 1)
 
@@ -221,6 +234,7 @@ def main(architecture):
             for bucket in (1, 8192):
                 launch_linear(linears, bucket, tokens)
             launch_others(arena, table, slots, tokens)
+            grouped(tokens)
             if card.is_hopper:
                 launch_own_gemm(arena, table, tokens)
         return recorder.take()

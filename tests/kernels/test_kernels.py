@@ -109,6 +109,16 @@ def test_a_host_that_leaves_the_router_weight_to_the_sum(device, plan):
     check_both(Case.make(shape, MIXED, device, bias=True), plan, 8, padding=2)
 
 
+@pytest.mark.parametrize(("name", "tokens", "skew"), [("silu", 8, 0.0), ("gpt_oss", 70, 5.0)])
+def test_a_host_whose_rows_are_sorted_by_expert(device, name, tokens, skew):
+    shape = small_shape(device, activation=ACTIVATIONS[name], unweighted_rows=True)
+    case = Case.make(shape, MIXED, device, bias=True)
+    x, routing = case.batch(tokens, skew=skew, padding=2)
+    routing.experts[::3, 0] = -1  # on another rank
+    for kernels in (TRITON, TORCH):
+        case.check(case.run_grouped(kernels, SORTED, x, routing), x, routing)
+
+
 def test_float32_on_the_staged_path(device):
     check_both(Case.make(small_shape(device, dtype=torch.float32), MIXED, device), STAGED, 6)
 
@@ -203,5 +213,6 @@ def test_sort_groups_the_pairs_and_tiles_cover_each_row_once(device, tokens):
     assert routing.experts.flatten()[pairs].tolist() == twin.experts.tolist()
     assert routing.slots[pairs // 2].remainder(21).tolist() == twin.slots.tolist()
     assert order.slots[:routed].tolist() == twin.slots.tolist()
+    assert order.bounds.tolist() == twin.bounds.tolist()
     covered = [(row, e) for e, first, end, *_ in order.tiles.tolist() for row in range(first, end)]
     assert covered == list(enumerate(twin.experts.tolist()))

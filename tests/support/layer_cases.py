@@ -1,6 +1,7 @@
 """Random MoE layers with adapters, and a float32 reference that shares no code with the kernels."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -272,6 +273,22 @@ class Case:
         if not (shape.weight_on_input or shape.unweighted_rows):
             rows *= routing.weights.view(-1, 1)
         stages.total(rows, out)
+        return out
+
+    def run_grouped(self, kernels, plan, x, routing):
+        """With a host that knows each expert's rows only by their bounds."""
+        shape, base = self.shape, self.base
+        out, inputs, hidden = (
+            x.new_full(size, torch.nan)
+            for size in (x.shape, (routing.pairs, shape.hidden), (routing.pairs, shape.width))
+        )
+        stages = begin_stages(kernels, plan, self.layer, routing, x, is_grouped=True)
+        experts = torch.full((routing.pairs,), -1, device=x.device)
+        for expert, (first, end) in enumerate(pairwise(stages.gather(inputs).tolist())):
+            experts[first:end] = expert
+        by_row = replace(routing, experts=experts)
+        stages.activate(self._host_gemm(inputs, by_row, base.gate_up, base.gate_up_bias), hidden)
+        stages.total(self._host_gemm(hidden, by_row, base.down, base.down_bias), out)
         return out
 
     def check(self, out, x, routing):

@@ -1,7 +1,7 @@
 """The kernel paths, put together from either the Triton kernels or their torch twins."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -86,6 +86,7 @@ class _ByPair(StagedPass):
 @dataclass
 class _Sorted(StagedPass):
     plan: SortedPlan
+    _pair_rows: torch.Tensor | None = field(default=None, init=False)
 
     def _shrink(self) -> torch.Tensor:
         kernels, layer, plan = self.kernels, self.layer, self.plan
@@ -103,7 +104,32 @@ class _Sorted(StagedPass):
         kernels, layer, routing = self.kernels, self.layer, self.routing
         kernels.add_down_rows(layer, self._order, routing, shrunk, rows, self.plan.add_down)
         weights = routing.weights if layer.shape.unweighted_rows else None
-        kernels.sum_rows(routing, rows, weights, out)
+        kernels.sum_rows(routing, rows, weights, self._pair_rows, out)
+
+
+class GroupedPass(_Sorted):
+    """For host GEMMs whose rows are sorted by expert, and lack the router weight.
+
+    Call `gather` before the first. It serves no DoRA.
+    """
+
+    def gather(self, inputs: torch.Tensor) -> torch.Tensor:
+        """Fills `inputs` [pairs, hidden]. Returns the bounds of the experts' rows."""
+        kernels, layer, plan, x = self.kernels, self.layer, self.plan, self.x
+        assert layer.shape.unweighted_rows and not layer.has_gains
+        order = kernels.sort_pairs(layer, self.routing, plan.rows, plan.sort_block)
+        # The copy waits for its writes, and the shrink for its reads.
+        EXPERTS_SIDE.fork(x.device)
+        with EXPERTS_SIDE.beside(x.device):
+            self._shrunk = kernels.shrink_rows(layer, order, x, plan.shrink_gate_up, down=False)
+        self._pair_rows = kernels.gather_rows(layer.shape, order, x, inputs)
+        EXPERTS_SIDE.join(x.device)
+        in_place = torch.arange(len(order.pairs), dtype=order.pairs.dtype, device=x.device)
+        self._order = replace(order, pairs=in_place)
+        return order.bounds
+
+    def _shrink(self) -> torch.Tensor:
+        return self._shrunk
 
 
 def begin_stages(
@@ -112,9 +138,10 @@ def begin_stages(
     layer: LoraLayer,
     routing: Routing,
     x: torch.Tensor,
+    is_grouped: bool = False,
 ) -> StagedPass:
     if isinstance(plan, SortedPlan):
-        return _Sorted(kernels, layer, routing, x, plan)
+        return (GroupedPass if is_grouped else _Sorted)(kernels, layer, routing, x, plan)
     return _ByPair(kernels, layer, routing, x, plan)
 
 
@@ -151,7 +178,7 @@ def run_fused(
         inputs = kernels.quantise_rows(hidden, fp8.group_columns(base, down=True))
     shrunk_hidden = shrink_rows(layer, order, hidden, plan.shrink_down, down=True, is_sorted=True)
     kernels.down_rows(layer, base, order, routing, inputs, shrunk_hidden, rows, plan.down)
-    kernels.sum_rows(routing, rows, None, out)
+    kernels.sum_rows(routing, rows, None, None, out)
 
 
 def run_gemv(

@@ -35,6 +35,7 @@ class SortedPairs:
 
     pairs: torch.Tensor  # the pair of each row
     slots: torch.Tensor  # the slot of each row; the slot count for base rows
+    bounds: torch.Tensor  # expert e has the rows from bounds[e] to bounds[e + 1]
     tiles: torch.Tensor
     units: torch.Tensor
     counter: torch.Tensor  # at zero, for a persistent GEMM to take its work from
@@ -168,6 +169,7 @@ def _sort_pairs(
     unsorted: tl.tensor,
     row_pairs: tl.tensor,
     row_slots: tl.tensor,
+    bounds: tl.tensor,
     tiles: tl.tensor,
     units: tl.tensor,
     counter: tl.tensor,
@@ -184,7 +186,7 @@ def _sort_pairs(
     TILES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """experts [pairs] and slots [tokens] to row_pairs, row_slots [pairs], tiles and units.
+    """experts [pairs] and slots [tokens] to row_pairs, row_slots [pairs], bounds, tiles, units.
 
     Grid: experts. No atomics, so the order is the same in every run.
     """
@@ -192,6 +194,7 @@ def _sort_pairs(
     expert = tl.program_id(0)
     if expert == 0:
         tl.store(counter, 0)
+        tl.store(bounds, 0)
     pairs = tokens * TOP_K
     key = tl.arange(0, KEYS)
     gate_rank = load_rank(find_entry(table, key, expert, GATE, SLOT_STRIDE), key < SLOTS)
@@ -218,6 +221,7 @@ def _sort_pairs(
             slot = _load_keys(slots, pair, first + lane < end, TOP_K, SLOTS)
             _place_rows(row_pairs, row_slots, cursor, pair, slot)
             cursor += _count(slot, KEYS)
+    tl.store(bounds + expert + 1, end)
     run_end = start + tl.cumsum(counts, 0)
     run_start = run_end - counts
 
@@ -281,6 +285,7 @@ def sort_pairs(layer: LoraLayer, routing: Routing, tile_rows: int, scan: int) ->
     order = SortedPairs(
         pairs=new(pairs),
         slots=new(pairs),
+        bounds=new(shape.experts + 1),
         tiles=new((tile_count, TILE_WORDS.value)),
         units=new(shape.experts * 2 * layer.slots * max_units),
         counter=new(1),
@@ -289,7 +294,7 @@ def sort_pairs(layer: LoraLayer, routing: Routing, tile_rows: int, scan: int) ->
     _sort_launch(shape.top_k, layer.slots, layer.table.stride(0), max_units, tile_rows, scan)(
         shape.experts,
         *(routing.experts, routing.slots, layer.table, new(pairs)),
-        *(order.pairs, order.slots, order.tiles, order.units, order.counter),
+        *(order.pairs, order.slots, order.bounds, order.tiles, order.units, order.counter),
         *(routing.tokens, tile_count),
     )
     return order

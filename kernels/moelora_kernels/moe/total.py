@@ -17,6 +17,7 @@ _MOST_COLUMNS = 1024
 def _sum_rows(
     rows: tl.tensor,
     weights: tl.tensor,
+    pair_rows: tl.tensor,
     experts: tl.tensor,
     out: tl.tensor,
     TOP_K: tl.constexpr,
@@ -35,11 +36,14 @@ def _sum_rows(
     total = tl.zeros((BLOCK_N,), tl.float32)
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice
+        is_routed, at = tl.load(experts + pair) >= 0, pair
+        if pair_rows is not None:
+            at = tl.where(is_routed, tl.load(pair_rows + pair), 0).to(tl.int64)
         # An unrouted row holds anything. Dropping it after the load keeps the loads independent.
-        row = tl.load(rows + pair * HIDDEN + n, n < HIDDEN, 0.0)
+        row = tl.load(rows + at * HIDDEN + n, n < HIDDEN, 0.0)
         if weights is not None:
             row *= tl.load(weights + pair)
-        total += tl.where(tl.load(experts + pair) >= 0, row.to(tl.float32), 0.0)
+        total += tl.where(is_routed, row.to(tl.float32), 0.0)
     tl.store(out + token * HIDDEN + n, total, n < HIDDEN)
 
 
@@ -50,9 +54,16 @@ def _sum_launch(top_k: int, hidden: int) -> Launch:
 
 
 def sum_rows(
-    routing: Routing, rows: torch.Tensor, weights: torch.Tensor | None, out: torch.Tensor
+    routing: Routing,
+    rows: torch.Tensor,
+    weights: torch.Tensor | None,
+    pair_rows: torch.Tensor | None,
+    out: torch.Tensor,
 ) -> None:
-    """out[t] = the sum of rows[p], times any weights[p], over the routed pairs of t."""
+    """out[t] = the sum of rows[p], times any weights[p], over the routed pairs of t.
+
+    With `pair_rows`, it reads rows[pair_rows[p]].
+    """
     tokens, hidden = out.shape
     launch = _sum_launch(routing.experts.shape[1], hidden)
-    launch(tokens * cdiv(hidden, _MOST_COLUMNS), rows, weights, routing.experts, out)
+    launch(tokens * cdiv(hidden, _MOST_COLUMNS), rows, weights, pair_rows, routing.experts, out)

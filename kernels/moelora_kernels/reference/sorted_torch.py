@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from moelora_kernels.launch.tiles import GemmTile, RowTile, ShrinkTile
 from moelora_kernels.moe.activation import activate_torch
 from moelora_kernels.moe.fp8 import LARGEST
-from moelora_kernels.moe.layer import BaseWeights, Fp8Rows, LoraLayer, Routing
+from moelora_kernels.moe.layer import BaseWeights, Fp8Rows, LayerShape, LoraLayer, Routing
 from moelora_kernels.reference.staged_torch import adapted_runs, pair_slots, scale_runs
 from moelora_kernels.table import Target, read_factors
 
@@ -21,6 +21,7 @@ class SortedPairs:
     pairs: torch.Tensor
     slots: torch.Tensor
     experts: torch.Tensor
+    bounds: torch.Tensor
 
     def runs(self, layer: LoraLayer) -> Iterator[tuple[int, int, torch.Tensor]]:
         return adapted_runs(layer, self.experts, self.slots)
@@ -31,7 +32,17 @@ def sort_pairs(layer: LoraLayer, routing: Routing, tile_rows: int, scan: int) ->
     slots = slots.where((slots >= 0) & (slots < layer.slots), layer.slots)
     pairs = (experts * (layer.slots + 1) + slots).argsort(stable=True)
     pairs = pairs[experts[pairs] >= 0]
-    return SortedPairs(pairs, slots[pairs], experts[pairs])
+    numbers = torch.arange(layer.shape.experts + 1, dtype=experts.dtype, device=experts.device)
+    bounds = torch.searchsorted(experts[pairs], numbers, out_int32=True)
+    return SortedPairs(pairs, slots[pairs], experts[pairs], bounds)
+
+
+def gather_rows(
+    shape: LayerShape, order: SortedPairs, x: torch.Tensor, out: torch.Tensor
+) -> torch.Tensor:
+    rows = torch.arange(len(order.pairs), device=x.device)
+    out[rows] = x[order.pairs // shape.top_k]
+    return rows.new_zeros(len(out)).index_copy_(0, order.pairs, rows)
 
 
 def _targets(down: bool) -> tuple[Target, ...]:

@@ -78,7 +78,7 @@ def total_pairs(
     for slot, expert, pairs in _runs(layer, routing):
         _, b, _ = read_factors(layer, slot, expert, Target.DOWN)
         totals[pairs] += partials[pairs, :, : len(b)].sum(1) @ b
-    sum_rows(routing, totals, None, out)
+    sum_rows(routing, totals, None, None, out)
 
 
 def scale_pairs(layer: LoraLayer, routing: Routing, rows: torch.Tensor, down: bool) -> None:
@@ -106,8 +106,14 @@ def scale_runs(
 
 
 def sum_rows(
-    routing: Routing, rows: torch.Tensor, weights: torch.Tensor | None, out: torch.Tensor
+    routing: Routing,
+    rows: torch.Tensor,
+    weights: torch.Tensor | None,
+    pair_rows: torch.Tensor | None,
+    out: torch.Tensor,
 ) -> None:
+    if pair_rows is not None:
+        rows = rows[pair_rows]
     by_token = rows.view(*routing.experts.shape, out.shape[1]).float()
     if weights is not None:
         by_token = by_token * weights[..., None]

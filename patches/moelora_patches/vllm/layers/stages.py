@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.fused_moe.utils import moe_kernel_quantize_input
 
-from moelora_kernels.launch.tiles import FusedPlan, GemvPlan
+from moelora_kernels.launch.tiles import FusedPlan, GemvPlan, SortedPlan
 from moelora_kernels.moe.layer import Fp8Rows, Routing
 from moelora_kernels.moe.paths import begin_stages, run_fused, run_gemv
 from moelora_patches.patching import HostMethod
@@ -96,6 +96,13 @@ def _has_work(context: ExpertContext, tokens: int) -> bool:
     return not context.has_graphs_without_adapters and torch.cuda.is_current_stream_capturing()
 
 
+def _is_grouped(experts: Any, context: ExpertContext, call: dict[str, Any]) -> bool:
+    if not experts._moelora_backend.groups_rows(experts, call):
+        return False
+    is_sorted = context.is_served and isinstance(context.plans[len(call["topk_ids"])], SortedPlan)
+    return is_sorted and not context.layer.has_gains
+
+
 def decorate_apply(host_apply: HostMethod) -> HostMethod:
     def run_host(experts: Any, stages: Any, call: dict[str, Any]) -> Any:
         context, experts._moelora_stages = experts._lora_context, stages
@@ -122,7 +129,8 @@ def decorate_apply(host_apply: HostMethod) -> HostMethod:
         tokens, shape = len(call["hidden_states"]), context.layer.shape
         if context.on_call:
             context.on_call(context.gathered.rows if context.gathered else tokens)
-        if not _has_work(context, tokens):
+        is_grouped = _is_grouped(experts, context, call)
+        if not (_has_work(context, tokens) or is_grouped):
             return run_host(experts, None, call)
         plan = context.plans[tokens]
         if isinstance(plan, FusedPlan):
@@ -134,7 +142,7 @@ def decorate_apply(host_apply: HostMethod) -> HostMethod:
         if shape.is_fp8 and call["expert_map"] is not None:
             # We skip the rows of other ranks' experts, yet a tensor-wide scale spans them.
             _scratch(call["workspace13"], routing.pairs, shape.width).zero_()
-        stages = begin_stages(context.kernels, plan, context.layer, routing, x)
+        stages = begin_stages(context.kernels, plan, context.layer, routing, x, is_grouped)
         if isinstance(backend := experts._moelora_backend, DrivenBackend):
             return backend.run(experts, stages, call)
         run_host(experts, stages, call)

@@ -284,13 +284,14 @@ TARGETS = (
         "0.36",
     ),
     *_of("vllm.utils.humming", "HummingInputSchema process_input", "0.36"),
+    *_of("vllm.utils.humming", "GemmType get_heuristics_config", "0.36"),
     *_of(f"{_QUANT}.quant_utils", "QuantKey.dtype kMxfp4Static kNvfp4Static", "0.36"),
     *_of("vllm.scalar_type:ScalarType", "size_bits", "0.36"),
     *_of(f"{MOE}.config:FusedMoEConfig", "activation is_lora_enabled qat_activation_key", "0.36"),
     *_of(f"{MOE}.config:FusedMoEParallelConfig", "use_all2all_kernels", "0.36"),
     *_of(
         f"{MOE}.experts.fused_humming_moe:HummingIndexedExperts",
-        "_hidden_dim _intermediate_dim humming_configs",
+        "_hidden_dim _intermediate_dim compute_config_str humming_configs num_experts",
         "0.36",
     ),
     *_of(

@@ -35,6 +35,7 @@ _HUMMING_CALLS = {
     "prepare_buffers": ("workspace1", "workspace2", "M", "topk", "activation"),
     "prepare_humming_moe_kwargs": ("topk_ids", "expert_map", "expert_tokens_meta"),
     "humming_forward": ("sublayer_name", "inputs", "weight", "input_scale", "outputs"),
+    "estimate_local_valid_shape_m": ("topk_ids",),
     "executed_activation_key": ("weight_key", "activation_key"),
 }
 

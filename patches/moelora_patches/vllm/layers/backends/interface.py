@@ -36,6 +36,10 @@ class ExpertsBackend(ABC):
     def is_mxfp4(self, experts: Any) -> bool:
         return experts.quant_config.use_mxfp4_w4a16
 
+    def groups_rows(self, experts: Any, call: dict[str, Any]) -> bool:
+        """Whether the batch is faster as a `GroupedPass`, even with no adapter."""
+        return False
+
     def routing(self, call: dict[str, Any], slots: torch.Tensor) -> Routing:
         """Its row order, from the arguments of `apply`. Row t * top_k + k is token t's choice k."""
         experts, expert_map = call["topk_ids"].to(torch.int32), call["expert_map"]
@@ -45,7 +49,7 @@ class ExpertsBackend(ABC):
 
 
 class DrivenBackend(ExpertsBackend):
-    """One with no LoRA in the host, and so no stages. With adapters, we call its GEMMs in turn.
+    """One with no LoRA in the host, and so no stages. We call its GEMMs in turn.
 
     `selection.py` lets the host pick it under LoRA.
     """
