@@ -45,7 +45,7 @@ def test_exit_status_follows_the_verdict(
     monkeypatch, capsys, moelora_layers, distance, status, verdict
 ):
     report = Report("the CPU", 2, moelora_layers, [Answer("base", "word", "word", distance)])
-    monkeypatch.setattr("moelora_plugin.commands.demo.steps.run_demo", lambda: report)
+    monkeypatch.setattr("moelora_plugin.commands.demo.steps.run_demo", lambda _: report)
     assert main(["demo"]) == status
     assert verdict in capsys.readouterr().out
 

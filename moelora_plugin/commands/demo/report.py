@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from moelora_plugin.settings import HOSTS
+
 TOLERANCE = 0.02
 
 
@@ -20,6 +22,7 @@ class Report:
     moe_layers: int
     moelora_layers: int
     answers: list[Answer]
+    host: str = "vllm"
 
     @property
     def served_by_moelora(self) -> bool:
@@ -39,7 +42,7 @@ class Report:
         ]
         return "\n".join(
             [
-                f"One batch through vLLM on {self.device}:",
+                f"One batch through {HOSTS[self.host]} on {self.device}:",
                 "",
                 f"  {'model':8}{'prompt':10}{'output':10}distance from PEFT",
                 *rows,
@@ -51,7 +54,7 @@ class Report:
     def _verdict(self) -> str:
         served = f"moelora served {self.moelora_layers} of {self.moe_layers} MoE layers"
         if not self.served_by_moelora:
-            return f"FAILED: {served}. If VLLM_PLUGINS is set, add moelora to it."
+            return f"FAILED: {served}. If {self.host.upper()}_PLUGINS is set, add moelora to it."
         if not self.passed:
             return f"FAILED: {served}, but logprobs are over {TOLERANCE} from float32 PEFT."
         return f"OK: {served}, and logprobs are within {TOLERANCE} of float32 PEFT."

@@ -14,6 +14,7 @@ from moelora_plugin.commands.demo.report import Answer, Report
 from moelora_plugin.demo import training
 from moelora_plugin.demo.reference import score
 from moelora_plugin.demo.toy_model import SEPARATOR, encode, make_model, make_tokenizer
+from moelora_plugin.settings import HOSTS, CpuMode
 
 _BASE = "base"
 _WORDS = (
@@ -22,7 +23,7 @@ _WORDS = (
 )
 _WORDS_SHOWN = 2
 _SAMPLING = {"max_tokens": training.WORD_LENGTH, "logprobs": 3}
-_ENGINE = {
+_ON_VLLM = {
     "dtype": "float16",
     "max_num_batched_tokens": 256,
     # A toy needs neither compilation nor much of a GPU that others may be using.
@@ -31,9 +32,25 @@ _ENGINE = {
     "gpu_memory_utilization": 0.03,
     "kv_cache_memory_bytes": 16 * 2**20,
 }
+_ON_SGLANG = {
+    "dtype": "float16",
+    "max_total_tokens": 1024,
+    "disable_decode_cuda_graph": True,
+    "disable_prefill_cuda_graph": True,
+    "skip_tokenizer_init": True,
+}
 
 
-def run_demo() -> Report:
+def _engine(host: str, model: Path, mode: CpuMode, requests: int) -> dict[str, Any]:
+    if host == "vllm":
+        return _ON_VLLM | {"model": str(model), "max_num_seqs": requests}
+    own = {"attention_backend": "triton", "moe_runner_backend": "triton"}
+    if mode is not CpuMode.OFF:
+        own = {"attention_backend": "torch_native", "device": "cpu"}
+    return _ON_SGLANG | own | {"model_path": str(model), "max_running_requests": requests}
+
+
+def run_demo(host: str) -> Report:
     mode, device = serving.choose_device()
     transformers.logging.disable_progress_bar()
     steps = training.STEPS * (1 + len(training.ADAPTERS))
@@ -44,21 +61,26 @@ def run_demo() -> Report:
         folder = Path(scratch)
         models = _train_and_save(folder, progress)
         requests = [(name, word) for word in _clearly_routed_words(models) for name in models]
-        progress.set_description("Starting vLLM")
+        progress.set_description(f"Starting {HOSTS[host]}")
         job = {
-            "engine": _ENGINE | {"model": str(folder / _BASE), "max_num_seqs": len(requests)},
+            "engine": _engine(host, folder / _BASE, mode, len(requests)),
             "adapters": {name: str(folder / name) for name in models if name != _BASE},
             "requests": [
-                {"prompt": word + SEPARATOR, "adapter": name, "sampling": _SAMPLING}
+                {
+                    "prompt": {"prompt_token_ids": encode(word + SEPARATOR)},
+                    "adapter": name,
+                    "sampling": _SAMPLING,
+                }
                 for name, word in requests
             ],
         }
-        result = serving.serve("vllm", job, mode, HF_HUB_OFFLINE="1")
+        result = serving.serve(host, job, mode, HF_HUB_OFFLINE="1")
+    decode = make_tokenizer().decode
     answers = [
-        Answer(name, word, output["text"], _distance(models[name], word, output))
+        Answer(name, word, decode(output["tokens"]), _distance(models[name], word, output))
         for (name, word), output in zip(requests, result["outputs"], strict=True)
     ]
-    return Report(device, result["moe_layers"], result["moelora_layers"], answers)
+    return Report(device, result["moe_layers"], result["moelora_layers"], answers, host)
 
 
 def _train_and_save(folder: Path, progress: tqdm) -> dict[str, Any]:

@@ -1,7 +1,8 @@
-"""The engine side of `verify`. Run it as a module, with the arguments JOB RESULT.
+"""The engine side of `verify` and `demo`. Run it as a module, with the arguments JOB RESULT.
 
 A job has the engine's options, an adapter's path, and sequences of tokens. The result has the
 logprob of each token but the first, without and then with the adapter, or else a refusal.
+The demo's job and result are those of vLLM's `batch_driver`.
 """
 
 import json
@@ -49,6 +50,32 @@ def score(job: dict[str, Any]) -> dict[str, Any]:
     return {"has_moelora": True, "logprobs": [logprob for logprob, *_ in steps]}
 
 
+def generate(job: dict[str, Any]) -> dict[str, Any]:
+    import sglang
+
+    is_patched, requests, adapters = _is_patched(), job["requests"], job["adapters"]
+    options = job["engine"] | {"host": "127.0.0.1", "nccl_port": free_port()}
+    engine = sglang.Engine(**options, lora_paths=adapters)
+    answers = engine.generate(
+        input_ids=[one["prompt"]["prompt_token_ids"] for one in requests],
+        lora_path=[one["adapter"] if one["adapter"] in adapters else None for one in requests],
+        sampling_params=[
+            {"temperature": 0, "max_new_tokens": one["sampling"]["max_tokens"]} for one in requests
+        ],
+        return_logprob=True,
+        top_logprobs_num=[one["sampling"]["logprobs"] for one in requests],
+    )
+    outputs = []
+    for answer in answers:
+        steps = answer["meta_info"]["output_top_logprobs"]
+        pairs = [[(token, value) for value, token, _ in step] for step in steps]
+        outputs.append({"tokens": answer["output_ids"], "logprobs": pairs})
+    # Each layer of the toy has experts, and our manager takes them all or stops the start.
+    layers = engine.tokenizer_manager.model_config.num_hidden_layers
+    return {"outputs": outputs, "moe_layers": layers, "moelora_layers": layers * is_patched}
+
+
 if __name__ == "__main__":
     job_file, result_file = map(Path, sys.argv[1:])
-    result_file.write_text(json.dumps(score(json.loads(job_file.read_text()))))
+    job = json.loads(job_file.read_text())
+    result_file.write_text(json.dumps(generate(job) if "requests" in job else score(job)))
