@@ -1,16 +1,20 @@
 """`moelora bench --host sglang`. SGLang's LoRA runners refuse any device but a GPU."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
 import torch
 
 from moelora_plugin.cli import main
+from moelora_plugin.commands.bench import report
 from moelora_plugin.commands.bench.engine import comparison, scenarios
 from moelora_plugin.commands.bench.engine.cases import Case
 from moelora_plugin.commands.bench.presets import PEERS, Model, Preset, Trunk
 from moelora_plugin.commands.bench.results import Results
+from moelora_plugin.commands.bench.swap import plan, steps
+from moelora_plugin.commands.bench.swap.traffic import Traffic
 from moelora_plugin.compat import installed_version, is_since
 
 
@@ -44,3 +48,22 @@ def test_the_engine_level_times_real_servers(monkeypatch):
     assert 0 < chat.per_token_p50 <= chat.per_token_p99 and chat.tokens_per_second > 0
     # Without a GPU, only the shared weights are counted.
     assert {facts.gpu_bytes for facts in run.facts.values()} == {2 * 8 * 3 * 128 * 64 * 2}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="`moelora bench swap` runs it on a GPU")
+@pytest.mark.skipif(not is_since(installed_version("sglang"), "1.0"), reason="it needs 1.0")
+def test_the_swap_level_times_moelora_though_stock_stops(monkeypatch, tmp_path):
+    monkeypatch.setenv("MOELORA_CPU", "1")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("cpu_host")), os.pathsep)
+    model = Model("tiny", Preset(512, 2, 128, 64), 1, Trunk("qwen3_moe", 4, 2, 32, 3072, 1))
+    decoding = plan.Decoding(requests=2, prompt=4, length=2048, quiet_steps=8, settling_steps=4)
+    results, saved = Results("CPU", {}), tmp_path / "swap.json"
+    planned = plan.Plan(model, 1, 2, decoding, Traffic(), PEERS[0])
+    steps.run(planned, torch.device("cpu"), results, lambda: saved.write_text(results.to_json()))
+
+    print(report.render(results))
+    assert Results.load(saved) == results
+    (fault,) = results.faults()  # so the adapter has an effect
+    assert "the stock engine of the stall part stopped" in fault
+    stall = results.swap.stalls["moelora"]
+    assert len(stall.gap_ms) == 2 and min(stall.gap_ms) < min(stall.load_ms)

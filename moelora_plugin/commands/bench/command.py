@@ -5,6 +5,7 @@ import importlib.util
 import os
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,12 +49,7 @@ def add_parser(commands: Any) -> None:
         default="all",
         help="default: all, which is layer and engine",
     )
-    add(
-        "--host",
-        choices=HOST_PRESETS,
-        default="vllm",
-        help="default: vllm; sglang has no swap level",
-    )
+    add("--host", choices=HOST_PRESETS, default="vllm", help="default: vllm")
     add("--peer", choices=PEERS, help=f"SGLang's runner to time as stock (default: {PEERS[0]})")
     presets = list(dict.fromkeys(name for own in HOST_PRESETS.values() for name in own))
     add(
@@ -133,8 +129,8 @@ def _check_host(arguments: argparse.Namespace) -> None:
     if arguments.host == "vllm":
         if arguments.peer:
             raise SetupError("--peer names one of SGLang's runners. Add --host sglang.")
-    elif arguments.level == "swap":
-        raise SetupError("SGLang has no swap level. Choose layer or engine.")
+    elif arguments.zipf_layers:
+        raise SetupError("On SGLang the swap level times only loads. Leave out --zipf-layers.")
     elif stray := [one for one in arguments.scenario if one.startswith(_ONLY_ON_VLLM)]:
         raise SetupError(f"The scenario {stray[0]} is only for vLLM. Leave it out.")
     elif arguments.base != "bf16":
@@ -192,13 +188,13 @@ def _measure(arguments: argparse.Namespace) -> Results:
     presets = arguments.preset or list(HOST_PRESETS[host])
     ranks, repeats = arguments.rank, arguments.repeats
     save = partial(_save, results, arguments.output)
+    peer = arguments.peer or PEERS[0] if host == "sglang" else None
     if arguments.level == "swap":
         from moelora_plugin.commands.bench.swap import plan, steps
 
         planned = plan.standard(presets[0], arguments.layers, arguments.zipf_layers, repeats)
-        steps.run(planned, torch.device("cuda"), results, save)
+        steps.run(replace(planned, peer=peer), torch.device("cuda"), results, save)
         return results
-    peer = arguments.peer or PEERS[0] if host == "sglang" else None
     if arguments.level != "layer":  # first, while this process holds no GPU memory
         bandwidth = timing.bytes_per_microsecond()
         torch.cuda.empty_cache()

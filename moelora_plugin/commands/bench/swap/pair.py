@@ -10,14 +10,15 @@ from moelora_plugin.commands.bench.swap.plan import Setup
 from moelora_plugin.commands.bench.weights import checkpoint
 from moelora_plugin.commands.bench.worker import Worker, WorkerStoppedError, engine_variables
 
-_MODULE = "moelora_patches.vllm.drivers.bench.swap_engine"
+_ON_VLLM = "moelora_patches.vllm.drivers.bench.swap_engine"
+_ON_SGLANG = "moelora_patches.sglang.drivers.swap_engine"
 
 
 class Pair:
     """An engine that stops is dropped from `running` and added to `failures`."""
 
     def __init__(self, setups: list[Setup], folder: Path, failures: list[str]) -> None:
-        """Imports vLLM, which takes long but needs no GPU memory."""
+        """Imports the host, which takes long but needs no GPU memory."""
         self.setups = {setup.kind: setup for setup in setups}
         self.running: dict[str, Worker] = {}
         self._folder, self._failures = folder, failures
@@ -27,7 +28,8 @@ class Pair:
             variables = engine_variables(kind, folder / kind, setup.pool_bytes)
             variables["MOELORA_HOST_GB"] = str(setup.cpu_bytes / 2**30)
             variables["VLLM_RPC_BASE_PATH"] = str(folder)  # a killed engine leaves its sockets
-            self.running[kind] = Worker(_MODULE, folder / f"{kind}.log", variables, has_group=True)
+            module = _ON_SGLANG if setup.peer else _ON_VLLM
+            self.running[kind] = Worker(module, folder / f"{kind}.log", variables, has_group=True)
 
     def ask_to_start(self) -> None:
         for kind, engine in self.running.items():

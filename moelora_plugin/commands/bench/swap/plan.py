@@ -44,6 +44,7 @@ class Setup:
     requests: int  # at once
     length: int
     pool_bytes: int | None = None
+    peer: str | None = None  # on SGLang: the runner of its stock LoRA
 
     @property
     def cpu_bytes(self) -> int:
@@ -74,6 +75,7 @@ class Plan:
     repeats: int
     decoding: Decoding
     traffic: Traffic
+    peer: str | None = None  # as in `Setup`
 
     @property
     def zipf_model(self) -> Model:
@@ -89,6 +91,9 @@ class Plan:
     def stall_setups(self) -> list[Setup]:
         """Stock has just the slots that it needs here, so that its load writes no padding."""
         batch = self.decoding.requests, self.decoding.length
+        if self.peer:
+            alike = self.model, SLOTS, RANK, SLOTS, *batch, None, self.peer
+            return [Setup(kind, *alike) for kind in ("stock", "moelora")]
         return [
             Setup("stock", self.model, 2, RANK, MAX_LORAS, *batch),
             Setup("moelora", self.model, MAX_LORAS, MAX_RANK, MAX_LORAS, *batch, self.pool_bytes),

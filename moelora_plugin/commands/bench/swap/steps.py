@@ -1,4 +1,7 @@
-"""Run the level: residency and the stall on one pair of engines, and Zipf traffic on another."""
+"""Run the level: residency and the stall on one pair of engines, and Zipf traffic on another.
+
+On SGLang it has only the stall.
+"""
 
 import contextlib
 import tempfile
@@ -37,6 +40,19 @@ def _stalls(plan: Plan, pair: Pair, adapter: Path) -> dict[str, Stall]:
     return stalls
 
 
+def _stalls_in_turn(plan: Plan, scratch: Path, failures: list[str]) -> dict[str, Stall]:
+    """One engine at a time, since two with all their slots would not fit in 80 GB."""
+    adapter = _write(scratch, plan.model, RANK).folder
+    stalls: dict[str, Stall] = {}
+    for setup in plan.stall_setups:
+        folder = Path(tempfile.mkdtemp(dir=scratch), "stall")
+        with contextlib.closing(Pair([setup], folder, failures)) as engine:
+            engine.ask_to_start()
+            engine.answers()
+            stalls |= _stalls(plan, engine, adapter)
+    return stalls
+
+
 def _throughputs(plan: Plan, pair: Pair, by_rank: dict[int, Path]) -> dict[str, Throughput]:
     traffic = plan.traffic
     folders = [by_rank[rank] for rank in traffic.adapter_ranks]
@@ -71,6 +87,9 @@ def run(plan: Plan, device: torch.device, results: Results, save: Callable[[], N
     results.swap = swap = SwapRun(model.name, model.layers, RANK, MAX_RANK, copy, [], {}, zipf)
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="moelora-bench-")))
+        if plan.peer:
+            swap.stalls.update(_stalls_in_turn(plan, scratch, results.failures))
+            return save()
         progress = stack.enter_context(tqdm(total=3, desc="swap", disable=None))
         first, second = (
             stack.enter_context(contextlib.closing(Pair(setups, scratch / name, results.failures)))
