@@ -14,7 +14,7 @@ from moelora_plugin.compat import is_since
 ADAPTERS = ("fused_with_attention", "embedding_and_head")
 EXPERT_RANKS = 2 if is_since(version("sglang"), "1.0") else 1  # before, only NCCL returns the rows
 LAYOUTS = {
-    "gathered head": ("glm4_moe", {}),
+    "gathered head": ("glm4_moe", {"enable_dp_attention_local_control_broadcast": True}),
     "own head, split experts": ("qwen3_moe", {"enable_dp_lm_head": True, "ep_size": EXPERT_RANKS}),
     "latent, own dense layers": ("deepseek_v3-in_triton", {"moe_dense_tp_size": 1}),
 }

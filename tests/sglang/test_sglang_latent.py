@@ -31,3 +31,17 @@ def test_every_path_of_kv_b_proj(tmp_path, family, options):
         for case, answer in zip(cases, answers, strict=True):
             assert answer["meta_info"]["cached_tokens"] > 32
             assert matches(case, (answer["output_ids"], top_logprobs(answer["meta_info"])))
+
+
+def test_a_backend_that_expands_cached_tokens_unless_told_not_to(tmp_path):
+    toy, options = Toy("deepseek_v3-in_triton", tmp_path), {"attention_backend": "triton"}
+    variables = {"TEST_CHOOSES_AS": "trtllm_mla", "TEST_TORCH_ATTENTION": "1"}
+    options["variables"] = variables | {"TRITON_INTERPRET": "1"}
+    options["lora_paths"] = {"kv_b": toy.adapter_path("kv_b")}
+    with pytest.raises(ConnectionError), start(toy.path, tmp_path, **options):
+        pass
+    assert "Pass --disable-chunked-prefix-cache" in (tmp_path / "engine.log").read_text()
+    (folder := tmp_path / "again").mkdir()
+    options |= {"disable_chunked_prefix_cache": True, "chunked_prefill_size": 32}
+    with start(toy.path, folder, **options) as engine:
+        assert_matches_peft(engine, [toy.case("kv_b", 45), toy.case(None), toy.case("kv_b")])

@@ -5,7 +5,7 @@ import toy_models
 from drafts import mtp
 from parity import Toy, assert_matches_peft, assert_near_peft
 from sglang_engine import scored_request, start
-from transformers import AutoConfig
+from transformers import AutoConfig, Qwen2VLImageProcessor, Qwen3VLVideoProcessor
 
 from moelora_plugin.compat import installed_version, is_since
 
@@ -95,6 +95,17 @@ def test_dense_layers_on_each_ranks_share_of_the_tokens(tmp_path, monkeypatch):
         call = {"lora_name": "dense", "lora_path": toy.adapter_path("all_linear")}
         cause = engine.call("load_lora_adapter", **call)[1]
         assert "layers.0.mlp" in cause and "Drop --moe-dense-tp-size 1" in cause
+
+
+def test_decode_context_parallelism(tmp_path):
+    """Each rank caches every other token, so both hold all heads of keys and values."""
+    toy, names = Toy("qwen3_5_moe", tmp_path), ("linear_attention", "fused_with_attention")
+    for processor in (Qwen2VLImageProcessor(), Qwen3VLVideoProcessor()):
+        processor.save_pretrained(toy.path)
+    options = IN_TRITON | {"tp_size": 2, "dcp_size": 2, "disable_radix_cache": True}
+    options["lora_paths"] = {name: toy.adapter_path(name) for name in names}
+    with start(toy.path, tmp_path, variables={"TEST_LINEAR_ATTENTION": "1"}, **options) as engine:
+        assert_matches_peft(engine, [toy.case(name) for name in (*names, None)])
 
 
 def test_a_tied_head_on_the_last_of_two_stages(tmp_path):

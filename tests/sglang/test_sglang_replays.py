@@ -50,6 +50,28 @@ def test_a_prefill_graph_serves_each_batchs_adapters(tmp_path, family):
             assert replays(engine, [toy.case(name) for name in batch]) == {True}
 
 
+@pytest.mark.parametrize("family", ADAPTERS)
+def test_a_full_graph_serves_all_but_kv_b_proj(tmp_path, family):
+    toy, names = Toy(family, tmp_path), ADAPTERS[family]
+    options = IN_GRAPHS | {"variables": EVERYTHING | {"TEST_PREFILL_GRAPHS": "full"}}
+    options["cuda_graph_backend_prefill"] = "full"
+    options["cuda_graph_config"] = {"prefill": {"full_prefill_max_req": 4}}
+    with start(toy.path, tmp_path, lora_paths=paths(toy, names), **options) as engine:
+        for batch in (names[:2], (names[2], None, names[3]), (None,)):
+            is_in_graph = "kv_b" not in str(batch)
+            assert replays(engine, [toy.case(name) for name in batch]) == {is_in_graph}
+
+
+def test_each_stage_of_a_pipeline_chooses_its_graph_alone(tmp_path):
+    toy = Toy("qwen3_moe", tmp_path)
+    names = "fused", "embedding_and_head", adapter_on(toy, 1, "v_proj")
+    options = IN_GRAPHS | {"cuda_graph_bs_prefill": [LONG], "lora_paths": paths(toy, names)}
+    variables = FAULTY | {"TEST_PREFILL_GRAPHS": "1", "TEST_TORCH_ATTENTION": "1"}
+    with start(toy.path, tmp_path, variables=variables, pp_size=2, **options) as engine:
+        assert replays(engine, [toy.case(name) for name in (*names[:2], None)]) == {True}
+        assert replays(engine, [toy.case(names[2])]) == {True, False}
+
+
 def test_a_layer_that_the_graphs_bypass_keeps_its_adapters_out_of_them(tmp_path):
     toy = Toy("qwen3_moe", tmp_path)
     names = "fused", adapter_on(toy, 1, "v_proj")

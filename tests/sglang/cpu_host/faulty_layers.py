@@ -70,9 +70,11 @@ def install():
     def init(model, *arguments, **options):
         host_init(model, *arguments, **options)
         first, second = model.model.layers
-        _bypassed(first.self_attn.o_proj, lambda tokens: tokens == 1)
-        _bypassed(second.self_attn.o_proj, lambda tokens: 1 < tokens < LONG)
-        _in_halves(first.self_attn.qkv_proj)
-        _bypassed(second.self_attn.qkv_proj, lambda tokens: tokens >= LONG)
+        if model.pp_group.is_first_rank:
+            _bypassed(first.self_attn.o_proj, lambda tokens: tokens == 1)
+            _in_halves(first.self_attn.qkv_proj)
+        if model.pp_group.is_last_rank:
+            _bypassed(second.self_attn.o_proj, lambda tokens: 1 < tokens < LONG)
+            _bypassed(second.self_attn.qkv_proj, lambda tokens: tokens >= LONG)
 
     Qwen3MoeForCausalLM.__init__ = init

@@ -56,6 +56,37 @@ def _record_launches():
     GridExecutor.__call__ = record
 
 
+@contextlib.contextmanager
+def _capturing(cuda_graph, **_):
+    cuda_graph.capture_begin()
+    yield
+    cuda_graph.capture_end()
+
+
+def _attend_in_full_graphs():
+    """As FlashAttention's kernel does, a step of the graph reads the plan of the live batch."""
+    from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
+    from sglang.srt.model_executor.runner_backend import full_cuda_graph_backend as backend
+
+    host_extend = TritonAttnBackend.forward_extend
+
+    def extend(*arguments, **options):
+        with _disable_current_modes():
+            graph, Graph.capturing = Graph.capturing, None
+            out = host_extend(*arguments, **options)
+        if graph:
+            graph.steps.append((host_extend, arguments, options, out))
+        Graph.capturing = graph
+        return out
+
+    def plan(attention, batch, in_capture=False):
+        attention.init_forward_metadata(batch)
+
+    TritonAttnBackend.forward_extend = extend
+    TritonAttnBackend.init_forward_metadata_out_graph = plan
+    backend.get_or_create_global_graph_memory_pool, torch.cpu.graph = lambda _: (0, 0), _capturing
+
+
 class _NoCpu(str):
     """SGLang captures nothing if its device equals "cpu"."""
 
@@ -65,7 +96,7 @@ class _NoCpu(str):
         return False
 
 
-def install():
+def install(is_full):
     from sglang.srt.model_executor.model_runner_components import cuda_graph_setup as setup
     from sglang.srt.model_executor.runner import prefill_cuda_graph_runner as runner
     from sglang.srt.model_executor.runner_backend import breakable_cuda_graph_backend as backend
@@ -93,3 +124,5 @@ def install():
     backend.get_or_create_global_graph_memory_pool = lambda _: (0, 0)
     torch.cuda.CUDAGraph, segments.get_device_module = Graph, lambda: torch.cpu
     _record_launches()
+    if is_full:
+        _attend_in_full_graphs()

@@ -14,6 +14,7 @@ import fusing_glm
 import linear_attention
 import packed_experts
 import recorded_graphs
+import sparse_indexer
 import torch
 import torch.nn.functional as F
 import torch_attention
@@ -138,6 +139,17 @@ def expand_cached_tokens():
     host.AttentionBackendRegistry.register("triton", choose)
 
 
+def choose_attention_as(name):
+    """Triton's kernels, in the method that SGLang chooses for a backend which needs a GPU."""
+    from sglang.srt.model_executor.model_runner_components import misc_utils
+    from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry
+
+    from moelora_patches.sglang.layers import latent
+
+    AttentionBackendRegistry.register("triton", AttentionBackendRegistry.get_handler(name))
+    latent.attention_backends = misc_utils.attention_backends = lambda: (name, name)
+
+
 def unpack_slowly():
     """A payload of a few bytes stands for a large one."""
     from sglang.srt.managers.tp_worker import BaseTpWorker
@@ -152,7 +164,7 @@ def unpack_slowly():
 
 
 def install():
-    from sglang.srt.distributed.parallel_state import GroupCoordinator
+    from sglang.srt.distributed import parallel_state
     from sglang.srt.layers.moe import fused_moe_native
     from sglang.srt.layers.rotary_embedding import get_rope
     from sglang.srt.model_executor import model_runner
@@ -162,7 +174,8 @@ def install():
     model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
     # It replaces torch's GPU kernels, and finds no GPU.
     model_runner.ModelRunner.maybe_enable_batch_invariant_mode = lambda runner: None
-    GroupCoordinator.__init__ = over_gloo(GroupCoordinator.__init__)
+    parallel_state.GroupCoordinator.__init__ = over_gloo(parallel_state.GroupCoordinator.__init__)
+    parallel_state.is_cuda = lambda: True  # only its refusal of context parallelism asks
     fused_moe_native.moe_forward_native = base_experts
     llada2.block_topk_triton = route_in_blocks
     # With these, they leave the routed scale to the layer, as on CUDA.
@@ -184,13 +197,17 @@ def install():
         linear_attention.install()
     if os.environ.get("TEST_EXPANDS_CACHE"):
         expand_cached_tokens()
+    if os.environ.get("TEST_INDEXER"):
+        sparse_indexer.install()
+    if name := os.environ.get("TEST_CHOOSES_AS"):
+        choose_attention_as(name)
     if os.environ.get("TEST_SPECULATES"):
         speculate_in_triton()
     if os.environ.get("TEST_ACTIVATIONS"):
         triton_experts.install()
     if runner := os.environ.get("TEST_PACKED"):
         packed_experts.install(runner)
-    if os.environ.get("TEST_PREFILL_GRAPHS"):
-        recorded_graphs.install()
+    if kind := os.environ.get("TEST_PREFILL_GRAPHS"):
+        recorded_graphs.install(is_full=kind == "full")
     if os.environ.get("TEST_COMPILES"):
         compiled_decoding.install()

@@ -2,6 +2,8 @@
 
 import torch
 
+SELECTED = []  # by a sparse indexer, for each request in turn: [queries, keys]
+
 
 def _attend(q, k, v, scale, cap, sinks, window=-1):
     """The queries are the last of the keys' positions."""
@@ -12,6 +14,8 @@ def _attend(q, k, v, scale, cap, sinks, window=-1):
     scores = scores.masked_fill(
         (ages < 0) | (ages > (window if window > 0 else len(k))), -torch.inf
     )
+    if SELECTED:
+        scores = scores.masked_fill(~SELECTED.pop(0), -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, len(q), 1)], 2)
     return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(k)], v)

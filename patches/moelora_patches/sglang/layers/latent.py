@@ -11,7 +11,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from sglang.srt.runtime_context import attention_backends
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import attention_backends, get_parallel, get_platform, get_schedule
 
 from moelora_patches.patching import HostMethod
 from moelora_patches.sglang.layers import ops
@@ -20,11 +21,21 @@ from moelora_plugin.adapters.base_model import PLAIN_ONLY, LinearLayer
 from moelora_plugin.pool.latent_context import LatentContext
 
 # The host itself absorbs the layer in some of their prefills, and they never call it.
-BACKENDS = ("fa3", "flashinfer", "flashmla", "triton")
+_ABSORBING = ("fa3", "flashinfer", "flashmla", "triton")
 
 
-def is_served() -> bool:
-    return set(attention_backends()) <= set(BACKENDS)
+def remedy() -> str:
+    """Empty if the layer is served. The other backends plan a prefill before we could change it."""
+    prefill, decode = attention_backends()
+    chunking = "trtllm_mla", "cutedsl_mla", *["fa4"] * get_platform().is_sm100_or_sm110
+    if not {prefill, decode} <= {*_ABSORBING, *chunking, "dsa"}:
+        return "Pass --attention-backend fa3, flashinfer or triton"
+    plans_chunks = prefill in chunking or get_parallel().dcp_size > 1
+    if plans_chunks and not get_schedule().disable_chunked_prefix_cache:
+        return "Pass --disable-chunked-prefix-cache"
+    if prefill == "dsa" and envs.SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD.get() > 0:
+        return "Set SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD=0"
+    return "Pass --no-dcp-replicate-q-proj" if get_parallel().dcp_replicate_q_proj else ""
 
 
 class Latent(Linear):

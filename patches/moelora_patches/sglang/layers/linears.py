@@ -77,7 +77,11 @@ class Linear:
         if self._splits_inputs:
             columns = share(host.input_size, rank, ranks)
         elif isinstance(host, _COLUMNS):
-            copies = dict.fromkeys((1, 2), getattr(host, "num_kv_head_replicas", 1))
+            # Under decode context parallelism, neighbouring ranks may share their keys and values.
+            kv_ranks = get_group_rank_size(getattr(host, "kv_tp_group", host.tp_group))[1]
+            copies = dict.fromkeys(
+                (1, 2), getattr(host, "num_kv_head_replicas", 1) * ranks // kv_ranks
+            )
             sizes = (not is_by_head and getattr(host, "output_sizes", None)) or [host.output_size]
             slices = column_slices(sizes, copies, rank, ranks)
             if reorders_qk and isinstance(host, linear.QKVParallelLinear):

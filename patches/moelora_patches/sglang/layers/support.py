@@ -69,15 +69,17 @@ def check_engine(runner: Any) -> None:
             "attention that is both data-parallel and tensor-parallel",
             "Make --attn-dp-size equal to --tp-size",
         ),
-        (max(parallel.attn_cp_size, parallel.dcp_size) > 1, "context parallelism", "Turn it off"),
+        (parallel.attn_cp_size > 1, "context parallelism in prefills", "Turn it off"),
+        (
+            parallel.enable_dp_attention_local_control_broadcast,
+            "data-parallel ranks that take their commands apart",
+            "Drop --dwdp-size and elastic expert parallelism",
+        ),
         (drafts not in _DRAFTS, f"{drafts} speculative decoding", "Choose NGRAM or EAGLE"),
         (options.init_expert_location != "trivial", "--init-expert-location", "Drop it"),
         *(
             (getattr(options, name), f"--{name.replace('_', '-')}", "Drop it")
-            for name in (
-                *("enable_eplb", "ep_num_redundant_experts", "enable_two_batch_overlap"),
-                "enable_dp_attention_local_control_broadcast",
-            )
+            for name in ("enable_eplb", "ep_num_redundant_experts", "enable_two_batch_overlap")
         ),
     )
 
@@ -88,15 +90,15 @@ def splits_dense_tokens() -> bool:
 
 
 def prefill_graph_sizes() -> list[int]:
-    """In tokens, or none if prefills stay eager.
-
-    The host's own LoRA has none under data-parallel attention or for diffusion models. Its "full"
-    graphs, which may call `kv_b_proj` on cached rows, are not checked, nor are a pipeline's.
-    """
+    """In tokens. As in the host's own LoRA, none under data-parallel attention or diffusion."""
     config = get_exec().graph.cuda_graph_config.prefill
     is_eager = get_parallel().attn_dp_enabled or get_exec().dllm.dllm_algorithm is not None
-    is_eager = is_eager or get_parallel().pp_size > 1
-    return list(config.bs or ()) if config.backend == Backend.BREAKABLE and not is_eager else []
+    is_captured = config.backend in (Backend.BREAKABLE, Backend.FULL) and not is_eager
+    return list(config.bs or ()) if is_captured else []
+
+
+def has_full_prefill_graphs() -> bool:
+    return bool(get_exec().graph.cuda_graph_config.prefill.backend == Backend.FULL)
 
 
 def runner_of(layer: Any) -> str:

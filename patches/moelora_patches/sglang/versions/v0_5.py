@@ -21,6 +21,7 @@ _ALL_WEIGHTS = PatchTarget(
 _DLLM_RESOLUTION = PatchTarget(f"{_SRT}.arg_groups.dllm_hook:declare_resolution")
 _DLLM_LOGGER = PatchTarget(f"{_SRT}.arg_groups.dllm_hook:logger")
 _DLLM_ADMISSION = PatchTarget(f"{_SRT}.dllm.mixin.scheduler:SchedulerDllmMixin._fetch_waiting_reqs")
+_DWDP = PatchTarget(f"{_SRT}.arg_groups.parallel_hook:handle_dwdp")
 _SCHEDULER = f"{_SRT}.managers.scheduler:Scheduler"
 _INGEST = PatchTarget(f"{_SCHEDULER}.ingest_requests")
 _INPUTS = PatchTarget(f"{_SCHEDULER}.process_input_requests")
@@ -45,7 +46,12 @@ _VALUE = PatchTarget(f"{_ABSORBED}:apply_v_correction", ("attn_output", "attn_bm
 TARGETS = (
     *(_INIT_MANAGER, _DLLM_RESOLUTION, _DLLM_LOGGER, _DLLM_ADMISSION, _RESOLVE, _REFERENCE),
     *(_INPUTS, _QUERY, _VALUE, _TENSOR_LOAD, _CAPTURE, _RUN, _BODY, _REPLAY),
-    *(_INGEST, _OVERLAP_LOADER, _TURN, _ALL_WEIGHTS),
+    *(_INGEST, _OVERLAP_LOADER, _TURN, _ALL_WEIGHTS, _DWDP),
+    PatchTarget(f"{_SRT}.arg_groups.overrides:declare_resolution"),
+    *(
+        PatchTarget(f"{_SRT}.environ:envs.SGLANG_{name}")
+        for name in ("DISABLE_DSA_INDEXER_FUSION", "DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD")
+    ),
     PatchTarget(f"{_SRT}.layers.parameter:ModelWeightParameter"),
     PatchTarget(f"{_QUANT}.base_config:QuantizeMethodBase"),
     PatchTarget(f"{_SRT}.layers.utils:PPMissingLayer"),
@@ -53,6 +59,7 @@ TARGETS = (
     PatchTarget(f"{_SRT}.layers.qk_norm:apply_qk_norm", _QK_NORM, since="1.0"),
     *(PatchTarget(f"{_SRT}.layers.layernorm:{name}") for name in ("RMSNorm", "GemmaRMSNorm")),
     PatchTarget(f"{_SRT}.model_executor.cuda_graph_config:Backend.BREAKABLE"),
+    PatchTarget(f"{_SRT}.model_executor.cuda_graph_config:Backend.FULL"),
     PatchTarget(f"{_SRT}.model_executor.forward_batch_info:ForwardMode.MIXED"),
     PatchTarget(f"{_RUNNER}.decode_num_tokens_per_req"),
     PatchTarget(f"{_EAGER}._dummy_run", ("forward_mode_override", "extend_num_tokens_per_req")),
@@ -85,7 +92,7 @@ TARGETS = (
     ),
     *(
         PatchTarget(f"{_SRT}.runtime_context:get_{part}")
-        for part in ("exec", "forward", "lora", "parallel", "schedule")
+        for part in ("exec", "forward", "lora", "parallel", "platform", "schedule")
     ),
     PatchTarget(f"{_SRT}.distributed.utils:get_group_rank_size"),
     PatchTarget(f"{_SRT}.managers.io_struct:LoRAUpdateOutput"),
@@ -152,6 +159,22 @@ def _decorate_resolution(host_declare: HostMethod) -> HostMethod:
     return declare_resolution
 
 
+def _decorate_dwdp(host_handle: HostMethod) -> HostMethod:
+    """All ranks must get a load in the same turn. A mode that needs the flag sets it after this."""
+
+    @functools.wraps(host_handle)
+    def handle_dwdp(options: Any) -> None:
+        from sglang.srt.arg_groups.overrides import declare_resolution
+
+        if options.enable_lora or (options.enable_lora is None and options.lora_paths):
+            declare_resolution(
+                options, "moelora", enable_dp_attention_local_control_broadcast=False
+            )
+        host_handle(options)
+
+    return handle_dwdp
+
+
 def apply() -> None:
     if _patches:
         return
@@ -177,6 +200,7 @@ def apply() -> None:
     _patches.replace(_BODY, prefill_graphs.decorate_body)
     _patches.replace(_REPLAY, prefill_graphs.decorate_replay)
     _patches.replace(_DLLM_RESOLUTION, _decorate_resolution)
+    _patches.replace(_DWDP, _decorate_dwdp)
     _patches.replace(_DLLM_LOGGER, lambda host: WithoutWarning(host, "Currently LoRA is not"))
     _patches.replace(_DLLM_ADMISSION, diffusion.decorate_admission)
     _patches.replace(_QUERY, latent.decorate_query)

@@ -19,7 +19,11 @@ from sglang.srt.runtime_context import get_parallel
 from moelora_patches.sglang.layers.ends import Embedding
 from moelora_patches.sglang.layers.latent import Latent
 from moelora_patches.sglang.layers.pooled_layers import PooledLayers
-from moelora_patches.sglang.layers.support import refuse_any, splits_dense_tokens
+from moelora_patches.sglang.layers.support import (
+    has_full_prefill_graphs,
+    refuse_any,
+    splits_dense_tokens,
+)
 from moelora_patches.sglang.worker.running_model import RunningModel
 
 logger = logging.getLogger("sglang.moelora")
@@ -46,8 +50,8 @@ class Checks:
         self._splits_dense = splits_dense_tokens()  # then the host pads a batch to share it out
         # A request may bring embeddings in place of tokens.
         self._optional = {name for name, one in model.ends.items() if isinstance(one, Embedding)}
-        self._with_own_rows = {*model.ends}
-        self._with_own_rows |= {n for n, one in model.linears.items() if isinstance(one, Latent)}
+        self._latent = {name for name, one in model.linears.items() if isinstance(one, Latent)}
+        self._with_own_rows = {*model.ends, *self._latent}
         for name, context in layers.bindings.contexts.items():
             context.on_call = partial(self._note_call, name)
         for name, cause in misplaced.items():
@@ -100,6 +104,9 @@ class Checks:
     @torch.compiler.disable
     def _after_forward(self, input_ids: torch.Tensor, called: _Calls) -> None:
         layers, head = self._layers, self._model.head
+        for queries in self._model.indexer_queries:
+            if called.keys().isdisjoint(queries):  # the texts are so short that it keeps all tokens
+                called |= {name: set() for name in queries}
         if self.is_starting or (input_ids.is_cuda and torch.cuda.is_current_stream_capturing()):
             self._note_faults(layers.bindings.contexts.keys() - called.keys(), _UNCALLED)
         elif layers.own_tokens.adapters:
@@ -127,12 +134,18 @@ class Checks:
     def capturing_prefill(self, tokens: int) -> Iterator[None]:
         """Around each run of the model's body. A graph serves the layers that got all its rows."""
         self._called = called = _Calls()
+        # A full graph may call these on cached rows, whose adapters are unknown.
+        left_out = self._latent if has_full_prefill_graphs() else set()
+        for name in left_out:
+            self._layers.bindings.contexts[name].is_served = False
         try:
             with self._layers.launching_everything():
                 yield
         finally:
             self._called = None
-        whole = {name for name, rows in called.items() if rows == {tokens}}
+            for name in left_out:
+                self._layers.bindings.contexts[name].is_served = name not in self._faults
+        whole = {name for name, rows in called.items() if rows == {tokens}} - left_out
         self._in_graphs = whole if self._in_graphs is None else whole & self._in_graphs
 
     @contextlib.contextmanager

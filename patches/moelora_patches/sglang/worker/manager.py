@@ -68,7 +68,6 @@ class Manager:
         check_engine(runner)
         options, dtype = get_lora(), runner.dtype
         self.attn_dp_enabled: bool = get_parallel().attn_dp_enabled
-        self.supports_prefill_cuda_graph = bool(prefill_graph_sizes())
         slots = getattr(options, "max_device_loras", None) or options.max_loras_per_batch
         self.memory_pool = SimpleNamespace(max_device_loras=slots, max_loras_per_batch=slots)
         self.lora_refs: dict[str, Any] = {}
@@ -96,6 +95,8 @@ class Manager:
         self.model = model = RunningModel(
             runner.model, config, dtype, stage, get_parallel().pp_size
         )
+        # The host refuses to capture a prefill with LoRA on an indexer.
+        self.supports_prefill_cuda_graph = bool(prefill_graph_sizes()) and not model.indexer_queries
         misplaced = layouts.find_faults(runner.model, model)  # before the layers are bound
         is_invariant = runner.server_args.enable_deterministic_inference
         model.dora_faults = {n: one.dora_fault(is_invariant) for n, one in model.experts.items()}

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 import torch
+from sglang.srt.environ import envs
 from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.utils import PPMissingLayer
@@ -29,8 +30,9 @@ from moelora_plugin.adapters.module_names import by_standard_name, standard_name
 from moelora_plugin.adapters.storage.files import SavedAdapter
 from moelora_plugin.errors import AdapterError
 
-# The first is never called. The second runs only on a GPU, where nothing has checked its layout.
+# The first is never called. Of the second, only the projections of DeepSeek's own kind are served.
 _UNSERVED = re.compile(r"\.conv1d$|\.indexer\.")
+_INDEXER_QUERIES = "wq_b", "weights_proj"
 _BARE_QK_NORM = re.compile(r"(?<=[0-9])\.(?=[qk]_norm$)")  # Qwen3.5's hang on the layer itself
 
 
@@ -39,6 +41,10 @@ def _values_from_keys(config: Any) -> set[str]:
     kinds = config.layer_types if getattr(config, "attention_k_eq_v", False) else ()
     numbers = (number for number, kind in enumerate(kinds) if kind == "full_attention")
     return {f"layers.{number}.self_attn.k_proj" for number in numbers}
+
+
+def _is_indexer(module: Any) -> bool:
+    return type(module).__name__ == "Indexer"
 
 
 def _is_sharded_plainly(module: Any) -> bool:
@@ -77,17 +83,22 @@ class RunningModel:
         self.ends: dict[str, Embedding | Head] = {}
         self.norms: dict[str, norms.Norm] = {}
         self._idle_norms: set[str] = set()
+        # The host's own LoRA asks for this too. Unasked, an indexer keeps its fusions and graphs.
+        is_unfused = envs.SGLANG_DISABLE_DSA_INDEXER_FUSION.get()
+        indexers = [name for name, one in modules.items() if is_unfused and _is_indexer(one)]
+        self.indexer_queries = [{f"{one}.{leaf}" for leaf in _INDEXER_QUERIES} for one in indexers]
+        in_indexers = {f"{one}.wk" for one in indexers}.union(*self.indexer_queries)
         reorders_qk = hasattr(model, "permute_qk_weight_for_rotary")  # Llama 4, as it loads
         for name, module in model.named_modules():
             owner = modules[name.rpartition(".")[0]]
             if isinstance(module, FusedMoE):
                 self.experts[name] = Experts(module, config, dtype)
-            elif not standard_name(name) or _UNSERVED.search(name):
+            elif not standard_name(name) or (_UNSERVED.search(name) and name not in in_indexers):
                 continue  # a tower's rows are not the batch's
             elif self._is_elsewhere(name):
                 continue
             elif name.endswith(".kv_b_proj"):
-                if latent.is_served():
+                if not latent.remedy():
                     self.linears[name] = latent.Latent(name, module, owner)
             elif linears.is_served(name, module):
                 self.linears[name] = linears.Linear(name, module, owner, reorders_qk)
@@ -183,7 +194,11 @@ class RunningModel:
             return Unserved.OTHER_RANK
         if (layer := self._linears.get(name := self._own_name(saved))) is None:
             if name in self._modules and name.endswith(".kv_b_proj"):
-                raise left_out(saved, "Pass --attention-backend fa3, flashinfer or triton")
+                raise left_out(saved, latent.remedy())
+            parent, _, leaf = saved.rpartition(".")
+            is_in_indexer = _is_indexer(self._modules.get(self._own_name(parent)))
+            if is_in_indexer and leaf in (*_INDEXER_QUERIES, "wk"):
+                raise left_out(saved, "Set SGLANG_DISABLE_DSA_INDEXER_FUSION=1")
             if name in self._idle_norms:
                 raise left_out(saved, f"Set {settings.NORMS}=1")
             root = saved.removeprefix("model.").partition(".")[0]
