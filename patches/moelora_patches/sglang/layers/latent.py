@@ -24,8 +24,10 @@ from moelora_plugin.pool.latent_context import LatentContext
 _ABSORBING = ("fa3", "flashinfer", "flashmla", "triton")
 
 
-def remedy() -> str:
+def remedy(attention: Any) -> str:
     """Empty if the layer is served. The other backends plan a prefill before we could change it."""
+    if not hasattr(attention, "dispatch_attn_forward_method"):  # only DeepSeek's has LoRA's hooks
+        return "Serve it on vLLM, or train without that module"
     prefill, decode = attention_backends()
     chunking = "trtllm_mla", "cutedsl_mla", *["fa4"] * get_platform().is_sm100_or_sm110
     if not {prefill, decode} <= {*_ABSORBING, *chunking, "dsa"}:

@@ -98,7 +98,7 @@ class RunningModel:
             elif self._is_elsewhere(name):
                 continue
             elif name.endswith(".kv_b_proj"):
-                if not latent.remedy():
+                if not latent.remedy(owner):
                     self.linears[name] = latent.Latent(name, module, owner)
             elif linears.is_served(name, module):
                 self.linears[name] = linears.Linear(name, module, owner, reorders_qk)
@@ -194,7 +194,7 @@ class RunningModel:
             return Unserved.OTHER_RANK
         if (layer := self._linears.get(name := self._own_name(saved))) is None:
             if name in self._modules and name.endswith(".kv_b_proj"):
-                raise left_out(saved, latent.remedy())
+                raise left_out(saved, latent.remedy(self._modules[name.rpartition(".")[0]]))
             parent, _, leaf = saved.rpartition(".")
             is_in_indexer = _is_indexer(self._modules.get(self._own_name(parent)))
             if is_in_indexer and leaf in (*_INDEXER_QUERIES, "wk"):
