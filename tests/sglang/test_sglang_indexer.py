@@ -36,9 +36,12 @@ def serving(monkeypatch, tmp_path):
 @pytest.mark.parametrize(("family", "ranks"), [("glm_moe_dsa", 1), ("deepseek_v32", 2)])
 def test_each_projection_changes_the_tokens_that_attention_sees(serving, family, ranks):
     names = (*TARGETS, "kv_b", "all_linear")
-    toy, starting = serving(family, names, ASKED, tp_size=ranks)
+    options = {"cuda_graph_backend_prefill": "breakable", "cuda_graph_bs_prefill": [32]}
+    variables = ASKED | {"TEST_PREFILL_GRAPHS": "1"}
+    toy, starting = serving(family, names, variables, tp_size=ranks, **options)
     with starting as engine:
         assert "could not check" not in engine.log.read_text()
+        assert "because the current LoRA configuration does not" in engine.log.read_text()
         # The host leaves out the queries of a prompt that keeps all its tokens.
         assert_matches_peft(engine, [toy.case("all_linear", TOP_K - 1)])
         assert_matches_peft(engine, [toy.case(name, 20) for name in (*names, None)])

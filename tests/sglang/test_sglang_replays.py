@@ -69,7 +69,7 @@ def test_each_stage_of_a_pipeline_chooses_its_graph_alone(tmp_path):
     variables = FAULTY | {"TEST_PREFILL_GRAPHS": "1", "TEST_TORCH_ATTENTION": "1"}
     with start(toy.path, tmp_path, variables=variables, pp_size=2, **options) as engine:
         assert replays(engine, [toy.case(name) for name in (*names[:2], None)]) == {True}
-        assert replays(engine, [toy.case(names[2])]) == {True, False}
+        assert replays(engine, [toy.case(names[2], LONG // 2)]) == {True, False}
 
 
 def test_a_layer_that_the_graphs_bypass_keeps_its_adapters_out_of_them(tmp_path):
@@ -78,8 +78,8 @@ def test_a_layer_that_the_graphs_bypass_keeps_its_adapters_out_of_them(tmp_path)
     options = IN_GRAPHS | {"cuda_graph_bs_prefill": [LONG], "lora_paths": paths(toy, names)}
     variables = FAULTY | {"TEST_PREFILL_GRAPHS": "1", "TEST_TORCH_ATTENTION": "1"}
     with start(toy.path, tmp_path, variables=variables, **options) as engine:
-        assert replays(engine, [toy.case(names[0])]) == {True}
-        assert replays(engine, [toy.case(names[1])]) == {False}
+        assert replays(engine, [toy.case(names[0], LONG // 2)]) == {True}
+        assert replays(engine, [toy.case(names[1], LONG // 2)]) == {False}
         call = {"lora_name": "norms", "lora_path": toy.adapter_path("final_norm")}
         assert "Set MOELORA_NORMS=1" in engine.call("load_lora_adapter", **call)[1]
 

@@ -12,9 +12,10 @@ def _store_keys(indexer, forward_batch, key, **_):
     )
 
 
-def _choose(indexer, batch, layer_id, queries, weights, metadata, **_):
+def _choose(indexer, *arguments, **_):
     from sglang.srt.model_executor.forward_context import get_attn_backend
 
+    batch, _, queries, weights, _ = arguments[-5:]  # 0.5 has one more in a prefill
     places = get_attn_backend().req_to_token_pool.req_to_token[batch.req_pool_indices]
     counts = [1] * len(queries) if batch.forward_mode.is_decode() else batch.extend_seq_lens_cpu
     parts = places, batch.seq_lens, queries.split(list(counts)), weights.split(list(counts))
@@ -29,13 +30,15 @@ def _choose(indexer, batch, layer_id, queries, weights, metadata, **_):
 
 
 def install():
+    from sglang.kernels.ops.quantization import act_quant_triton
     from sglang.srt.configs import model_config
     from sglang.srt.layers.attention.dsa import dsa_indexer as host
     from sglang.srt.layers.rotary_embedding import get_rope
     from sglang.srt.models import deepseek_v2
 
     # Only the model knows that it is sparse. The cache and the backend stay the usual ones.
-    model_config._DSA_ARCHITECTURES, deepseek_v2.is_deepseek_dsa = (), lambda config: True
+    model_config.is_deepseek_dsa.__code__ = (lambda config: False).__code__  # for all importers
+    deepseek_v2.is_deepseek_dsa = lambda config: True
     for name in ("n_heads", "head_dim", "topk"):
         field = f"index_{name}"
         setattr(deepseek_v2, f"get_dsa_{field}", lambda config, f=field: getattr(config, f))
@@ -58,5 +61,5 @@ def install():
         return host_forward(self, x, q_lora, positions, forward_batch, layer_id, False)
 
     indexer.__init__, indexer.forward, indexer._store_index_k_cache = init, forward, _store_keys
-    indexer._quantize_query = lambda self, query, _: (query, torch.ones(*query.shape[:2], 1))
+    act_quant_triton.act_quant = lambda query, *_: (query, torch.ones(*query.shape[:2], 1))
     indexer._get_topk_paged = indexer._get_topk_ragged = _choose
