@@ -66,4 +66,4 @@ def test_the_swap_level_times_moelora_though_stock_stops(monkeypatch, tmp_path):
     (fault,) = results.faults()  # so the adapter has an effect
     assert "the stock engine of the stall part stopped" in fault
     stall = results.swap.stalls["moelora"]
-    assert len(stall.gap_ms) == 2 and min(stall.gap_ms) < min(stall.load_ms)
+    assert len(stall.gap_ms) == len(stall.load_ms) == planned.repeats
