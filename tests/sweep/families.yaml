@@ -473,7 +473,8 @@ families:
     architecture: SarvamMLAForCausalLM
     config: {<<: *mla, q_lora_rank: null}
     cpu: *without_mla
-  sarvam_moe: {name: Sarvam MoE, architecture: SarvamMoEForCausalLM}
+    sglang: {transformers: false, config: {<<: [*pangu, *plain], num_shared_experts: 1, embedding_dropout: 0.0}}
+  sarvam_moe: {name: Sarvam MoE, architecture: SarvamMoEForCausalLM, sglang: {transformers: false, config: {<<: *plain, num_shared_experts: 1, first_k_dense_replace: 1, n_group: 1, topk_group: 1, embedding_dropout: 0.0, use_qkv_bias: false, use_bias: false, routed_scaling_factor: 1.5, score_function: sigmoid, moe_router_enable_expert_bias: true}}}
   step5:
     name: Step 5
     architecture: Step5ForCausalLM
