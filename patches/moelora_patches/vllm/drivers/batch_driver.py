@@ -28,7 +28,6 @@ def _pairs(steps: Any) -> list[list[tuple[int, float]]]:
 def _answer(result: Any) -> dict[str, Any]:
     output = result.outputs[0]
     return {
-        "text": output.text,
         "tokens": list(output.token_ids),
         "logprobs": _pairs(output.logprobs),
         "prompt_logprobs": _pairs(result.prompt_logprobs),
