@@ -38,7 +38,7 @@ def preload(device):
     from sglang_engine import options_and_variables
 
     ours = options_and_variables("", Path(), "interpret")[1] | _VARIABLES
-    os.environ.update(ours, PYTHONPATH=os.pathsep.join(folders))
+    os.environ.update(ours, PYTHONPATH=os.pathsep.join([*folders, ours["PYTHONPATH"]]))
     forkserver.set_forkserver_preload(["sglang_forks"])
     forkserver.ensure_running()
     forkserver._forkserver.ensure_running = lambda: None  # only its parent may wait for it
