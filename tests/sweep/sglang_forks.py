@@ -10,6 +10,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from unittest import mock
 
+import faulty_layers
 import sglang_engine
 import torch
 from from_parameters import draw_weights, experts_apart, parameters_apart, register_config
@@ -95,6 +96,8 @@ def serve(connection, lifeline, log, variables):
         for descriptor in (1, 2):
             os.dup2(output.fileno(), descriptor)
     os.environ.update(variables)
+    # Or the start would refuse what it cannot confirm, and a pass would then admit it unjudged.
+    faulty_layers.set_swept("TEST_UNSWEPT" not in os.environ)
     if "TEST_NO_INDEXER" in variables:  # its kernels need a GPU, and short texts keep all tokens
         importlib.import_module("sglang.srt.configs.model_config")._DSA_ARCHITECTURES = ()
     if "TEST_NO_TOWER" in variables:  # transformers saves it under other names than Kimi's own

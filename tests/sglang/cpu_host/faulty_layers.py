@@ -49,6 +49,39 @@ def install_changed_loads():
     Qwen3MoeForCausalLM.load_weights = load_weights
 
 
+def set_swept(is_swept):
+    """In place of the sweep's record."""
+    from moelora_patches.sglang.worker import expert_layouts, layouts
+
+    expert_layouts.is_swept = layouts.is_swept = lambda model: is_swept
+
+
+def install_changed_experts():
+    """The experts of layers 0 to 3 are each filled in another wrong way."""
+    from sglang.srt.models.qwen3_moe import Qwen3MoeForCausalLM
+
+    host_load = Qwen3MoeForCausalLM.load_weights
+
+    def changed(name, weight):
+        match name.split("."):
+            case [_, _, "0", _, "experts", _, "gate_proj", _]:
+                name = name.replace("gate_proj", "up_proj")
+            case [_, _, "0", _, "experts", _, "up_proj", _]:
+                name = name.replace("up_proj", "gate_proj")
+            case [_, _, "1", _, "experts", "6" | "7" as expert, *_]:
+                name = name.replace(f"experts.{expert}", f"experts.{int(expert) ^ 1}")
+            case [_, _, "2", _, "experts", _, projection, "weight"]:  # the model's output is kept
+                order = torch.arange(weight.shape[axis := int(projection == "down_proj")])
+                weight = weight[(slice(None),) * axis + (order ^ 1,)]
+            case [_, _, "3", _, "experts", _, "down_proj", _] if weight.itemsize > 1:
+                weight = weight * 2
+        return name, weight
+
+    Qwen3MoeForCausalLM.load_weights = lambda model, weights: host_load(
+        model, (changed(*pair) for pair in weights)
+    )
+
+
 def install_changed_norm():
     """In Llama, which has no sweep to vouch for its norms."""
     from sglang.srt.models.llama import LlamaForCausalLM

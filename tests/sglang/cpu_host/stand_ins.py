@@ -189,6 +189,10 @@ def install():
         faulty_layers.install()
     if os.environ.get("TEST_CHANGED_LOADS"):
         faulty_layers.install_changed_loads()
+    if os.environ.get("TEST_UNSWEPT"):
+        faulty_layers.set_swept(False)
+    if os.environ.get("TEST_CHANGED_EXPERTS"):
+        faulty_layers.install_changed_experts()
     if os.environ.get("TEST_CHANGED_NORM"):
         faulty_layers.install_changed_norm()
     if os.environ.get("TEST_TORCH_ATTENTION"):

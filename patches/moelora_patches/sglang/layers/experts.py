@@ -80,7 +80,7 @@ class Experts:
 
     def __init__(self, host: Any, model_config: Any, dtype: torch.dtype) -> None:
         check_experts(host)
-        self._host, config = host, host.moe_runner_config
+        self.host, config = host, host.moe_runner_config
         self._gemms, activation = _host_gemms(host), _activation(config)
         experts, hidden, width = self._gemms.sizes if self._gemms else host.w2_weight.shape
         top_k = config.top_k or model_config.num_experts_per_tok  # 0.5 omits OLMoE's
@@ -97,7 +97,9 @@ class Experts:
         )
         # Not from the weights, which the host may pad.
         whole_width = getattr(model_config, "moe_intermediate_size", 0)
-        whole_width = whole_width or model_config.intermediate_size
+        whole_width = whole_width or getattr(model_config, "intermediate_size", None)
+        if not isinstance(whole_width, int) or whole_width > width * host.moe_tp_size:
+            whole_width = width * host.moe_tp_size  # the config has it in another form
         shared = host.num_fused_shared_experts  # every rank has it, after its routed ones
         routed, own, family = host.num_experts - shared, experts - shared, model_config.model_type
         self.has_shared_expert = bool(shared)
@@ -122,7 +124,7 @@ class Experts:
     def base_weights(self) -> BaseWeights | None:
         if self._gemms:
             return None
-        host = self._host
+        host = self.host
         first, second = (getattr(host, f"{name}_weight_bias", None) for name in ("w13", "w2"))
         return BaseWeights(host.w13_weight, host.w2_weight, first, second, _scales(host))
 
@@ -139,7 +141,7 @@ class Experts:
         return f"Set {settings.EXPERT_DORA}=1, at a cost to every adapter in SGLang's CUDA graphs."
 
     def sum_over_width(self, partial: torch.Tensor) -> torch.Tensor:
-        is_split = self._host.moe_tp_size > 1
+        is_split = self.host.moe_tp_size > 1
         return get_parallel().moe_tp_group.all_reduce(partial) if is_split else partial
 
     def _run(
@@ -174,15 +176,15 @@ class Experts:
         """For the comparison, if the dummy steps have failed or have brought only zeros."""
         seed, sizes = (
             torch.Generator().manual_seed(0),
-            (self.geometry.hidden, self._host.num_experts),
+            (self.geometry.hidden, self.host.num_experts),
         )
         x, scores = (torch.randn(_RANDOM_ROWS, size, generator=seed).to(device) for size in sizes)
         weights, experts = scores.sigmoid().topk(self.shape.top_k)
         routed = StandardTopKOutput(weights, experts.int(), scores)
-        self._host.run_moe_core(self._host.dispatcher.dispatch(x.to(self.shape.dtype), routed))
+        self.host.run_moe_core(self.host.dispatcher.dispatch(x.to(self.shape.dtype), routed))
 
     def bind(self, context: ExpertContext) -> None:
-        host_core, tokens = self._host.run_moe_core, context.token_slots
+        host_core, tokens = self.host.run_moe_core, context.token_slots
 
         @ops.computing
         def run_compiled(x: torch.Tensor, *choice: torch.Tensor) -> torch.Tensor:
@@ -211,4 +213,4 @@ class Experts:
                 return host_core(dispatch_output=dispatch_output)
             return StandardCombineInput(hidden_states=self._run(context, x, *choice))
 
-        self._host.run_moe_core = run_moe_core
+        self.host.run_moe_core = run_moe_core

@@ -9,7 +9,6 @@ from sglang.srt.layers.moe.utils import get_moe_a2a_backend
 from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.runtime_context import get_exec, get_parallel
 
-from moelora_plugin import settings
 from moelora_plugin.compat import sweep_result
 from moelora_plugin.errors import SetupError
 
@@ -45,24 +44,22 @@ def refuse_any(*cases: tuple[object, str, str]) -> None:
 
 
 def is_swept(model: Any) -> bool:
-    """No start-up check shows how SGLang lays out the experts' rows, so the sweep must have."""
+    """Then the sweep vouches for the layouts that the start does not check."""
     runs = (run for one in sweep_result.load("sglang").values() for run in one.runs.values())
     return type(model).__name__ in {_NOT_SWEPT, *(run.model_class for run in runs if run.passed)}
 
 
 def check_engine(runner: Any) -> None:
-    parallel, options, model = get_parallel(), runner.server_args, type(runner.model).__name__
+    parallel, options = get_parallel(), runner.server_args
     all_to_all, quantisation = get_moe_a2a_backend().value, runner.model_config.quantization
     has_experts = any(isinstance(one, FusedMoE) for one in runner.model.modules())
-    is_known = settings.allows_unsupported() or is_swept(runner.model) or not has_experts
     is_wide = runner.dtype == torch.float32 and torch.device(runner.device).type != "cpu"
     is_narrow = quantisation == "mxfp4" and runner.dtype == torch.float16  # Marlin has no such GEMM
     drafts = runner.spec_algorithm.name
     refuse_any(
-        (not is_known, f"the model {model}", f"Set {settings.OPT_IN}=1 to try it"),
         (quantisation not in _FORMATS, f"{quantisation} quantisation", _OTHER_FORMAT),
         (is_narrow, "MXFP4 with float16", "Pass --dtype bfloat16"),
-        (is_wide, "float32 on a GPU", "Pass --dtype bfloat16"),
+        (is_wide and has_experts, "experts in float32 on a GPU", "Pass --dtype bfloat16"),
         (all_to_all != "none", f"the all-to-all backend {all_to_all}", "Drop --moe-a2a-backend"),
         (
             parallel.attn_dp_enabled and parallel.attn_tp_size > 1,

@@ -104,6 +104,10 @@ TARGETS = (
     PatchTarget(
         f"{_SRT}.layers.moe.fused_moe_triton.layer:FusedMoE.run_moe_core", ("dispatch_output",)
     ),
+    PatchTarget(
+        f"{_SRT}.layers.moe.fused_moe_triton.layer:FusedMoE._weight_loader_impl",
+        ("param", "loaded_weight", "weight_name", "shard_id", "expert_id"),
+    ),
     PatchTarget(f"{_SRT}.layers.moe.utils:get_moe_a2a_backend"),
     PatchTarget(f"{_QUANT}.unquant:UnquantizedFusedMoEMethod.get_triton_quant_info"),
     PatchTarget(f"{_QUANT}.fp8:Fp8MoEMethod.get_triton_quant_info"),
@@ -192,9 +196,13 @@ def apply() -> None:
         second_reads,
     )
     from moelora_patches.sglang.layers import latent
+    from moelora_patches.sglang.worker import expert_layouts
 
     _patches.replace(_INIT_MANAGER, lambda _: _init_lora_manager)
-    _patches.replace(_ALL_WEIGHTS, checkpoint.decorate_all_weights)
+    _patches.replace(
+        _ALL_WEIGHTS,
+        lambda host: expert_layouts.decorate_all_weights(checkpoint.decorate_all_weights(host)),
+    )
     _patches.replace(_CAPTURE, bypasses.decorate_capture)
     _patches.replace(_RUN, bypasses.decorate_run)
     _patches.replace(_BODY, prefill_graphs.decorate_body)

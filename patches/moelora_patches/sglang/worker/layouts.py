@@ -14,6 +14,7 @@ from moelora_patches.layout_probe.model_copy import ModelCopy, weight_name
 from moelora_patches.layout_probe.placement import Placement, Probe, Source, Unplain
 from moelora_patches.sglang.layers.linears import Bare, Linear
 from moelora_patches.sglang.layers.support import is_swept
+from moelora_patches.sglang.worker.expert_layouts import verdicts_on_experts
 from moelora_patches.sglang.worker.running_model import RunningModel
 from moelora_plugin.adapters.canonical import LinearFactors
 from moelora_plugin.adapters.module_names import standard_name
@@ -97,6 +98,7 @@ def _held_as_saved(
 
 def find_faults(host_model: Any, model: RunningModel) -> dict[str, str]:
     """By layer. What the probe cannot reach is served only if the sweep has passed the model."""
+    of_experts = verdicts_on_experts(host_model, model)  # first: it stops watching the loader
     # It would only derive tensors from the probe's, gigabytes of them for latent attention.
     copy = ModelCopy(host_model, ModelWeightParameter, _has_state, ["post_load_weights"])
     probe, matrices = Probe(copy, torch.device("cpu")), matrices_of(host_model)
@@ -109,6 +111,6 @@ def find_faults(host_model: Any, model: RunningModel) -> dict[str, str]:
     verdicts |= _verdicts(probe, sources, unsure, model, {})
     vectors, faults = vectors_of(host_model), {}
     if not is_swept(host_model):
-        verdicts |= _held_as_saved(model, matrices, vectors)
-        faults = dict.fromkeys(model.others.keys() - verdicts.keys(), _UNKNOWN)
+        verdicts |= _held_as_saved(model, matrices, vectors) | of_experts
+        faults = dict.fromkeys({*model.others, *model.experts} - verdicts.keys(), _UNKNOWN)
     return faults | {name: _CHANGED for name, is_right in verdicts.items() if not is_right}

@@ -28,6 +28,7 @@ from moelora_plugin.adapters.canonical import LinearFactors
 from moelora_plugin.adapters.loading import Adapter, read_adapter
 from moelora_plugin.adapters.module_names import by_standard_name, standard_name, without_trunk
 from moelora_plugin.adapters.storage.files import SavedAdapter
+from moelora_plugin.adapters.tensor_keys import is_in_experts
 from moelora_plugin.errors import AdapterError
 
 # The first is never called. Of the second, only the projections of DeepSeek's own kind are served.
@@ -95,7 +96,7 @@ class RunningModel:
                 self.experts[name] = Experts(module, config, dtype)
             elif not standard_name(name) or (_UNSERVED.search(name) and name not in in_indexers):
                 continue  # a tower's rows are not the batch's
-            elif self._is_elsewhere(name):
+            elif self._is_elsewhere(name) or is_in_experts(name):
                 continue
             elif name.endswith(".kv_b_proj"):
                 if not latent.remedy(owner):
@@ -182,10 +183,15 @@ class RunningModel:
     def _is_elsewhere(self, name: str) -> bool:
         return f"{standard_name(name)}.".startswith(self._elsewhere)
 
+    def experts_in(self, saved_block: str) -> str | None:
+        return self._blocks.get(self._own_name(saved_block))
+
     def expert_layer(self, saved_block: str) -> ExpertLayer | Unserved:
         if self._is_elsewhere(saved_block):
             return Unserved.OTHER_RANK
-        if (name := self._blocks.get(self._own_name(saved_block))) is None:
+        if (name := self.experts_in(saved_block)) is None:
+            if f"{self._own_name(saved_block)}.experts" in self._modules:  # not as a FusedMoE
+                raise left_out(f"{saved_block}.experts", "Serve it on vLLM, or train without them")
             raise unknown_layer(f"{saved_block}.experts")
         return ExpertLayer(name, self.experts[name].geometry, self.dora_faults[name])
 

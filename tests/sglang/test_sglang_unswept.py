@@ -1,0 +1,76 @@
+"""Families outside the sweep, whose experts take adapters only where the start confirms them."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+import toy_models
+from parity import Toy, assert_matches_peft
+from peft import LoraConfig, get_peft_model
+from quantised_toys import quantised_toy
+from sglang_engine import start
+
+UNSWEPT = {"TEST_UNSWEPT": "1"}
+
+
+@pytest.mark.parametrize(
+    ("family", "adapter", "options"),
+    [
+        ("mixtral", "per_expert", {}),
+        ("glm4_moe", "shared_and_routed", {"tp_size": 2, "ep_size": 2}),
+        ("granitemoe", "fused", {"tp_size": 2}),
+    ],
+    ids=["per expert", "with a fused shared expert", "stacked"],
+)
+def test_confirmed_experts_match_peft(tmp_path, family, adapter, options):
+    toy, names = Toy(family, tmp_path), (adapter, "fused_with_attention")
+    paths = {name: toy.adapter_path(name) for name in names}
+    with start(toy.path, tmp_path, lora_paths=paths, variables=UNSWEPT, **options) as engine:
+        assert_matches_peft(engine, [toy.case(name) for name in (*names, None)])
+
+
+def adapter_on(toy, layer):
+    targets = [f"layers.{layer}.mlp.experts.{one}" for one in ("gate_up_proj", "down_proj")]
+    config = LoraConfig(r=4, target_modules=[], target_parameters=targets, init_lora_weights=False)
+    model = get_peft_model(copy.deepcopy(toy.model(None)), config).eval()
+    name = toy.adopt(f"layer-{layer}", SimpleNamespace(write=model.save_pretrained), model)
+    return toy.adapter_path(name)
+
+
+@pytest.mark.parametrize("is_fp8", [False, True], ids=["16 bits", "FP8"])
+def test_experts_that_the_loader_has_changed_are_refused(tmp_path, monkeypatch, is_fp8):
+    """Gate and up exchanged, two experts of one rank exchanged, channels reordered, a scale."""
+    monkeypatch.setitem(toy_models._COMMON, "num_hidden_layers", 5)
+    if is_fp8:
+        toy, options = quantised_toy("qwen3_moe", "fp8_block", torch.float16, tmp_path), {}
+    else:
+        toy, options = Toy("qwen3_moe", tmp_path), {"tp_size": 2, "ep_size": 2}
+    paths, variables = {"last": adapter_on(toy, 4)}, UNSWEPT | {"TEST_CHANGED_EXPERTS": "1"}
+    with start(toy.path, tmp_path, lora_paths=paths, variables=variables, **options) as engine:
+        for layer in range(4):
+            call = {"lora_name": "bad", "lora_path": adapter_on(toy, layer)}
+            is_loaded, cause = engine.call("load_lora_adapter", **call)
+            assert not is_loaded and f"{layer}.mlp.experts', but SGLang reorders or" in cause
+        cases = [SimpleNamespace(prompt=[*range(1, 9)], adapter=one) for one in ("last", None)]
+        adapted, plain = engine.generate(cases)
+        assert adapted[1] != plain[1]
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "words"),
+    [
+        ("qwen3_moe", {"load_format": "dummy"}, "but moelora cannot tell how"),
+        ("llama4_text", {}, "but SGLang reorders or changes"),
+        ("afmoe", {}, "which this engine runs without LoRA"),
+    ],
+    ids=["with no checkpoint", "that SGLang does not load", "with no FusedMoE"],
+)
+def test_other_experts_are_refused(tmp_path, monkeypatch, family, options, words):
+    afmoe = {"num_experts": 8, "moe_intermediate_size": 96, "num_dense_layers": 0}
+    monkeypatch.setitem(toy_models._FAMILIES, "afmoe", afmoe | {"n_group": 1, "topk_group": 1})
+    toy, lora = Toy(family, tmp_path), {"max_lora_rank": 8, "lora_target_modules": ["all"]}
+    with start(toy.path, tmp_path, variables=UNSWEPT, enable_lora=True, **lora | options) as engine:
+        call = {"lora_name": "bad", "lora_path": toy.adapter_path("fused")}
+        is_loaded, cause = engine.call("load_lora_adapter", **call)
+        assert not is_loaded and f".experts', {words}" in cause
