@@ -55,15 +55,22 @@ def test_the_engine_level_times_real_servers(monkeypatch):
 def test_the_swap_level_times_moelora_though_stock_stops(monkeypatch, tmp_path):
     monkeypatch.setenv("MOELORA_CPU", "1")
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("cpu_host")), os.pathsep)
+    monkeypatch.setattr("moelora_plugin.commands.bench.swap.resources._ENGINE_BYTES", 0)
     model = Model("tiny", Preset(512, 2, 128, 64), 1, Trunk("qwen3_moe", 4, 2, 32, 3072, 1))
     decoding = plan.Decoding(requests=2, prompt=4, length=2048, quiet_steps=8, settling_steps=4)
     results, saved = Results("CPU", {}), tmp_path / "swap.json"
-    planned = plan.Plan(model, 1, 2, decoding, Traffic(), PEERS[0])
+    traffic = Traffic(20, (8, 64), clients=16, requests=64, prompt=2, new_tokens=(2, 3))
+    planned = plan.Plan(model, 1, 2, decoding, traffic, PEERS[0])
     steps.run(planned, torch.device("cpu"), results, lambda: saved.write_text(results.to_json()))
 
     print(report.render(results))
     assert Results.load(saved) == results
-    (fault,) = results.faults()  # so the adapter has an effect
-    assert "the stock engine of the stall part stopped" in fault
+    for part, fault in zip(("stall", "zipf"), results.faults(), strict=True):  # and no others
+        assert f"the stock engine of the {part} part stopped" in fault
     stall = results.swap.stalls["moelora"]
     assert len(stall.gap_ms) == len(stall.load_ms) == planned.repeats
+    per_expert, shared_outer = results.swap.residency
+    assert per_expert.resident == 8 < shared_outer.resident and 1 <= per_expert.overhead < 1.01
+    zipf = results.swap.zipf.engines["moelora"]
+    assert len(zipf.tokens_per_second) == planned.repeats and zipf.evictions > 0
+    assert zipf.reserved_bytes == planned.zipf_setups[1].pool_bytes

@@ -45,6 +45,7 @@ class Setup:
     length: int
     pool_bytes: int | None = None
     peer: str | None = None  # on SGLang: the runner of its stock LoRA
+    has_metrics: bool = False  # on SGLang, where only they show the pool
 
     @property
     def cpu_bytes(self) -> int:
@@ -94,10 +95,12 @@ class Plan:
         if self.peer:
             alike = self.model, SLOTS, RANK, SLOTS, *batch, None, self.peer
             return [Setup(kind, *alike) for kind in ("stock", "moelora")]
-        return [
-            Setup("stock", self.model, 2, RANK, MAX_LORAS, *batch),
-            Setup("moelora", self.model, MAX_LORAS, MAX_RANK, MAX_LORAS, *batch, self.pool_bytes),
-        ]
+        return [Setup("stock", self.model, 2, RANK, MAX_LORAS, *batch), self.residency_setup]
+
+    @property
+    def residency_setup(self) -> Setup:
+        sizes = MAX_LORAS, MAX_RANK, MAX_LORAS, self.decoding.requests, self.decoding.length
+        return Setup("moelora", self.model, *sizes, self.pool_bytes, self.peer, True)
 
     @property
     def zipf_setups(self) -> list[Setup]:
@@ -107,8 +110,8 @@ class Plan:
         alike = max(MAX_LORAS, traffic.adapters), traffic.clients, length
         budget = SLOTS * adapter_bytes(model, MAX_RANK)
         return [
-            Setup("stock", model, SLOTS, MAX_RANK, *alike),
-            Setup("moelora", model, MAX_LORAS, MAX_RANK, *alike, budget),
+            Setup("stock", model, SLOTS, MAX_RANK, *alike, None, self.peer, True),
+            Setup("moelora", model, MAX_LORAS, MAX_RANK, *alike, budget, self.peer, True),
         ]
 
 

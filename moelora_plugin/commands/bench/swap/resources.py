@@ -27,8 +27,6 @@ def disk_needed(plan: Plan) -> float:
 
 def memory_needed(plan: Plan) -> float:
     """Of the larger part, with the files in the page cache."""
-    if plan.peer:  # an engine holds two adapters, and reads a third copy
-        return 3 * adapter_bytes(plan.model, RANK) + _ENGINE_BYTES + disk_needed(plan)
     residency = plan.pool_bytes + 8 * adapter_bytes(plan.model, RANK)
     adapters = sum(adapter_bytes(plan.zipf_model, rank) for rank in plan.traffic.adapter_ranks)
     # Stock also keeps the pinned blocks through which it read an adapter of each rank.
@@ -37,8 +35,9 @@ def memory_needed(plan: Plan) -> float:
 
 
 def gpu_memory_needed(plan: Plan) -> int:
-    """Of the larger pair: on vLLM, both of its engines are on the card at once."""
-    pairs = [plan.stall_setups[:1]] if plan.peer else [plan.stall_setups, plan.zipf_setups]
+    """Of the most engines that are on the card at once."""
+    in_turn = [[one] for one in (*plan.stall_setups, plan.residency_setup)]
+    pairs = [*(in_turn if plan.peer else [plan.stall_setups]), plan.zipf_setups]
     return max(sum(one.gpu_bytes + _GPU_WORK_BYTES for one in pair) for pair in pairs)
 
 

@@ -1,6 +1,6 @@
 """Run the level: residency and the stall on one pair of engines, and Zipf traffic on another.
 
-On SGLang it has only the stall.
+On SGLang the stall has engines of its own.
 """
 
 import contextlib
@@ -89,11 +89,12 @@ def run(plan: Plan, device: torch.device, results: Results, save: Callable[[], N
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="moelora-bench-")))
         if plan.peer:
             swap.stalls.update(_stalls_in_turn(plan, scratch, results.failures))
-            return save()
+            save()
+        parts = {"residency": [plan.residency_setup]} if plan.peer else {"stall": plan.stall_setups}
         progress = stack.enter_context(tqdm(total=3, desc="swap", disable=None))
         first, second = (
             stack.enter_context(contextlib.closing(Pair(setups, scratch / name, results.failures)))
-            for name, setups in (("stall", plan.stall_setups), ("zipf", plan.zipf_setups))
+            for name, setups in (parts | {"zipf": plan.zipf_setups}).items()
         )
 
         def finish_part() -> None:
@@ -105,7 +106,8 @@ def run(plan: Plan, device: torch.device, results: Results, save: Callable[[], N
         files = {layout: _write(scratch, model, RANK, layout) for layout in layouts}
         by_rank = {rank: _write(scratch, plan.zipf_model, rank).folder for rank in traffic.ranks}
         first.answers()
-        swap.stalls.update(_stalls(plan, first, files["per-expert"].folder))
+        if not plan.peer:
+            swap.stalls.update(_stalls(plan, first, files["per-expert"].folder))
         finish_part()
 
         for layout, file in files.items():

@@ -1,7 +1,9 @@
 """One SGLang server and its client, in a process that the benchmark's swap level drives."""
 
+import asyncio
 import json
 import os
+import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,14 +12,17 @@ from typing import Any
 
 import numpy as np
 import requests
+from prometheus_client.parser import text_string_to_metric_families
 
+from moelora_patches.patching import Patches, PatchTarget
 from moelora_patches.sglang.drivers.bench_engine import BenchEngine
-from moelora_plugin.commands.bench.engine.cases import Case
+from moelora_plugin.commands.bench.engine.cases import Case, Request
 from moelora_plugin.commands.bench.engine.scenarios import Adapter, EngineSpec
 from moelora_plugin.commands.bench.swap.gaps import longest_gap
-from moelora_plugin.commands.bench.swap.plan import SCORED_TOKENS, Decoding, Setup
+from moelora_plugin.commands.bench.swap.plan import SCORED_TOKENS, Decoding, Setup, adapter_bytes
 from moelora_plugin.commands.bench.worker import serve
 
+_OPTIONS = PatchTarget("moelora_patches.sglang.drivers.bench_engine:_options")
 _SPARE_POSITIONS = 8  # SGLang refuses a request that comes closer to its limit
 _UNLOAD_SECONDS = 0.5  # an adapter is freed in the background, which must not reach a timing
 
@@ -76,8 +81,19 @@ class SwapEngine:
             host="sglang",
             peer=setup.peer,
         )
-        self._server = BenchEngine()
-        self._server.start(spec, model, None)
+        own = {"max_device_loras": setup.max_loras, "enable_metrics": setup.has_metrics}
+        Patches().replace(_OPTIONS, lambda usual: lambda spec: usual(spec) | own)
+        self._setup, self._server = setup, BenchEngine()
+        # A server keeps files beside its model.
+        self._server.start(
+            spec, shutil.copytree(model, model.with_name(f"{setup.kind}-model")), None
+        )
+
+    def _figures(self) -> dict[str, int]:
+        """moelora's own metrics."""
+        page = text_string_to_metric_families(requests.get(f"{self._server.url}/metrics").text)
+        ours = (one for one in page if one.name.startswith("moelora_"))
+        return {one.name.removeprefix("moelora_"): int(one.samples[0].value) for one in ours}
 
     def load(self, folders: list[Path], checked: int) -> list[float]:
         """Returns how far the first `checked` move logprobs."""
@@ -118,6 +134,38 @@ class SwapEngine:
         time.sleep(_UNLOAD_SECONDS)
         gaps = (longest_gap(streams.arrivals, *span) for span in ((start, end), (settled, start)))
         return tuple(round(1e3 * seconds, 3) for seconds in (*gaps, taken))
+
+    def fill_pool(self, folder: Path) -> tuple[int, int, int]:
+        """Loads until one is evicted. Returns the adapters and bytes before that, and the size."""
+        self._server.unload()
+        resident = used = 0
+        for _ in range(self._setup.max_loras):
+            self._server.load(folder)
+            self._use(_prompts(1, SCORED_TOKENS)[0])
+            if (now := self._figures())["resident_adapters"] <= resident:
+                break
+            resident, used = now["resident_adapters"], now["pool_used_bytes"]
+        return resident, used, self.reserved_bytes()
+
+    def serve(self, drawn: list[Request]) -> tuple[float, float]:
+        """New tokens in a second, and the longest wait for a first token, in seconds."""
+        case = Case("zipf", "total", len(drawn), self._setup.requests, 0, 0)
+        start, found = time.perf_counter(), asyncio.run(self._server._send(case, drawn, True))
+        seconds = time.perf_counter() - start
+        for asked, one in zip(drawn, found, strict=True):
+            if not (one.success and one.ttft and one.output_len == asked.new_tokens):
+                raise RuntimeError(f"A request ended early: {one.error}")
+        tokens = sum(one.new_tokens for one in drawn)
+        return round(tokens / seconds, 3), round(max(one.ttft for one in found), 3)
+
+    def evictions(self) -> int | None:
+        return self._figures().get("evictions")
+
+    def reserved_bytes(self) -> int:
+        setup, figures = self._setup, self._figures()
+        if setup.kind == "stock":  # it reports none, and gives each slot the highest rank
+            return setup.max_loras * adapter_bytes(setup.model, setup.max_rank)
+        return figures["pool_used_bytes"] + figures["pool_free_bytes"]
 
 
 if __name__ == "__main__":
