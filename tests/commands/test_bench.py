@@ -261,7 +261,6 @@ def test_a_bad_destination_is_refused_before_measuring(bench, mocker, option, na
         ("engine --scenario tuned-base", "Give --tuned-folder"),
         ("engine --scenario tuned-all --tuned-folder absent", "Give --tuned-folder"),
         ("engine --tuned-folder .", "No scenario reads"),
-        ("swap --host sglang --zipf-layers 2", "times only loads"),
         ("engine --host sglang --scenario gpt-oss", "only for vLLM"),
         ("layer --host sglang --base fp8", "Leave out --base"),
         ("layer --host sglang --preset gpt-oss-20b", "has no preset gpt-oss-20b"),

@@ -129,8 +129,6 @@ def _check_host(arguments: argparse.Namespace) -> None:
     if arguments.host == "vllm":
         if arguments.peer:
             raise SetupError("--peer names one of SGLang's runners. Add --host sglang.")
-    elif arguments.zipf_layers:
-        raise SetupError("On SGLang the swap level times only loads. Leave out --zipf-layers.")
     elif stray := [one for one in arguments.scenario if one.startswith(_ONLY_ON_VLLM)]:
         raise SetupError(f"The scenario {stray[0]} is only for vLLM. Leave it out.")
     elif arguments.base != "bf16":

@@ -84,12 +84,16 @@ def _run_server(options: dict[str, Any], run_scheduler: Any) -> None:
 class BenchEngine(ServedEngine):
     routes = ""
 
+    def __init__(self, **options: Any) -> None:
+        super().__init__()
+        self._options = options
+
     def launch(self, spec: EngineSpec, model: Path, shared_weights: bytes | None) -> BaseProcess:
         os.environ.update(sglang_variables(settings.cpu_mode(), model))
         _write_tokenizer(model, spec.model.vocabulary)
         key = secrets.token_hex()
         self.headers["Authorization"] = f"Bearer {key}"
-        options = _options(spec) | {"model_path": str(model), "port": self.port}
+        options = _options(spec) | self._options | {"model_path": str(model), "port": self.port}
         self._probe, theirs = multiprocessing.Pipe()
         run_scheduler = partial(bench_probe.run_scheduler, theirs, shared_weights)
         server = multiprocessing.get_context("spawn").Process(
@@ -108,7 +112,7 @@ class BenchEngine(ServedEngine):
         answer = self.post("/generate", **body, return_logprob=True, logprob_start_len=0).json()
         return [logprob for logprob, *_ in answer["meta_info"]["input_token_logprobs"][1:]]
 
-    async def _send(self, case: Case, drawn: list[Request], with_adapters: bool) -> list[Any]:
+    async def send_all(self, case: Case, drawn: list[Request], with_adapters: bool) -> list[Any]:
         from sglang.benchmark import traffic_requests as client
 
         clients = asyncio.Semaphore(case.clients)
@@ -132,7 +136,7 @@ class BenchEngine(ServedEngine):
 
     def measure(self, case: Case, with_adapters: bool, seed: int) -> tuple[float, Serving]:
         drawn, began = case.draw(seed), time.perf_counter()
-        found = asyncio.run(self._send(case, drawn, with_adapters))
+        found = asyncio.run(self.send_all(case, drawn, with_adapters))
         seconds = time.perf_counter() - began
         if failed := [one.error for one in found if not (one.success and one.ttft)]:
             raise RuntimeError(f"A request failed: {failed[0]}")

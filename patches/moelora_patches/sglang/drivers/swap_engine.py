@@ -14,7 +14,6 @@ import numpy as np
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from moelora_patches.patching import Patches, PatchTarget
 from moelora_patches.sglang.drivers.bench_engine import BenchEngine
 from moelora_plugin.commands.bench.engine.cases import Case, Request
 from moelora_plugin.commands.bench.engine.scenarios import Adapter, EngineSpec
@@ -22,7 +21,6 @@ from moelora_plugin.commands.bench.swap.gaps import longest_gap
 from moelora_plugin.commands.bench.swap.plan import SCORED_TOKENS, Decoding, Setup, adapter_bytes
 from moelora_plugin.commands.bench.worker import serve
 
-_OPTIONS = PatchTarget("moelora_patches.sglang.drivers.bench_engine:_options")
 _SPARE_POSITIONS = 8  # SGLang refuses a request that comes closer to its limit
 _UNLOAD_SECONDS = 0.5  # an adapter is freed in the background, which must not reach a timing
 
@@ -81,9 +79,10 @@ class SwapEngine:
             host="sglang",
             peer=setup.peer,
         )
-        own = {"max_device_loras": setup.max_loras, "enable_metrics": setup.has_metrics}
-        Patches().replace(_OPTIONS, lambda usual: lambda spec: usual(spec) | own)
-        self._setup, self._server = setup, BenchEngine()
+        self._setup = setup
+        self._server = BenchEngine(
+            max_device_loras=setup.max_loras, enable_metrics=setup.has_metrics
+        )
         # A server keeps files beside its model.
         self._server.start(
             spec, shutil.copytree(model, model.with_name(f"{setup.kind}-model")), None
@@ -150,7 +149,7 @@ class SwapEngine:
     def serve(self, drawn: list[Request]) -> tuple[float, float]:
         """New tokens in a second, and the longest wait for a first token, in seconds."""
         case = Case("zipf", "total", len(drawn), self._setup.requests, 0, 0)
-        start, found = time.perf_counter(), asyncio.run(self._server._send(case, drawn, True))
+        start, found = time.perf_counter(), asyncio.run(self._server.send_all(case, drawn, True))
         seconds = time.perf_counter() - start
         for asked, one in zip(drawn, found, strict=True):
             if not (one.success and one.ttft and one.output_len == asked.new_tokens):
