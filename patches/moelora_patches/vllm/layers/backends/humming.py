@@ -39,7 +39,8 @@ def _grouped_configs(layer_config: Any, compute_config: str) -> dict[str, str]:
     options, kind = json.loads(compute_config), GemmType.GROUPED_CONTIGUOUS
     options["gemm_type"] = kind.value
     ranges = get_heuristics_config(layer_config, **options)
-    used = [one for one in ranges if one[1] > _GROUPED_ABOVE * layer_config.num_experts]
+    first, *later = (one for one in ranges if one[1] > _GROUPED_ABOVE * layer_config.num_experts)
+    used = [(0, *first[1:]), *later]  # its launcher needs the ranges to start at 0
     return {"compute_config": json.dumps(options), "tuning_config": json.dumps(used)}
 
 
