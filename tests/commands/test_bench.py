@@ -294,6 +294,7 @@ def test_the_int4_scenario_draws_weights_of_the_usual_size(tmp_path):
     assert drawn.draw(packed, "w2_weight_packed") and drawn.draw(scale, "w2_weight_scale")
     codes = torch.cat([packed >> shift & 15 for shift in range(0, 32, 4)], 2)
     assert float(((codes - 8) * scale).std()) == pytest.approx(random_model.WEIGHT_SIZE, rel=0.05)
+    assert abs(float((codes - 8).float().mean())) < 0.1  # or deep layers route all tokens alike
 
 
 def test_scenarios_share_the_engines_that_they_can():

@@ -8,7 +8,7 @@ from moelora_plugin.commands.bench.weights.shared_weights import WEIGHT_SIZE, dr
 
 _DRAWN_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.uint8, torch.float8_e4m3fn)
 _MXFP4_EXPONENT = 127 - 8  # random FP4 values have a size of about 3, which this makes 0.01
-_INT4_SIZE = 4.6  # of random values
+_INT4_SIZE = 4.2  # of random values
 _EMBEDDING_SIZE = 4  # well above what the layers add, so that each token keeps its own routing
 
 
@@ -36,7 +36,7 @@ class RandomModel:
 
     def draw(self, tensor: torch.Tensor, name: str) -> bool:
         """Before the host quantises it. False for one that is left to the host."""
-        if tensor.dtype == torch.int32 and name.endswith("weight_packed"):
+        if is_int4 := tensor.dtype == torch.int32 and name.endswith("weight_packed"):
             tensor = tensor.data.view(torch.uint8)
         if tensor.dim() < 2 or tensor.is_meta or tensor.dtype not in _DRAWN_TYPES:
             return False
@@ -45,7 +45,10 @@ class RandomModel:
         if tensor.dtype == torch.uint8 and "scale" in name:
             tensor.data.fill_(_MXFP4_EXPONENT)
         elif tensor.dtype == torch.uint8:
-            tensor.data.random_(generator=self._generators[tensor.device])
+            codes = tensor.data.random_(generator=self._generators[tensor.device])
+            # Code 0 stands for -8. With it the mean is not 0, and all requests decode alike.
+            for half in (0x0F, 0xF0) if is_int4 else ():
+                codes |= (codes & half == 0).to(torch.uint8) * (half & 0x88)
         elif "scale" in name:  # those of FP8 weights are float32
             tensor.data.fill_(WEIGHT_SIZE / _INT4_SIZE if tensor.itemsize == 2 else WEIGHT_SIZE)
         elif tensor.data_ptr() not in self._addresses:
