@@ -68,7 +68,7 @@ def add_parser(commands: Any) -> None:
         metavar="N",
         help="default: 16; the engine takes the first",
     )
-    add("--repeats", type=positive, default=5, metavar="N", help="default: 5")
+    add("--repeats", type=positive, default=3, metavar="N", help="default: 3")
 
     add = parser.add_argument_group("layer level").add_argument
     add("--routing", nargs="+", choices=("uniform", "zipf"), default=["uniform", "zipf"])
