@@ -55,3 +55,13 @@ def test_a_norm_that_the_loader_has_changed_is_refused_for_that(tmp_path):
         call = {"lora_name": "norm", "lora_path": toy.adapter_path("final_norm")}
         is_loaded, cause = engine.call("load_lora_adapter", **call)
         assert not is_loaded and "'model.norm', but SGLang reorders or changes" in cause
+
+
+def test_experts_of_a_models_own_class_leave_its_other_layers_served(tmp_path):
+    toy, variables = Toy("qwen3_moe", tmp_path), {"TEST_OWN_EXPERTS": "1"}
+    paths = {"dora_head": toy.adapter_path("dora_head")}
+    with start(toy.path, tmp_path, lora_paths=paths, variables=variables) as engine:
+        assert_matches_peft(engine, [toy.case("dora_head"), toy.case(None)])
+        call = {"lora_name": "experts", "lora_path": toy.adapter_path("fused")}
+        is_loaded, cause = engine.call("load_lora_adapter", **call)
+        assert not is_loaded and ".experts', which this engine runs without LoRA" in cause

@@ -253,12 +253,22 @@ families:
                       unpadded_vocab_size: 64, layer_types: [hybrid_sliding, hybrid],
              mlp_layer_types: *first_dense, logits_mup_width_multiplier: 2.0}
     saved:
-      text_config: {use_embed_norm: true, gate_activation: sigmoid, norm_after_topk: true,
+      text_config: &inkling
+                   {use_embed_norm: true, gate_activation: sigmoid, norm_after_topk: true,
                     o_bias: false, q_bias: false, sconv_kernel_size: 4, use_gate_bias: true,
                     use_global_scale: true, final_logit_softcapping: null, local_layer_ids: [0]}
     engine: *text_only
     variables: {INKLING_MULTIMEM_AR: "0"}
     cpu: {method: each layer, stand_ins: inkling}
+    sglang:
+      config: {swa_num_key_value_heads: 1, rel_extent: 16}
+      outer: {vision_config: {n_layers: 1}}
+      saved:
+        text_config: {<<: *inkling, use_sconv: true, dense_mlp_idx: 1, intermediate_size: 96,
+                      dense_intermediate_size: 160}
+      engine: {disable_radix_cache: false, enable_mixed_chunk: false, chunked_prefill_size: -1}
+      variables: {TEST_INKLING: "1"}
+      method: stand-ins
   inkling2:
     name: Inkling2
     architecture: Inkling2ForConditionalGeneration

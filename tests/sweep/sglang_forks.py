@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import faulty_layers
+import linear_attention
 import sglang_engine
 import torch
 from from_parameters import draw_weights, experts_apart, parameters_apart, register_config
@@ -102,6 +103,8 @@ def serve(connection, lifeline, log, variables):
         importlib.import_module("sglang.srt.configs.model_config")._DSA_ARCHITECTURES = ()
     if "TEST_NO_TOWER" in variables:  # transformers saves it under other names than Kimi's own
         _leave_out_tower(importlib.import_module("sglang.srt.models.kimi_k25").EntryClass[0])
+    if "TEST_INKLING" in variables:
+        linear_attention.install_inkling()
     if family := variables.get("TEST_FROM_PARAMETERS"):
         _write_when_built(family)
     multiprocessing.set_start_method("fork", force=True)

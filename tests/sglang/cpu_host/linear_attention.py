@@ -1,4 +1,4 @@
-"""Qwen3.5 off Intel's kernels: its model file as on a GPU, and the gated delta rule in torch."""
+"""Layers with a state, in torch: Qwen3.5's gated delta rule, and Inkling's convolutions."""
 
 import importlib
 from collections import defaultdict
@@ -33,21 +33,55 @@ def _delta_rule(layer, mixed, a, b):
     return torch.stack(outputs)
 
 
-def _forward(layer, batch, mixed_qkv, a, b):
+def _short_convolution(layer, x):
+    padded = F.pad(x.T, (layer.weight.shape[2] - 1, 0))
+    return x + F.conv1d(padded, layer.weight, groups=len(padded)).T
+
+
+def _by_request(rule, layer, batch, *inputs):
     is_decode, outputs = batch.forward_mode.is_decode(), []
-    lengths = [1] * len(a) if is_decode else list(batch.extend_seq_lens_cpu)
-    steps = zip(*(one.split(lengths) for one in (mixed_qkv, a, b)), strict=True)
+    lengths = [1] * len(inputs[0]) if is_decode else list(batch.extend_seq_lens_cpu)
+    steps = zip(*(one.split(lengths) for one in inputs), strict=True)
     for index, step in enumerate(steps):
         seen = _SEEN[layer, int(batch.req_pool_indices[index])]
         if not (is_decode or batch.extend_prefix_lens_cpu[index]):
             seen.clear()
         seen.append([one.clone() for one in step])
-        whole = _delta_rule(layer, *map(torch.cat, zip(*seen, strict=True)))
+        whole = rule(layer, *map(torch.cat, zip(*seen, strict=True)))
         outputs.append(whole[-lengths[index] :])
-    return torch.cat(outputs)[None].to(mixed_qkv.dtype)
+    return torch.cat(outputs).to(inputs[0].dtype)
+
+
+def _forward(layer, batch, mixed_qkv, a, b):
+    return _by_request(_delta_rule, layer, batch, mixed_qkv, a, b)[None]
+
+
+def install_inkling():
+    """With a buffer for o_proj's output, as under --enable-torch-symm-mem."""
+    from sglang.kernels.ops.moe import inkling_moe
+    from sglang.srt.arg_groups import mamba_hook
+    from sglang.srt.models.inkling_common import attn, moe, sconv
+
+    def convolve(layer, x, positions, batch):
+        return _by_request(_short_convolution, layer, batch, x)
+
+    def activate(both, weights, dtype=None, use_interleaved=True):
+        gate, up = (both[:, ::2], both[:, 1::2]) if use_interleaved else both.chunk(2, 1)
+        return F.silu(gate) * up * (1 if weights is None else weights[:, None].to(both.dtype))
+
+    def choose(scores, count):
+        values, experts = scores.topk(count)
+        return values, experts.int()
+
+    inkling_moe.silu_and_mul = inkling_moe.silu_and_mul_triton = moe.silu_and_mul = activate
+    mamba_hook._platform_supports_mamba_cache_extra_buffer = lambda: True
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    sconv.ShortConvolution.forward, moe.gate_topk, moe._FP32_GEMM_UPCAST = convolve, choose, True
+    attn.get_ar_buffer = lambda group, *sizes: torch.empty(sizes[:2], dtype=sizes[2])
 
 
 def install():
+    """Qwen3.5's model file as on a GPU."""
     from sglang.srt import utils
     from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 

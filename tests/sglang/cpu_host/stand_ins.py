@@ -163,6 +163,13 @@ def unpack_slowly():
     BaseTpWorker.deserialize_own_rank = unpack
 
 
+def subclass_experts():
+    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+    from sglang.srt.models import qwen3_moe
+
+    qwen3_moe.get_moe_impl_class = lambda *_, **__: type("OwnExperts", (FusedMoE,), {})
+
+
 def install():
     from sglang.srt.distributed import parallel_state
     from sglang.srt.layers.moe import fused_moe_native
@@ -199,6 +206,10 @@ def install():
         torch_attention.install()
     if os.environ.get("TEST_LINEAR_ATTENTION"):
         linear_attention.install()
+    if os.environ.get("TEST_OWN_EXPERTS"):
+        subclass_experts()
+    if os.environ.get("TEST_INKLING"):
+        linear_attention.install_inkling()
     if os.environ.get("TEST_EXPANDS_CACHE"):
         expand_cached_tokens()
     if os.environ.get("TEST_INDEXER"):

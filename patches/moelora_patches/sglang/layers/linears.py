@@ -26,6 +26,7 @@ _PARTS = {
     "gate_up_proj": ("gate_proj", "up_proj"),
     "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
+    "qkvr": ("wq_du", "wk_dv", "wv_dv", "wr_du"),
     _LATENTS: ("q_a_proj", "kv_a_proj_with_mqa"),
 }
 
@@ -33,7 +34,17 @@ _PARTS = {
 def is_served(name: str, module: Any) -> bool:
     # Where ranks share Mamba's one group, a loader of its own spreads the rows.
     has_copies = name.endswith(".in_proj") and type(module) is linear.ColumnParallelLinear
-    return type(module) in _CLASSES and not has_copies
+    return (type(module) in _CLASSES and not has_copies) or _is_qkvr(module)
+
+
+def _is_qkvr(module: Any) -> bool:
+    return type(module).__name__ == "InklingQKVRLinear"
+
+
+def _kv_copies(host: Any) -> int:
+    if _is_qkvr(host):
+        return host.output_sizes[1] // (host.inkling_num_kv_heads * host.inkling_head_dim)
+    return getattr(host, "num_kv_head_replicas", 1)
 
 
 def _pairs_apart(rows: Slice, head_size: int) -> Slice:
@@ -79,9 +90,7 @@ class Linear:
         elif isinstance(host, _COLUMNS):
             # Under decode context parallelism, neighbouring ranks may share their keys and values.
             kv_ranks = get_group_rank_size(getattr(host, "kv_tp_group", host.tp_group))[1]
-            copies = dict.fromkeys(
-                (1, 2), getattr(host, "num_kv_head_replicas", 1) * ranks // kv_ranks
-            )
+            copies = dict.fromkeys((1, 2), _kv_copies(host) * ranks // kv_ranks)
             sizes = (not is_by_head and getattr(host, "output_sizes", None)) or [host.output_size]
             slices = column_slices(sizes, copies, rank, ranks)
             if reorders_qk and isinstance(host, linear.QKVParallelLinear):

@@ -57,6 +57,7 @@ def check_engine(runner: Any) -> None:
     is_narrow = quantisation == "mxfp4" and runner.dtype == torch.float16  # Marlin has no such GEMM
     drafts = runner.spec_algorithm.name
     refuse_any(
+        (quantisation == "inkling2", "Inkling2", "Serve this model on vLLM"),
         (quantisation not in _FORMATS, f"{quantisation} quantisation", _OTHER_FORMAT),
         (is_narrow, "MXFP4 with float16", "Pass --dtype bfloat16"),
         (is_wide and has_experts, "experts in float32 on a GPU", "Pass --dtype bfloat16"),
@@ -98,6 +99,11 @@ def has_full_prefill_graphs() -> bool:
     return bool(get_exec().graph.cuda_graph_config.prefill.backend == Backend.FULL)
 
 
+def is_plain_moe(module: Any) -> bool:
+    """Other subclasses have a forward of their own. They run without LoRA."""
+    return type(module) is FusedMoE or type(module).__name__ == "InklingSharedFusedMoE"
+
+
 def runner_of(layer: Any) -> str:
     return getattr(layer.runner_backend, "value", "triton").replace("auto", "triton")
 
@@ -107,11 +113,8 @@ def _check_weights(layer: Any) -> None:
     name, down = type(method).__name__, getattr(layer, "w2_weight", None)
     is_other = getattr(method, "use_mxfp8", False) or getattr(method, "is_fp4_expert", False)
     is_other = is_other or getattr(down, "dtype", None) == torch.float8_e4m3fnuz
-    is_plain = (
-        type(layer) is FusedMoE
-        and type(layer.dispatcher) is StandardDispatcher
-        and not getattr(layer, "use_intel_amx_backend", False)
-    )
+    is_plain = type(layer.dispatcher) is StandardDispatcher
+    is_plain = is_plain and not getattr(layer, "use_intel_amx_backend", False)
     refuse_any(
         (is_other or name not in _RUNNERS, f"this kind of experts ({name})", _OTHER_FORMAT),
         (

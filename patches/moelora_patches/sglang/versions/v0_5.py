@@ -76,6 +76,12 @@ TARGETS = (
         for path in (
             "deepseek_v2:DeepseekV2AttentionMLA.dispatch_attn_forward_method",
             "deepseek_common.attention_forward_methods.forward_methods:AttnForwardMethod.MLA",
+            "inkling_common.attn:InklingAttention",
+            "inkling_common.attn:InklingQKVRLinear",
+            "inkling_common.dense_mlp:InklingDenseMLP",
+            "inkling_common.dense_mlp:InklingBatchDenseMLP._w13_gate_up_contiguous",
+            "inkling_common.moe:InklingMoE",
+            "inkling_common.moe:InklingSharedFusedMoE",
         )
     ),
     PatchTarget(f"{_SRT}.runtime_context:attention_backends"),
@@ -124,6 +130,7 @@ TARGETS = (
     PatchTarget(f"{_SRT}.layers.moe.topk:StandardTopKOutput"),
     PatchTarget(f"{_DISPATCH}:StandardDispatcher.dispatch", ("hidden_states", "topk_output")),
     PatchTarget(f"{_DISPATCH}:StandardCombineInput"),
+    PatchTarget(f"{_DISPATCH}:StandardDispatchOutput"),
     PatchTarget(f"{_MANAGER}.load_lora_adapter", ("lora_ref",)),
     PatchTarget(
         f"{_MANAGER}.load_lora_adapter_from_tensors", ("lora_ref", "tensors", "config_dict")

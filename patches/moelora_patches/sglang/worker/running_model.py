@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.layers.logits_processor import LogitsProcessor
-from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.utils import PPMissingLayer
 from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from sglang.srt.runtime_context import get_parallel
 
 from moelora_patches.base_copies import BaseCopies, own_tokens
-from moelora_patches.sglang.layers import latent, linears, norms
+from moelora_patches.sglang.layers import inkling, latent, linears, norms
 from moelora_patches.sglang.layers.ends import Embedding, Head
 from moelora_patches.sglang.layers.experts import Experts
 from moelora_patches.sglang.layers.shared_expert import FusedSharedExpert
+from moelora_patches.sglang.layers.support import is_plain_moe
 from moelora_plugin import settings
 from moelora_plugin.adapters.base_model import (
     ExpertLayer,
@@ -92,8 +92,10 @@ class RunningModel:
         reorders_qk = hasattr(model, "permute_qk_weight_for_rotary")  # Llama 4, as it loads
         for name, module in model.named_modules():
             owner = modules[name.rpartition(".")[0]]
-            if isinstance(module, FusedMoE):
+            if is_plain_moe(module):
                 self.experts[name] = Experts(module, config, dtype)
+            elif inkling.is_plain_sink(module):
+                self.experts[name] = inkling.Sink(module, config.model_type, dtype)
             elif not standard_name(name) or (_UNSERVED.search(name) and name not in in_indexers):
                 continue  # a tower's rows are not the batch's
             elif self._is_elsewhere(name) or is_in_experts(name):
@@ -121,7 +123,10 @@ class RunningModel:
                 if is_here and _is_sharded_plainly(head := modules.get(name)):
                     self.head = self.ends[name] = Head(name, module, head)
 
-        self._blocks = {name.rpartition(".")[0]: name for name in self.experts}
+        is_inkling = type(model).__name__ == "InklingForConditionalGeneration"
+        self._inkling = inkling.Inkling(modules, self.experts) if is_inkling else None
+        routed = (name for name in self.experts if not (is_inkling and inkling.is_sink(name)))
+        self._blocks = {name.rpartition(".")[0]: name for name in routed}
         self._owners = {
             one.name: owner for owner in self.linears.values() for one in owner.layers()
         }
@@ -146,6 +151,8 @@ class RunningModel:
         self._by_standard_name |= by_standard_name([*self._blocks, *self._linears])
         for standard, name in list(self._by_standard_name.items()):
             self._by_standard_name.setdefault(_BARE_QK_NORM.sub(".self_attn.", standard), name)
+        if self._inkling:
+            self._by_standard_name |= self._inkling.other_names
 
     @property
     def others(self) -> dict[str, Any]:
@@ -154,7 +161,10 @@ class RunningModel:
 
     def read(self, saved: SavedAdapter) -> Adapter:
         """With every factor under the name of the layer that applies it."""
-        adapter = read_adapter(saved.fields, saved.tensors, self)
+        if self._inkling:
+            adapter = self._inkling.read(saved, self)
+        else:
+            adapter = read_adapter(saved.fields, saved.tensors, self)
         for shared in self._shared:
             shared.move_factors(adapter)
         for keys in self._keys_to_values.keys() & adapter.linears.keys():
@@ -190,7 +200,7 @@ class RunningModel:
         if self._is_elsewhere(saved_block):
             return Unserved.OTHER_RANK
         if (name := self.experts_in(saved_block)) is None:
-            if f"{self._own_name(saved_block)}.experts" in self._modules:  # not as a FusedMoE
+            if f"{self._own_name(saved_block)}.experts" in self._modules:  # not as a plain FusedMoE
                 raise left_out(f"{saved_block}.experts", "Serve it on vLLM, or train without them")
             raise unknown_layer(f"{saved_block}.experts")
         return ExpertLayer(name, self.experts[name].geometry, self.dora_faults[name])
