@@ -12,6 +12,7 @@ from sglang_engine import start
 RANK, ALPHA, NEW_TOKENS, TOLERANCE = 4, 8, 3, 1e-3
 PROMPT = [9, 33, 17, 52, 40, 11, 28, 45, 20]
 ROWS = "moelora_gate_up_rows"
+TRUNK = "base_model.model.language_model"
 SINK = "layers.1.mlp.shared_experts"
 APART = {"inference_moe_w13_interleaved": False}
 OPTIONS = {
@@ -50,7 +51,7 @@ class Trained:
         a = torch.randn(*stacks[0], RANK, inputs) * inputs**-0.5
         b = torch.randn(*stacks[1], outputs, RANK) * 0.2
         for side, factor in zip("AB", (a, b), strict=True):
-            self.tensors[f"base_model.model.language_model.{name}.lora_{side}.weight"] = factor
+            self.tensors[f"{TRUNK}.{name}.lora_{side}.weight"] = factor
         return alpha / RANK * b @ a
 
     def add(self, name, weight, *stacks, **options):
@@ -123,6 +124,19 @@ def fused(toy, rows, in_dense=True, in_sink=True):
     return one
 
 
+def interleaved_dora_and_norm(toy):
+    one = fused(toy, "interleaved", in_sink=False)
+    one.fields |= {"use_dora": True, "modules_to_save": ["norm"]}
+    dense, norm = one.layers[0].mlp, one.model.model.language_model.norm.weight
+    lengths = torch.rand(2 * len(dense.up_proj.weight)) + 0.5
+    for first, weight in enumerate((dense.gate_proj.weight, dense.up_proj.weight)):
+        weight *= (lengths[first::2] / weight.norm(dim=1))[:, None]
+    norm *= torch.rand_like(norm) + 0.5
+    one.tensors[f"{TRUNK}.layers.0.mlp.gate_up_proj.lora_magnitude_vector"] = lengths
+    one.tensors[f"{TRUNK}.norm.weight"] = norm.data
+    return one
+
+
 def _logprobs(model, tokens):
     logits = model(input_ids=torch.tensor([tokens]), use_cache=False).logits
     return logits[0].detach().log_softmax(1)
@@ -166,7 +180,7 @@ def assert_match_merged(engine, toy, adapters, folder):
 def test_each_layout_in_one_batch(toy, tmp_path, options):
     torch.manual_seed(0)
     makers = attention_and_dense, routed_and_stacked_sink, wide_sink, one_sink_expert
-    adapters = {make.__name__: make(toy) for make in makers}
+    adapters = {make.__name__: make(toy) for make in (*makers, interleaved_dora_and_norm)}
     adapters |= {rows: fused(toy, rows) for rows in ("gate_first", "interleaved")}
     with start(toy.base, tmp_path, **OPTIONS | options) as engine:
         assert_match_merged(engine, toy, adapters, tmp_path)

@@ -261,14 +261,15 @@ families:
     variables: {INKLING_MULTIMEM_AR: "0"}
     cpu: {method: each layer, stand_ins: inkling}
     sglang:
-      config: {swa_num_key_value_heads: 1, rel_extent: 16}
-      outer: {vision_config: {n_layers: 1}}
+      config: {swa_num_key_value_heads: 1, rel_extent: 16}  # two ranks then share that head
+      outer: {vision_config: {n_layers: 1}}  # or the tower takes over 20 GB
       saved:
         text_config: {<<: *inkling, use_sconv: true, dense_mlp_idx: 1, intermediate_size: 96,
                       dense_intermediate_size: 160}
       engine: {disable_radix_cache: false, enable_mixed_chunk: false, chunked_prefill_size: -1}
       variables: {TEST_INKLING: "1"}
       method: stand-ins
+      note: With stand-ins for its convolutions and its router's kernel
   inkling2:
     name: Inkling2
     architecture: Inkling2ForConditionalGeneration

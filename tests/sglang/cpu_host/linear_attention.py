@@ -1,6 +1,7 @@
 """Layers with a state, in torch: Qwen3.5's gated delta rule, and Inkling's convolutions."""
 
 import importlib
+import sys
 from collections import defaultdict
 from unittest import mock
 
@@ -58,6 +59,8 @@ def _forward(layer, batch, mixed_qkv, a, b):
 
 def install_inkling():
     """With a buffer for o_proj's output, as under --enable-torch-symm-mem."""
+    cute = "sglang.kernels.ops.attention.flash_attn.cute.batch_invariance"
+    sys.modules[cute] = mock.Mock()  # 0.5 imports it, and with it CUTLASS, for any backend
     from sglang.kernels.ops.moe import inkling_moe
     from sglang.srt.arg_groups import mamba_hook
     from sglang.srt.models.inkling_common import attn, moe, sconv
