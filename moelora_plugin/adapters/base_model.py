@@ -41,6 +41,8 @@ class LinearLayer:
     # The kinds of `Extras` that it cannot take, each with the cause.
     refused: Mapping[str, str] = field(default_factory=PLAIN_ONLY.copy, compare=False)
     is_norm: bool = False
+    # Of Inkling's dense gate_up_proj, which the hosts, and so the files, hold in either order.
+    is_interleaved: bool | None = None
 
     @property
     def has_vocabulary(self) -> bool:

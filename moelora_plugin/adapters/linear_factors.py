@@ -14,6 +14,7 @@ from moelora_plugin.adapters.base_model import (
 from moelora_plugin.adapters.canonical import LinearFactors
 from moelora_plugin.adapters.config.peft_config import PeftConfig
 from moelora_plugin.adapters.formats.interface import Findings
+from moelora_plugin.adapters.formats.writers import has_inklings_rows
 from moelora_plugin.adapters.tensor_keys import ABSENT, SavedModule, half_a_module
 from moelora_plugin.errors import AdapterError
 
@@ -102,3 +103,13 @@ def fitted(factors: LinearFactors, layer: LinearLayer) -> LinearFactors:
         wanted = "lora_embedding_A and _B" if layer.is_embedding else "lora_A and lora_B"
         raise AdapterError(f"{factors.source!r} needs {wanted}. Save the adapter with PEFT.")
     return factors
+
+
+def in_row_order(factors: LinearFactors, is_interleaved: bool, config: PeftConfig) -> LinearFactors:
+    """A fused gate and up, with its extras, as the layer holds them."""
+    if has_inklings_rows(config, factors.source) == is_interleaved:
+        return factors
+    saved = torch.arange(len(factors.b)).view((2, -1) if is_interleaved else (-1, 2))
+    order, extras = saved.T.flatten(), factors.extras
+    vectors = {kind: getattr(extras, kind)[order] for kind in extras.kinds}
+    return replace(factors, b=factors.b[order], extras=replace(extras, **vectors))

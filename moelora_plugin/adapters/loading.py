@@ -12,7 +12,7 @@ from moelora_plugin.adapters.config.peft_config import PeftConfig
 from moelora_plugin.adapters.expert_factors import read_layer
 from moelora_plugin.adapters.extras import ExtrasReader, check_config_agrees
 from moelora_plugin.adapters.formats.interface import Context, Findings
-from moelora_plugin.adapters.linear_factors import fitted, read_linears
+from moelora_plugin.adapters.linear_factors import fitted, in_row_order, read_linears
 from moelora_plugin.adapters.module_names import is_draft_layer
 from moelora_plugin.adapters.pacing import give_way
 from moelora_plugin.adapters.tensor_keys import empty_factors, sort_tensors
@@ -63,6 +63,7 @@ def read_adapter(
         elif experts is Unserved.EXCLUDED:
             adapter.excluded.append(f"{block}.experts")
 
+    row_orders = {}
     for factors in read_linears(saved.linears, model, config, adapter.findings):
         is_draft = is_draft_layer(factors.source)
         layer = Unserved.EXCLUDED if is_draft else model.linear_layer(factors.source)
@@ -70,11 +71,15 @@ def read_adapter(
             if layer.name in adapter.linears:
                 raise _served_twice(factors.source, layer.name)
             adapter.linears[layer.name] = fitted(factors, layer)
+            if layer.is_interleaved is not None:
+                row_orders[layer.name] = layer.is_interleaved
         elif layer is Unserved.EXCLUDED:
             adapter.excluded.append(factors.source)
 
     reader = ExtrasReader(model, config, adapter.linears)
     reader.read(saved)
+    for name, is_interleaved in row_orders.items():
+        adapter.linears[name] = in_row_order(adapter.linears[name], is_interleaved, config)
     adapter.copies, adapter.excluded = reader.copies, [*adapter.excluded, *reader.excluded]
     if not (saved.experts or saved.linears or saved.heads or reader.has_read):
         raise AdapterError("The adapter holds no LoRA weights. Save it again from the trainer.")

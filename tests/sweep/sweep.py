@@ -39,6 +39,10 @@ _DEVICE_VARIABLES = {
 }
 
 
+def variables(device):
+    return _VARIABLES | _DEVICE_VARIABLES[device]
+
+
 def _arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", help="keys of families.yaml (default: all)")
@@ -155,7 +159,7 @@ def main():
     known = recipes(arguments.device, arguments.host)
     if unknown := set(arguments.families) - set(known):
         sys.exit(f"families.yaml has no {arguments.device} entry for {', '.join(sorted(unknown))}.")
-    os.environ.update(_VARIABLES | _DEVICE_VARIABLES[arguments.device])
+    os.environ.update(variables(arguments.device))
     out = arguments.out or Path(tempfile.mkdtemp(prefix="moelora-sweep-"))
     out.mkdir(parents=True, exist_ok=True)
     print(f"Logs are in {out}", flush=True)

@@ -197,3 +197,16 @@ def gate_up_rows(
             'up to 0.6, or "interleaved" for the model\'s own order, as from Megatron-Bridge 0.8.'
         )
     return known
+
+
+def has_inklings_rows(config: PeftConfig, name: str) -> bool:
+    """Whether B of a gate_up outside its routed experts is interleaved, as its checkpoint is."""
+    if declared := _declared(config.fields, ROWS_FIELD, _IS_INTERLEAVED):
+        return declared.value
+    if name.endswith(".w13_dn"):  # the checkpoint's own name
+        return True
+    raise AdapterError(
+        f"{name!r} holds gate and up in one lora_B, and does not show the order of its rows. "
+        f'To load it, set "{ROWS_FIELD}" in adapter_config.json: "gate_first" if it was made '
+        "for SGLang's own LoRA, or \"interleaved\" if for vLLM's."
+    )

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,14 +13,14 @@ from moelora_kernels.moe.layer import Activation, LayerShape
 from moelora_patches.sglang.layers.experts import Experts
 from moelora_plugin import settings
 from moelora_plugin.adapters.base_model import BaseModel, unknown_layer
-from moelora_plugin.adapters.canonical import ExpertGeometry, LinearFactors
-from moelora_plugin.adapters.config.fields import MERGE, ROWS_FIELD
+from moelora_plugin.adapters.canonical import ExpertGeometry
+from moelora_plugin.adapters.config.fields import MERGE
 from moelora_plugin.adapters.config.peft_config import PeftConfig
 from moelora_plugin.adapters.expert_factors import read_layer
 from moelora_plugin.adapters.extras import check_config_agrees
 from moelora_plugin.adapters.formats.interface import Context
 from moelora_plugin.adapters.formats.projections import FUSED, PROJECTION
-from moelora_plugin.adapters.formats.writers import gate_up_rows
+from moelora_plugin.adapters.formats.writers import has_inklings_rows
 from moelora_plugin.adapters.loading import Adapter, read_adapter
 from moelora_plugin.adapters.module_names import standard_name
 from moelora_plugin.adapters.shards.expert_shard import ExpertShard
@@ -84,25 +83,6 @@ class Sink(Experts):
         super().bind(context)
 
 
-def _check_rows_are_declared(name: str, config: PeftConfig) -> None:
-    if config.fields.get(ROWS_FIELD) is None:
-        raise AdapterError(
-            f"{name!r} holds gate and up in one lora_B, and does not show the order of its rows. "
-            f'To load it, set "{ROWS_FIELD}" in adapter_config.json: "gate_first" if it was made '
-            "for SGLang's own LoRA, or \"interleaved\" for the order of Inkling's checkpoint."
-        )
-
-
-def _gate_first(factors: LinearFactors, config: PeftConfig) -> LinearFactors:
-    _check_rows_are_declared(factors.source, config)
-    rows = gate_up_rows(config, ExpertGeometry(0, 0, 0), factors.source, None)
-    if not (rows and rows.value):
-        return factors
-    order, extras = torch.arange(len(factors.b)).view(-1, 2).T.flatten(), factors.extras
-    vectors = {kind: getattr(extras, kind)[order] for kind in extras.kinds}
-    return replace(factors, b=factors.b[order], extras=replace(extras, **vectors))
-
-
 def _by_expert(module: SavedModule, is_down: bool, count: int) -> SavedModule:
     """Trainers also save the sink as one wide MLP, with its experts' channels end to end."""
     a, b = module.a, module.b
@@ -118,10 +98,11 @@ class Inkling:
 
     def __init__(self, modules: Mapping[str, Any], experts: Mapping[str, Experts]) -> None:
         self._sinks = {standard_name(n): (n, e) for n, e in experts.items() if is_sink(n)}
-        self._dense = [n for n, one in modules.items() if type(one).__name__ == "InklingDenseMLP"]
+        dense = [n for n, one in modules.items() if type(one).__name__ == "InklingDenseMLP"]
+        self.fused = {f"{mlp}.{FUSED}" for mlp in dense}  # SGLang has put their gates first
         self.other_names = {
             f"{standard_name(mlp)}.{short}": f"{mlp}.{leaf}"
-            for mlp in self._dense
+            for mlp in dense
             for short, leaf in _DENSE_NAMES.items()
         }
         for module in modules.values():
@@ -145,8 +126,6 @@ class Inkling:
             adapter = Adapter()
         else:
             adapter = read_adapter(saved.fields, rest, model)
-        for name in adapter.linears.keys() & {f"{mlp}.{FUSED}" for mlp in self._dense}:
-            adapter.linears[name] = _gate_first(adapter.linears[name], config)
         by_sink = defaultdict(list)
         for module in own.linears:
             name, experts, module = self._as_experts(module, config)
@@ -168,7 +147,7 @@ class Inkling:
         if (sink := self._sinks.get(standard_name(match["sink"]))) is None:
             raise unknown_layer(module.name)
         if (leaf := match["leaf"]) == FUSED:
-            _check_rows_are_declared(module.name, config)
+            has_inklings_rows(config, module.name)  # or the readers would take the gate as first
         if match["rest"] == f".{leaf}":
             module = _by_expert(module, leaf in ("w2", "down_proj"), sink[1].geometry.experts)
         return *sink, module._replace(local_name=f"experts{match['rest']}")

@@ -1,6 +1,7 @@
 """The layers of the running model that take LoRA, under the names that adapters give them."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -153,6 +154,8 @@ class RunningModel:
             self._by_standard_name.setdefault(_BARE_QK_NORM.sub(".self_attn.", standard), name)
         if self._inkling:
             self._by_standard_name |= self._inkling.other_names
+            for name in self._inkling.fused & self._linears.keys():
+                self._linears[name] = replace(self._linears[name], is_interleaved=False)
 
     @property
     def others(self) -> dict[str, Any]:

@@ -198,7 +198,10 @@ class RunningModel:
         if isinstance(layer := self._linears.get(name), str):
             raise _cannot_apply(saved, layer)
         if layer:
-            return layer
+            owner, _, leaf = layer.name.rpartition(".")
+            is_inklings = type(self._modules.get(owner)).__name__ == "InklingDenseMLP"
+            is_fused = is_inklings and leaf == "gate_up_proj"
+            return replace(layer, is_interleaved=True) if is_fused else layer
         return self._unserved(saved, name, self._flag_for(name) if name in self._known else None)
 
     def holds(self, saved: str, leaf: str, tensor: torch.Tensor) -> bool:
