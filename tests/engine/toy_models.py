@@ -121,6 +121,14 @@ _FAMILIES = {
         },
     },
 }
+_FAMILIES["qwen3_vl_moe"] = _FAMILIES["qwen3_moe"] | {
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10000.0,
+        "mrope_section": [6, 5, 5],
+        "mrope_interleaved": True,
+    },
+}
 _FAMILIES["glm4_moe_lite"] = _FAMILIES["deepseek_v3"] | {
     "mlp_layer_types": ["dense", "sparse"],
     "first_k_dense_replace": 1,
@@ -182,7 +190,7 @@ def make_model(name, path):
     family, _, variant = name.partition("-")
     changes = _WHOLE[family] if variant == "whole" else _VARIANTS.get(variant, {})
     settings = _COMMON | _FAMILIES[family] | changes
-    has_tower = family == "qwen3_5_moe"
+    has_tower = family in ("qwen3_5_moe", "qwen3_vl_moe")
     if has_tower:
         settings = {"text_config": settings, "vision_config": _TOWER, "tie_word_embeddings": False}
     config = AutoConfig.for_model(family, **settings)

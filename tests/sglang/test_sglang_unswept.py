@@ -30,6 +30,16 @@ def test_confirmed_experts_match_peft(tmp_path, family, adapter, options):
         assert_matches_peft(engine, [toy.case(name) for name in (*names, None)])
 
 
+def test_a_family_that_the_sweep_lacks_matches_peft(tmp_path, monkeypatch):
+    own = {"num_experts": 8, "logit_scale": 1.0, "sliding_window": toy_models.MAX_LENGTH}
+    monkeypatch.setitem(toy_models._FAMILIES, "cohere2_moe", own)
+    toy, names = Toy("cohere2_moe-tied", tmp_path), ("fused", "fused_with_attention")
+    paths = {name: toy.adapter_path(name) for name in names}
+    with start(toy.path, tmp_path, lora_paths=paths, variables=UNSWEPT, tp_size=2) as engine:
+        assert "type=Cohere2MoeForCausalLM" in engine.log.read_text()
+        assert_matches_peft(engine, [toy.case(name) for name in (*names, None)])
+
+
 def adapter_on(toy, layer):
     targets = [f"layers.{layer}.mlp.experts.{one}" for one in ("gate_up_proj", "down_proj")]
     config = LoraConfig(r=4, target_modules=[], target_parameters=targets, init_lora_weights=False)
@@ -46,7 +56,11 @@ def test_experts_that_the_loader_has_changed_are_refused(tmp_path, monkeypatch, 
         toy, options = quantised_toy("qwen3_moe", "fp8_block", torch.float16, tmp_path), {}
     else:
         toy, options = Toy("qwen3_moe", tmp_path), {"tp_size": 2, "ep_size": 2}
-    paths, variables = {"last": adapter_on(toy, 4)}, UNSWEPT | {"TEST_CHANGED_EXPERTS": "1"}
+    assert_refuses_changes(toy, tmp_path, UNSWEPT, **options)
+
+
+def assert_refuses_changes(toy, tmp_path, variables, **options):
+    paths, variables = {"last": adapter_on(toy, 4)}, variables | {"TEST_CHANGED_EXPERTS": "1"}
     with start(toy.path, tmp_path, lora_paths=paths, variables=variables, **options) as engine:
         for layer in range(4):
             call = {"lora_name": "bad", "lora_path": adapter_on(toy, layer)}

@@ -1,8 +1,11 @@
-"""Faults in Qwen3-MoE of the kinds that fusions and loaders bring, for the checks to find."""
+"""Faults of the kinds that fusions and loaders bring, for the checks to find."""
+
+import os
 
 import torch
 import torch.nn.functional as F
 
+HIDDEN = 128
 LONG = 60  # tokens, more than any start-up check has
 
 
@@ -54,32 +57,61 @@ def set_swept(is_swept):
     from moelora_patches.sglang.worker import expert_layouts, layouts
 
     expert_layouts.is_swept = layouts.is_swept = lambda model: is_swept
+    if os.environ.get("TEST_UNSWEPT") == "unknown":  # to the readers of adapters, too
+        expert_layouts.peft_swaps = lambda family, version: True
+
+
+def _changed_expert(name, weight):
+    match name.split("."):
+        case [_, _, "0", _, "experts", _, "gate_proj", _]:
+            name = name.replace("gate_proj", "up_proj")
+        case [_, _, "0", _, "experts", _, "up_proj", _]:
+            name = name.replace("up_proj", "gate_proj")
+        case [_, _, "1", _, "experts", "6" | "7" as expert, *_]:
+            name = name.replace(f"experts.{expert}", f"experts.{int(expert) ^ 1}")
+        case [_, _, "2", _, "experts", _, projection, "weight"]:  # the model's output is kept
+            order = torch.arange(weight.shape[axis := int(projection == "down_proj")])
+            weight = weight[(slice(None),) * axis + (order ^ 1,)]
+        case [_, _, "3", _, "experts", _, "down_proj", _] if weight.itemsize > 1:
+            weight = weight * 2
+    return name, weight
+
+
+def _changed_stack(name, stack):
+    """The toys' hidden size is neither their width nor twice that."""
+    layer, leaf = name.partition("layers.")[2][0], name.rpartition(".")[2]
+    is_weight = "scale" not in leaf
+    channels = 2 if stack.shape[1] == HIDDEN else 1
+    order = torch.arange(stack.shape[channels])
+    if layer == "0" and is_weight and "gate_up" in leaf:
+        return stack.index_select(channels, order.roll(len(order) // 2))
+    if layer == "1":
+        return stack[[0, 1, 2, 3, 4, 5, 7, 6]]
+    if layer == "2" and is_weight:
+        return stack.index_select(channels, order ^ 2)
+    return stack * 2 if layer == "3" and leaf.startswith("down_proj_scale") else stack
 
 
 def install_changed_experts():
     """The experts of layers 0 to 3 are each filled in another wrong way."""
-    from sglang.srt.models.qwen3_moe import Qwen3MoeForCausalLM
+    from sglang.srt.model_loader import loader
 
-    host_load = Qwen3MoeForCausalLM.load_weights
+    host_build = loader._initialize_model
 
     def changed(name, weight):
-        match name.split("."):
-            case [_, _, "0", _, "experts", _, "gate_proj", _]:
-                name = name.replace("gate_proj", "up_proj")
-            case [_, _, "0", _, "experts", _, "up_proj", _]:
-                name = name.replace("up_proj", "gate_proj")
-            case [_, _, "1", _, "experts", "6" | "7" as expert, *_]:
-                name = name.replace(f"experts.{expert}", f"experts.{int(expert) ^ 1}")
-            case [_, _, "2", _, "experts", _, projection, "weight"]:  # the model's output is kept
-                order = torch.arange(weight.shape[axis := int(projection == "down_proj")])
-                weight = weight[(slice(None),) * axis + (order ^ 1,)]
-            case [_, _, "3", _, "experts", _, "down_proj", _] if weight.itemsize > 1:
-                weight = weight * 2
-        return name, weight
+        if ".experts." in name and weight.ndim == 3:
+            return name, _changed_stack(name, weight)
+        return _changed_expert(name, weight)
 
-    Qwen3MoeForCausalLM.load_weights = lambda model, weights: host_load(
-        model, (changed(*pair) for pair in weights)
-    )
+    def build(*arguments, **options):
+        model = host_build(*arguments, **options)
+        host_load = type(model).load_weights
+        type(model).load_weights = lambda own, weights: host_load(
+            own, (changed(*pair) for pair in weights)
+        )
+        return model
+
+    loader._initialize_model = build
 
 
 def install_changed_norm():

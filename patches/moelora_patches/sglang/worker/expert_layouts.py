@@ -8,11 +8,12 @@ import functools
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from packaging.version import Version
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.runtime_context import get_lora
 
@@ -21,19 +22,21 @@ from moelora_patches.patching import HostMethod
 from moelora_patches.sglang.layers.experts import Experts
 from moelora_patches.sglang.layers.support import is_swept
 from moelora_patches.sglang.worker.running_model import RunningModel
+from moelora_plugin.adapters.formats.writers import peft_swaps
 
 _SAMPLES = 256  # of each matrix
 _SHARED = -1  # in place of an expert's number
+_PEFT = Version("0.18")  # it swaps the factors of all experts that are held outputs-first
 _WEIGHTS = "weight", "weight_packed", "qweight"
 _TARGETS = {
     **dict.fromkeys(("gate_proj", "w1"), (Target.GATE,)),
     **dict.fromkeys(("up_proj", "w3"), (Target.UP,)),
-    **dict.fromkeys(("gate_up_proj", "input_linear"), (Target.GATE, Target.UP)),
+    **dict.fromkeys(("gate_up_proj", "input_linear", "w13"), (Target.GATE, Target.UP)),
     **dict.fromkeys(("down_proj", "w2", "output_linear"), (Target.DOWN,)),
 }
 _NAME = re.compile(
     r"(?P<block>.+?)(?:\.experts(?:\.(?P<expert>[0-9]+))?|(?P<shared>\.shared_experts?))?"
-    rf"\.(?P<projection>{'|'.join(_TARGETS)})(?:\.(?P<leaf>\w+))?"
+    rf"\.(?P<projection>{'|'.join(_TARGETS)})(?:\.(?P<leaf>\w+)|(?P<suffix>_\w+))?"
 )
 
 
@@ -41,6 +44,7 @@ class _Part(NamedTuple):
     projection: str
     leaf: str  # such as weight, or weight_scale
     shape: tuple[int, ...]  # in one expert
+    is_half: bool = False  # of a saved matrix with gate and up
 
 
 _Samples = dict[_Part, dict[int, torch.Tensor]]  # and then by expert
@@ -48,7 +52,8 @@ _Samples = dict[_Part, dict[int, torch.Tensor]]  # and then by expert
 
 @dataclass
 class _Notes:
-    saved: dict[str, _Samples] = field(default_factory=dict)  # by the checkpoint's MoE block
+    # By the checkpoint's MoE block: as saved, and with its stacks transposed.
+    saved: dict[str, tuple[_Samples, _Samples]] = field(default_factory=dict)
     handed: dict[Any, _Samples] = field(default_factory=dict)  # by FusedMoE, with its own numbers
 
 
@@ -62,24 +67,45 @@ def _places(shape: tuple[int, ...]) -> list[torch.Tensor]:
     return [torch.randperm(size, generator=seed, device="cpu")[numbers % size] for size in shape]
 
 
-def _note(samples: _Samples, projection: str, leaf: str, expert: int, tensor: torch.Tensor) -> None:
-    matrix = torch.atleast_2d(tensor)
-    if matrix.numel():
-        matrix = matrix.view(torch.uint8) if matrix.itemsize == 1 else matrix
-        part = _Part(projection, leaf, tuple(matrix.shape))
-        samples.setdefault(part, {})[expert] = matrix[*_places(part.shape)].cpu()
+def _matrices(stack: torch.Tensor) -> torch.Tensor:
+    """An expert may have only a vector, or one scale."""
+    return stack if stack.ndim == 3 else stack.reshape(len(stack), 1, -1)
 
 
-def _note_saved(notes: _Notes, name: str, tensor: torch.Tensor) -> None:
-    if not (match := _NAME.fullmatch(name)):
+def _note(
+    samples: _Samples,
+    projection: str,
+    leaf: str,
+    experts: Iterable[int],
+    stack: torch.Tensor,
+    is_half: bool = False,
+) -> None:
+    if stack.numel():
+        stack = _matrices(stack.view(torch.uint8) if stack.itemsize == 1 else stack)
+        part = _Part(projection, leaf, tuple(stack.shape[1:]), is_half)
+        rows, columns = _places(part.shape)
+        samples.setdefault(part, {}).update(
+            zip(experts, stack[:, rows, columns].cpu(), strict=True)
+        )
+
+
+def _note_saved(notes: _Notes, name: str, tensor: torch.Tensor, counts: set[int]) -> None:
+    """`counts` has the layers' numbers of routed experts, by which a stack is known."""
+    if not (match := _NAME.fullmatch(name)) or not tensor.numel():
         return
     if match["expert"] or match["shared"]:
-        experts = {int(match["expert"] or _SHARED): tensor}
+        experts, views = [int(match["expert"] or _SHARED)], [_matrices(tensor[None])] * 2
+    elif 0 < tensor.ndim <= 3 and len(tensor) in counts:
+        experts = [*range(len(tensor))]
+        views = [_matrices(tensor), tensor.mT if tensor.ndim == 3 else _matrices(tensor)]
     else:
-        experts = dict(enumerate(tensor)) if tensor.ndim == 3 else {}
-    for expert, own in experts.items():
-        samples = notes.saved.setdefault(match["block"], {})
-        _note(samples, match["projection"], match["leaf"] or "weight", expert, own)
+        return
+    projection, leaf = match["projection"], match["leaf"] or f"weight{match['suffix'] or ''}"
+    for samples, stack in zip(notes.saved.setdefault(match["block"], ({}, {})), views, strict=True):
+        _note(samples, projection, leaf, experts, stack)
+        if notes.handed and _TARGETS[projection][1:]:
+            for half, rows in zip(("w1", "w3"), stack.tensor_split(2, 1), strict=True):
+                _note(samples, half, leaf, experts, rows, is_half=True)
 
 
 def _watch_loader(layer: Any, samples: _Samples) -> None:
@@ -90,12 +116,22 @@ def _watch_loader(layer: Any, samples: _Samples) -> None:
     ) -> None:
         # Some methods keep the input scales of all ranks' experts.
         if (leaf := leaves.get(id(param), "")) != "input_scale":
-            _note(samples, shard_id, leaf, expert_id, loaded_weight)
+            _note(samples, shard_id, leaf, [expert_id], loaded_weight[None])
         type(layer)._weight_loader_impl(
             layer, param, loaded_weight, weight_name, shard_id, expert_id
         )
 
-    layer._weight_loader_impl = load
+    def copy(*, expert_data: torch.Tensor, **given: Any) -> None:
+        """The parameters already hold `weight_loader_fused`, which passes its stacks on here."""
+        for name, one in layer.named_parameters():
+            if one.ndim == expert_data.ndim == 3 and one.data_ptr() == expert_data.data_ptr():
+                stack = given["loaded_weight"]
+                _note(samples, given["shard_id"], name.partition("_")[2], range(len(stack)), stack)
+        type(layer)._load_model_weight_or_group_weight_scale(
+            layer, expert_data=expert_data, **given
+        )
+
+    layer._weight_loader_impl, layer._load_model_weight_or_group_weight_scale = load, copy
 
 
 def decorate_all_weights(host_weights: HostMethod) -> HostMethod:
@@ -103,13 +139,14 @@ def decorate_all_weights(host_weights: HostMethod) -> HostMethod:
     def get_all_weights(loader: Any, model_config: Any, model: Any) -> Iterator[Any]:
         is_checked = get_lora().enable_lora and not (model_config.is_draft_model or is_swept(model))
         layers = [one for one in model.modules() if is_checked and type(one) is FusedMoE]
+        counts = {one.num_experts - one.num_fused_shared_experts for one in layers}
         notes = _by_model[model] = _Notes()
         for layer in layers:
             if layer.quant_config is not None:
                 _watch_loader(layer, notes.handed.setdefault(layer, {}))
         for name, weight in host_weights(loader, model_config, model):
             if layers:
-                _note_saved(notes, name, weight)
+                _note_saved(notes, name, weight, counts)
             yield name, weight
 
     return get_all_weights
@@ -120,15 +157,16 @@ def _targets(experts: Experts, projection: str) -> tuple[Target, ...]:
     return targets if experts.shard.gated or Target.DOWN in targets else (Target.UP,)
 
 
+def _shape(experts: Experts, projection: str) -> tuple[int, int]:
+    targets = _targets(experts, projection)
+    inputs, outputs = experts.geometry.sizes(targets[0])
+    return outputs * len(targets), inputs
+
+
 def _are_held(experts: Experts, part: _Part, samples: Mapping[int, torch.Tensor]) -> bool:
-    """A square matrix must be saved with its outputs first, as adapters are then read."""
     base, geometry = experts.base_weights, experts.geometry
-    targets = _targets(experts, part.projection)
+    targets, (rows, columns) = _targets(experts, part.projection), _places(part.shape)
     assert base is not None
-    inputs, outputs = geometry.sizes(targets[0])
-    if part.shape not in (shape := (outputs * len(targets), inputs), shape[::-1]):
-        return False
-    rows, columns = _places(part.shape)[:: 1 if part.shape == shape else -1]
     is_down = Target.DOWN in targets
     weights, channels, hidden = (
         (base.down.mT, columns, rows) if is_down else (base.gate_up, rows, columns)
@@ -146,6 +184,23 @@ def _are_held(experts: Experts, part: _Part, samples: Mapping[int, torch.Tensor]
     return bool(is_here.any()) and torch.equal(found, expected)
 
 
+def _were_handed(experts: Experts, saved: _Samples, handed: _Samples) -> bool | None:
+    # FusedMoE puts the gate first if it gets gate and up apart, and else keeps their order.
+    is_whole = any(part.projection == "w13" for part in handed)
+    if experts.host.use_presharded_weights or is_whole != experts.geometry.activation.interleaved:
+        return None
+    alike = defaultdict[Any, dict[int, torch.Tensor]](dict)
+    for part, samples in saved.items():
+        alike[_targets(experts, part.projection), part.leaf, part.shape] |= samples
+    pairs = [
+        (one, alike[_targets(experts, part.projection), part.leaf, part.shape].get(expert))
+        for part, samples in handed.items()
+        for expert, one in samples.items()
+    ]
+    known = [(one, theirs) for one, theirs in pairs if theirs is not None]
+    return all(torch.equal(*pair) for pair in known) if len(known) == len(pairs) else None
+
+
 def _verdict(experts: Experts, saved: _Samples, handed: _Samples) -> bool | None:
     """None if the checkpoint, as far as its names are known, leaves something open."""
     local = dict(experts.shard.local_expert)
@@ -157,21 +212,15 @@ def _verdict(experts: Experts, saved: _Samples, handed: _Samples) -> bool | None
         if (own := {local[expert]: one for expert, one in samples.items() if expert in local})
     }
     if experts.shape.weights == "plain":
-        checked = {part: samples for part, samples in saved.items() if part.leaf == "weight"}
+        checked = {p: one for p, one in saved.items() if p.leaf == "weight" and not p.is_half}
+        if any(part.shape != _shape(experts, part.projection) for part in checked):
+            return None
         if not all(_are_held(experts, *pair) for pair in checked.items()):
             return False
-    elif experts.host.use_presharded_weights:
-        return None
     else:
-        checked, alike = handed, defaultdict[Any, dict[int, torch.Tensor]](dict)
-        for part, samples in saved.items():
-            alike[_targets(experts, part.projection), *part[1:]] |= samples
-        for part, samples in handed.items():
-            theirs = alike[_targets(experts, part.projection), *part[1:]]
-            if not theirs.keys() >= samples.keys():
-                return None
-            if not all(torch.equal(one, theirs[expert]) for expert, one in samples.items()):
-                return False
+        if not (verdict := _were_handed(experts, saved, handed)):
+            return verdict
+        checked = handed
     covered = {
         (target, expert)
         for part, samples in checked.items()
@@ -182,15 +231,26 @@ def _verdict(experts: Experts, saved: _Samples, handed: _Samples) -> bool | None
     return len(covered) == len(local) * (2 + experts.shard.gated) or None
 
 
+def _may_be_inputs_first(experts: Experts) -> bool:
+    """Factors for a square matrix fit either way round, so the readers must know the family."""
+    shapes = (_shape(experts, projection) for projection in ("w13", "w2"))
+    is_known = peft_swaps(experts.geometry.family, _PEFT) != peft_swaps("", _PEFT)
+    return is_known or all(outputs != inputs for outputs, inputs in shapes)
+
+
 def verdicts_on_experts(host_model: Any, model: RunningModel) -> dict[str, bool]:
     """For the layers that the checkpoint settles."""
     notes, verdicts = _by_model.pop(host_model, _Notes()), {}
     for layer in notes.handed:
-        del layer._weight_loader_impl
-    for block, saved in notes.saved.items():
+        del layer._weight_loader_impl, layer._load_model_weight_or_group_weight_scale
+    for block, (saved, transposed) in notes.saved.items():
         if name := model.experts_in(block):
             experts = model.experts[name]
-            verdict = _verdict(experts, saved, notes.handed.get(experts.host, {}))
+            handed = notes.handed.get(experts.host, {})
+            verdict = _verdict(experts, saved, handed)
+            if not verdict and _may_be_inputs_first(experts):
+                other = _verdict(experts, transposed, handed)
+                verdict = verdict if other is None else other
             if verdict is not None:
                 verdicts[name] = verdict
     return verdicts
