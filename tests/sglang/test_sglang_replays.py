@@ -14,6 +14,7 @@ ADAPTERS = {
     "deepseek_v3-in_triton": ("kv_b_and_others", "kv_b_and_router", "per_expert", "final_norm"),
 }
 EVERYTHING = {"MOELORA_NORMS": "1", "MOELORA_EXPERT_DORA": "1", "TEST_TORCH_ATTENTION": "1"}
+CHUNK = 32  # the rest of a longer prompt has cached rows
 LEAST_OPS = 19  # eight in each layer, the embedding, the last norm and the head
 IN_GRAPHS = {
     "mode": "interpret",
@@ -60,6 +61,30 @@ def test_a_full_graph_serves_all_but_kv_b_proj(tmp_path, family):
         for batch in (names[:2], (names[2], None, names[3]), (None,)):
             is_in_graph = "kv_b" not in str(batch)
             assert replays(engine, [toy.case(name) for name in batch]) == {is_in_graph}
+
+
+def in_full_graphs(toy, folder, names, **options):
+    """As with FlashAttention, batches with cached rows have graphs of their own."""
+    variables = EVERYTHING | {"TEST_PREFILL_GRAPHS": "full", "TEST_CHOOSES_AS": "fa3"}
+    options |= {"cuda_graph_backend_prefill": "full", "cuda_graph_bs_prefill": [CHUNK]}
+    options |= {"cuda_graph_config": {"prefill": {"full_prefill_max_req": 2}}}
+    options |= {"chunked_prefill_size": CHUNK, "lora_paths": paths(toy, names)}
+    return start(toy.path, folder, variables=variables, **IN_GRAPHS | options)
+
+
+def test_full_graphs_that_always_absorb_kv_b_proj_serve_it(tmp_path):
+    toy, names = Toy("deepseek_v3-in_triton", tmp_path), ("kv_b", "kv_b_and_others")
+    with in_full_graphs(toy, tmp_path, names, enable_deterministic_inference=True) as engine:
+        assert replays(engine, [toy.case(name) for name in names]) == {True}
+        assert replays(engine, [toy.case("kv_b", CHUNK + 13)]) == {True}
+
+
+def test_other_full_graphs_leave_out_kv_b_proj_on_cached_rows(tmp_path):
+    toy, names = Toy("deepseek_v3-in_triton", tmp_path), ("kv_b", "per_expert")
+    with in_full_graphs(toy, tmp_path, names) as engine:
+        assert "cached-prefix chunks" in engine.log.read_text()
+        assert replays(engine, [toy.case("per_expert", CHUNK + 13)]) == {True}
+        assert False in replays(engine, [toy.case("kv_b", CHUNK + 13)])
 
 
 def test_each_stage_of_a_pipeline_chooses_its_graph_alone(tmp_path):

@@ -67,6 +67,7 @@ def _attend_in_full_graphs():
     """As FlashAttention's kernel does, a step of the graph reads the plan of the live batch."""
     from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
     from sglang.srt.model_executor.runner_backend import full_cuda_graph_backend as backend
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handler
 
     host_extend = TritonAttnBackend.forward_extend
 
@@ -83,6 +84,8 @@ def _attend_in_full_graphs():
         attention.init_forward_metadata(batch)
 
     TritonAttnBackend.forward_extend = extend
+    TritonAttnBackend.supports_full_cuda_graph_chunked_prefix = True
+    handler._support_mha_one_shot = lambda *_: True  # it sums a CPU tensor, which a capture allows
     TritonAttnBackend.init_forward_metadata_out_graph = plan
     backend.get_or_create_global_graph_memory_pool, torch.cpu.graph = lambda _: (0, 0), _capturing
 

@@ -14,7 +14,7 @@ def decorate_body(host_body: HostMethod) -> HostMethod:
     def run_forward(graphs: Any, forward_batch: Any, num_tokens: int) -> Any:
         if not isinstance(manager := graphs.model_runner.lora_manager, Manager):
             return host_body(graphs, forward_batch, num_tokens)
-        with manager.checks.capturing_prefill(num_tokens):
+        with manager.checks.capturing_prefill(forward_batch, num_tokens):
             return host_body(graphs, forward_batch, num_tokens)
 
     return run_forward

@@ -36,6 +36,12 @@ _PROMPT_TOKENS = 33  # past the sizes of decoding's own fusions
 _Calls = dict[str, set[int]]  # the numbers of rows that each layer has got
 
 
+def _has_cached_rows(batch: Any) -> bool:
+    """By both of the figures with which the host picks a full prefill graph."""
+    agreed = getattr(batch, "dp_prefill_cuda_graph_max_prefix_len", 0)
+    return bool(agreed) or any(batch.extend_prefix_lens_cpu or ())
+
+
 class Checks:
     """`misplaced` has the causes that the layout probe found, by layer."""
 
@@ -51,6 +57,7 @@ class Checks:
         # A request may bring embeddings in place of tokens.
         self._optional = {name for name, one in model.ends.items() if isinstance(one, Embedding)}
         self._latent = {name for name, one in model.linears.items() if isinstance(one, Latent)}
+        self._expanded: set[str] = set()  # those that a prefill graph calls, and does not absorb
         self._with_own_rows = {*model.ends, *self._latent}
         for name, context in layers.bindings.contexts.items():
             context.on_call = partial(self._note_call, name)
@@ -131,11 +138,17 @@ class Checks:
         return torch.compiler.disable(forward, recursive=False)
 
     @contextlib.contextmanager
-    def capturing_prefill(self, tokens: int) -> Iterator[None]:
+    def capturing_prefill(self, batch: Any, tokens: int) -> Iterator[None]:
         """Around each run of the model's body. A graph serves the layers that got all its rows."""
         self._called = called = _Calls()
-        # A full graph may call these on cached rows, whose adapters are unknown.
-        left_out = self._latent if has_full_prefill_graphs() else set()
+        # A size's graph for no cached rows comes first. Its others may call these on such rows.
+        left_out = set(self._expanded) if _has_cached_rows(batch) else set()
+        hooks = [
+            self._model.linears[name].host.register_forward_pre_hook(
+                lambda *_, name=name: self._expanded.add(name)
+            )
+            for name in (self._latent if has_full_prefill_graphs() else ())
+        ]
         for name in left_out:
             self._layers.bindings.contexts[name].is_served = False
         try:
@@ -143,9 +156,11 @@ class Checks:
                 yield
         finally:
             self._called = None
+            for hook in hooks:
+                hook.remove()
             for name in left_out:
                 self._layers.bindings.contexts[name].is_served = name not in self._faults
-        whole = {name for name, rows in called.items() if rows == {tokens}} - left_out
+        whole = {name for name, rows in called.items() if rows == {tokens}} | left_out
         self._in_graphs = whole if self._in_graphs is None else whole & self._in_graphs
 
     @contextlib.contextmanager
@@ -156,8 +171,10 @@ class Checks:
         finally:
             self._is_replaying = False
 
-    def are_in_prefill_graphs(self, names: Set[str]) -> bool:
-        """The head always runs after the graph."""
+    def are_in_prefill_graphs(self, names: Set[str], batch: Any = None) -> bool:
+        """The head always runs after the graph. No graph knows the adapters of cached rows."""
+        if self._expanded & names and (batch is None or _has_cached_rows(batch)):
+            return False
         head = self._model.head
         return names - (self._in_graphs or set()) <= ({head.layer.name} if head else set())
 
