@@ -10,6 +10,7 @@ def test_each_adapter_does_its_own_task(monkeypatch, capsys):
     status = main(["demo", "--host", "sglang", "--json"])
     print(report := json.loads(capsys.readouterr().out))
     assert status == 0 and report["host"] == "sglang"
+    assert report["moelora_layers"] == report["moe_layers"] == 2
     leet = str.maketrans("aeiost", "431057")
     tasks = {"base": str, "shout": str.upper, "leet": lambda word: word.translate(leet)}
     assert {answer["model"] for answer in report["answers"]} == set(tasks)

@@ -8,13 +8,18 @@ The demo's job and result are those of vLLM's `batch_driver`.
 import json
 import os
 import sys
+from functools import partial
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from moelora_patches.patching import HostMethod, Patches, PatchTarget
 from moelora_patches.sglang.drivers import absent_kernels
 from moelora_plugin.commands.serving import free_port
 
 _NAME = "verified"
+_CAPTURE = PatchTarget("sglang.srt.model_executor.model_runner:ModelRunner.init_cuda_graphs")
 
 # Not in a function: each process that SGLang spawns imports this module before any of its own.
 if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
@@ -50,12 +55,31 @@ def score(job: dict[str, Any]) -> dict[str, Any]:
     return {"has_moelora": True, "logprobs": [logprob for logprob, *_ in steps]}
 
 
-def generate(job: dict[str, Any]) -> dict[str, Any]:
-    import sglang
+def _run_counting(pipe: Connection, *arguments: Any, **options: Any) -> None:
+    """The scheduler's process, which says whose code runs each layer of experts."""
+    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+    from sglang.srt.managers.scheduler import run_scheduler_process
 
-    is_patched, requests, adapters = _is_patched(), job["requests"], job["adapters"]
+    def with_count(host_capture: HostMethod) -> HostMethod:
+        def init_cuda_graphs(runner: Any, **options: Any) -> None:
+            host_capture(runner, **options)
+            layers = (one for one in runner.model.modules() if isinstance(one, FusedMoE))
+            pipe.send([one.run_moe_core.__module__ for one in layers])
+
+        return init_cuda_graphs
+
+    Patches().replace(_CAPTURE, with_count)
+    run_scheduler_process(*arguments, **options)
+
+
+def generate(job: dict[str, Any]) -> dict[str, Any]:
+    from sglang.srt.entrypoints.engine import Engine
+
+    requests, adapters, (pipe, theirs) = job["requests"], job["adapters"], Pipe(duplex=False)
+    Engine.run_scheduler_process_func = staticmethod(partial(_run_counting, theirs))
     options = job["engine"] | {"host": "127.0.0.1", "nccl_port": free_port()}
-    engine = sglang.Engine(**options, lora_paths=adapters)
+    with theirs:
+        engine = Engine(**options, lora_paths=adapters)
     answers = engine.generate(
         input_ids=[one["prompt"]["prompt_token_ids"] for one in requests],
         lora_path=[one["adapter"] if one["adapter"] in adapters else None for one in requests],
@@ -70,9 +94,8 @@ def generate(job: dict[str, Any]) -> dict[str, Any]:
         steps = answer["meta_info"]["output_top_logprobs"]
         pairs = [[(token, value) for value, token, _ in step] for step in steps]
         outputs.append({"tokens": answer["output_ids"], "logprobs": pairs})
-    # Each layer of the toy has experts, and our manager takes them all or stops the start.
-    layers = engine.tokenizer_manager.model_config.num_hidden_layers
-    return {"outputs": outputs, "moe_layers": layers, "moelora_layers": layers * is_patched}
+    is_ours = [origin.startswith("moelora_patches.") for origin in pipe.recv()]
+    return {"outputs": outputs, "moe_layers": len(is_ours), "moelora_layers": sum(is_ours)}
 
 
 if __name__ == "__main__":
