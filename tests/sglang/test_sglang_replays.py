@@ -76,15 +76,15 @@ def test_full_graphs_that_always_absorb_kv_b_proj_serve_it(tmp_path):
     toy, names = Toy("deepseek_v3-in_triton", tmp_path), ("kv_b", "kv_b_and_others")
     with in_full_graphs(toy, tmp_path, names, enable_deterministic_inference=True) as engine:
         assert replays(engine, [toy.case(name) for name in names]) == {True}
-        assert replays(engine, [toy.case("kv_b", CHUNK + 13)]) == {True}
+        assert replays(engine, [toy.case("kv_b", CHUNK + 20)]) == {True}
 
 
 def test_other_full_graphs_leave_out_kv_b_proj_on_cached_rows(tmp_path):
     toy, names = Toy("deepseek_v3-in_triton", tmp_path), ("kv_b", "per_expert")
     with in_full_graphs(toy, tmp_path, names) as engine:
         assert "cached-prefix chunks" in engine.log.read_text()
-        assert replays(engine, [toy.case("per_expert", CHUNK + 13)]) == {True}
-        assert False in replays(engine, [toy.case("kv_b", CHUNK + 13)])
+        assert replays(engine, [toy.case("per_expert", CHUNK + 20)]) == {True}
+        assert False in replays(engine, [toy.case("kv_b", CHUNK + 20)])
 
 
 def test_each_stage_of_a_pipeline_chooses_its_graph_alone(tmp_path):

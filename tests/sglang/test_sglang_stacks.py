@@ -11,14 +11,12 @@ from parity import Toy, assert_matches_peft
 from quantised_toys import _fp8_blocks, assert_typically_near
 from safetensors.torch import save_file
 from sglang_engine import start
-from test_sglang_quantised import IN_TORCH, NEEDS_1_0, ON_TRITON
+from test_sglang_quantised import IN_TORCH, ON_TRITON, since_1_0
 from test_sglang_unswept import UNSWEPT, assert_refuses_changes
 from transformers import (
     Qwen2VLImageProcessor,
     Qwen3VLVideoProcessor,
 )
-
-pytestmark = NEEDS_1_0
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
 SCHEMES = _SCHEMES | {"fp8_block": (_fp8_blocks, FP8)}
@@ -62,7 +60,7 @@ CASES = pytest.mark.parametrize(
     ("family", "scheme", "options"),
     [
         ("qwen3_5_moe", "fp8_block", {"tp_size": 2, "ep_size": 2}),
-        ("qwen3_5_moe", "compressed_int4", {"moe_runner_backend": "triton"}),
+        since_1_0("qwen3_5_moe", "compressed_int4", {"moe_runner_backend": "triton"}),
         ("qwen3_vl_moe", "fp8_block", {}),
         ("gpt_oss", "fp8_block", {}),
     ],
