@@ -52,15 +52,14 @@ def test_a_prefill_graph_serves_each_batchs_adapters(tmp_path, family):
 
 
 @pytest.mark.parametrize("family", ADAPTERS)
-def test_a_full_graph_serves_all_but_kv_b_proj(tmp_path, family):
+def test_a_full_graph_serves_each_batchs_adapters(tmp_path, family):
     toy, names = Toy(family, tmp_path), ADAPTERS[family]
     options = IN_GRAPHS | {"variables": EVERYTHING | {"TEST_PREFILL_GRAPHS": "full"}}
     options["cuda_graph_backend_prefill"] = "full"
     options["cuda_graph_config"] = {"prefill": {"full_prefill_max_req": 4}}
     with start(toy.path, tmp_path, lora_paths=paths(toy, names), **options) as engine:
         for batch in (names[:2], (names[2], None, names[3]), (None,)):
-            is_in_graph = "kv_b" not in str(batch)
-            assert replays(engine, [toy.case(name) for name in batch]) == {is_in_graph}
+            assert replays(engine, [toy.case(name) for name in batch]) == {True}
 
 
 def in_full_graphs(toy, folder, names, **options):
@@ -84,7 +83,7 @@ def test_other_full_graphs_leave_out_kv_b_proj_on_cached_rows(tmp_path):
     with in_full_graphs(toy, tmp_path, names) as engine:
         assert "cached-prefix chunks" in engine.log.read_text()
         assert replays(engine, [toy.case("per_expert", CHUNK + 20)]) == {True}
-        assert False in replays(engine, [toy.case("kv_b", CHUNK + 20)])
+        assert replays(engine, [toy.case("kv_b", CHUNK + 20)]) == {True, False}
 
 
 def test_each_stage_of_a_pipeline_chooses_its_graph_alone(tmp_path):

@@ -1,17 +1,19 @@
 """Families outside the sweep, whose experts take adapters only where the start confirms them."""
 
 import copy
+import json
 from types import SimpleNamespace
 
 import pytest
 import torch
 import toy_models
-from parity import Toy, assert_matches_peft
+from parity import TOLERANCE, Toy, assert_matches_peft
 from peft import LoraConfig, get_peft_model
 from quantised_toys import quantised_toy
 from sglang_engine import start
 
 UNSWEPT = {"TEST_UNSWEPT": "1"}
+ONE = {"max_new_tokens": 1}
 
 
 @pytest.mark.parametrize(
@@ -38,6 +40,33 @@ def test_a_family_that_the_sweep_lacks_matches_peft(tmp_path, monkeypatch):
     with start(toy.path, tmp_path, lora_paths=paths, variables=UNSWEPT, tp_size=2) as engine:
         assert "type=Cohere2MoeForCausalLM" in engine.log.read_text()
         assert_matches_peft(engine, [toy.case(name) for name in (*names, None)])
+
+
+def test_the_transformers_backend_matches_peft(tmp_path):
+    toy, names = Toy("qwen3_moe", tmp_path), ("per_expert", "fused_with_attention")
+    paths = {name: toy.adapter_path(name) for name in names}
+    with start(toy.path, tmp_path, lora_paths=paths, tp_size=2, model_impl="transformers") as one:
+        assert "type=TransformersMoEForCausalLM" in one.log.read_text()
+        assert_matches_peft(one, [toy.case(name) for name in (*names, None)])
+
+
+def test_a_loader_that_caches_its_parameters_is_probed(tmp_path):
+    """SDAR has Qwen3's weights, but attends both ways, so its reference is the merged model."""
+    toy, name = Toy("qwen3_moe", tmp_path), "fused_with_attention"
+    sdar = {"json_model_override_args": json.dumps({"architectures": ["SDARMoeForCausalLM"]})}
+
+    def scores(engine, adapter):
+        options = {"lora_path": adapter, "return_logprob": True, "logprob_start_len": 0}
+        answer = engine.call("generate", input_ids=[*range(1, 17)], sampling_params=ONE, **options)
+        return torch.tensor([one for one, *_ in answer["meta_info"]["input_token_logprobs"][1:]])
+
+    with start(toy.path, tmp_path, lora_paths={name: toy.adapter_path(name)}, **sdar) as engine:
+        assert "type=SDARMoeForCausalLM" in engine.log.read_text()
+        served, base = scores(engine, name), scores(engine, None)
+        toy.model(name).merge_and_unload().save_pretrained(merged := tmp_path / "merged")
+        assert engine.call("update_weights_from_disk", model_path=str(merged))[0]
+        expected = scores(engine, None)
+    assert (served - expected).abs().max() < TOLERANCE < (base - expected).abs().max() / 10
 
 
 def adapter_on(toy, layer):

@@ -224,7 +224,13 @@ families:
     architecture: GraniteMoeSharedForCausalLM
     config: {<<: *granite, shared_intermediate_size: 192}
     sglang: {}
-  hunyuan_v1_moe: {name: Hunyuan-A13B, architecture: HunYuanMoEV1ForCausalLM}
+  hunyuan_v1_moe:
+    name: Hunyuan-A13B
+    architecture: HunYuanMoEV1ForCausalLM
+    sglang:
+      config: {head_dim: 32}
+      saved: {mlp_bias: false, moe_intermediate_size: [160, 160], num_shared_expert: [1, 1],
+              use_cla: false, use_mixed_mlp_moe: true, use_qk_norm: true}
   hy_v3:
     name: HY-V3
     architecture: HYV3ForCausalLM

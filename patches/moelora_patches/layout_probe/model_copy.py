@@ -86,3 +86,4 @@ class ModelCopy:
         weight = self._weight_class(data=data, input_dim=1, output_dim=0, weight_loader=load)
         vars(weight).update({key: getattr(linear, key) for key in _RANK if hasattr(linear, key)})
         self._copies[id(linear)]._parameters[name] = weight
+        vars(self.model).pop("_cached_params_dict", None)  # SGLang's SDAR would load the old ones

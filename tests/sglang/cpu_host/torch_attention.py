@@ -53,6 +53,15 @@ def _decode(q, keys, values, out, cached, places, logits, sums, splits, most, sc
 def install():
     from sglang.kernels.ops.attention import decode_attention, extend_attention
     from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
+    from sglang.srt.layers.radix_attention import RadixAttention
 
+    host_forward = RadixAttention.forward
+
+    def forward(layer, q, *arguments, **options):
+        """Hunyuan-A13B gives a row for each head, which only the GPU's backends undo."""
+        q = q.reshape(-1, layer.tp_q_head_num * layer.qk_head_dim) if q.ndim == 2 else q
+        return host_forward(layer, q, *arguments, **options)
+
+    RadixAttention.forward = forward
     TritonAttnBackend.get_cpu_graph_seq_len_fill_value = lambda backend: 1
     extend_attention.extend_attention_fwd, decode_attention.decode_attention_fwd = _extend, _decode

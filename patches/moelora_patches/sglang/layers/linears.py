@@ -34,7 +34,8 @@ _PARTS = {
 def is_served(name: str, module: Any) -> bool:
     # Where ranks share Mamba's one group, a loader of its own spreads the rows.
     has_copies = name.endswith(".in_proj") and type(module) is linear.ColumnParallelLinear
-    return (type(module) in _CLASSES and not has_copies) or _is_qkvr(module)
+    kind = getattr(module, "parent_cls", type(module))  # the Transformers backend subclasses each
+    return (kind in _CLASSES and not has_copies) or _is_qkvr(module)
 
 
 def _is_qkvr(module: Any) -> bool:

@@ -114,6 +114,10 @@ TARGETS = (
         f"{_SRT}.layers.moe.fused_moe_triton.layer:FusedMoE._weight_loader_impl",
         ("param", "loaded_weight", "weight_name", "shard_id", "expert_id"),
     ),
+    PatchTarget(
+        f"{_SRT}.layers.moe.fused_moe_triton.layer:"
+        "FusedMoE._load_model_weight_or_group_weight_scale"
+    ),
     PatchTarget(f"{_SRT}.layers.moe.utils:get_moe_a2a_backend"),
     PatchTarget(f"{_QUANT}.unquant:UnquantizedFusedMoEMethod.get_triton_quant_info"),
     PatchTarget(f"{_QUANT}.fp8:Fp8MoEMethod.get_triton_quant_info"),

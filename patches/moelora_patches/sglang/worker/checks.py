@@ -171,9 +171,9 @@ class Checks:
         finally:
             self._is_replaying = False
 
-    def are_in_prefill_graphs(self, names: Set[str], batch: Any = None) -> bool:
+    def are_in_prefill_graphs(self, names: Set[str], batch: Any) -> bool:
         """The head always runs after the graph. No graph knows the adapters of cached rows."""
-        if self._expanded & names and (batch is None or _has_cached_rows(batch)):
+        if self._expanded & names and _has_cached_rows(batch):
             return False
         head = self._model.head
         return names - (self._in_graphs or set()) <= ({head.layer.name} if head else set())

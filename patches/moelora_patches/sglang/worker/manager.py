@@ -360,7 +360,9 @@ class Manager:
         """If not, the host runs the batch eagerly."""
         adapters = self._adapters(forward_batch.lora_ids).values()
         is_prefill = forward_batch.forward_mode in (ForwardMode.EXTEND, ForwardMode.MIXED)
-        return is_prefill and all(self.checks.are_in_prefill_graphs(one.layers) for one in adapters)
+        return is_prefill and all(
+            self.checks.are_in_prefill_graphs(one.layers, forward_batch) for one in adapters
+        )
 
 
 def _most_tokens(runner: Any) -> int:

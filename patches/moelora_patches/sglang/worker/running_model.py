@@ -127,7 +127,8 @@ class RunningModel:
         is_inkling = type(model).__name__ == "InklingForConditionalGeneration"
         self._inkling = inkling.Inkling(modules, self.experts) if is_inkling else None
         routed = (name for name in self.experts if not (is_inkling and inkling.is_sink(name)))
-        self._blocks = {name.rpartition(".")[0]: name for name in routed}
+        # The Transformers backend has them one level down.
+        self._blocks = {name.rpartition(".")[0].removesuffix(".experts"): name for name in routed}
         self._owners = {
             one.name: owner for owner in self.linears.values() for one in owner.layers()
         }
@@ -152,6 +153,8 @@ class RunningModel:
         self._by_standard_name |= by_standard_name([*self._blocks, *self._linears])
         for standard, name in list(self._by_standard_name.items()):
             self._by_standard_name.setdefault(_BARE_QK_NORM.sub(".self_attn.", standard), name)
+            if standard.endswith(".mlp.gate"):  # Hunyuan-A13B's checkpoint has it one level down
+                self._by_standard_name.setdefault(f"{standard}.wg", name)
         if self._inkling:
             self._by_standard_name |= self._inkling.other_names
             for name in self._inkling.fused & self._linears.keys():
