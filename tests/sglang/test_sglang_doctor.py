@@ -1,10 +1,13 @@
-"""`moelora doctor` beside SGLang, and no vLLM."""
+"""`moelora doctor` and the quick check beside SGLang, and no vLLM."""
 
+import importlib.util
 import json
 import os
 from pathlib import Path
 
+from moelora_patches.sglang.versions.v0_5 import TARGETS
 from moelora_plugin.cli import main
+from moelora_plugin.commands.compat import wheel_targets
 
 
 def test_it_finds_the_host_and_patches_it(monkeypatch, capsys):
@@ -17,3 +20,10 @@ def test_it_finds_the_host_and_patches_it(monkeypatch, capsys):
     assert [found[name]["status"] for name in ("plugin", "patch module", "seams")] == ["ok"] * 3
     assert found["SGLANG_PLUGINS"]["status"] == "fault"
     assert "sglang" in found["host"]["message"].lower()
+
+
+def test_the_quick_check_finds_the_targets_in_the_source():
+    site = Path(importlib.util.find_spec("sglang").origin).parents[1]
+    assert not wheel_targets.faults(
+        site, "sglang", [t for t in TARGETS if not (t.since or t.before)]
+    )

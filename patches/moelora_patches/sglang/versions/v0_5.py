@@ -49,7 +49,7 @@ TARGETS = (
     *(_INGEST, _OVERLAP_LOADER, _TURN, _ALL_WEIGHTS, _DWDP),
     PatchTarget(f"{_SRT}.arg_groups.overrides:declare_resolution"),
     *(
-        PatchTarget(f"{_SRT}.environ:envs.SGLANG_{name}")
+        PatchTarget(f"{_SRT}.environ:Envs.SGLANG_{name}")
         for name in ("DISABLE_DSA_INDEXER_FUSION", "DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD")
     ),
     PatchTarget(f"{_SRT}.layers.parameter:ModelWeightParameter"),
