@@ -12,11 +12,13 @@ from quantised_toys import _fp8_blocks, assert_typically_near
 from safetensors.torch import save_file
 from sglang_engine import start
 from test_sglang_quantised import IN_TORCH, ON_TRITON, since_1_0
-from test_sglang_unswept import UNSWEPT, assert_refuses_changes
+from test_sglang_unswept import UNSWEPT, adapter_on, assert_refuses_changes
 from transformers import (
     Qwen2VLImageProcessor,
     Qwen3VLVideoProcessor,
 )
+
+from moelora_plugin.adapters.config.fields import ORIENTATION_FIELD
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
 SCHEMES = _SCHEMES | {"fp8_block": (_fp8_blocks, FP8)}
@@ -102,12 +104,19 @@ def test_square_matrices_saved_inputs_first_match_peft(tmp_path, monkeypatch, fa
         assert_matches_peft(engine, [toy.case("fused"), toy.case(None)])
 
 
-def test_they_are_refused_in_a_family_that_the_readers_do_not_know(tmp_path, monkeypatch):
-    """A lone adapter on the square matrix would be read as for outputs first."""
+def test_a_square_matrix_alone_needs_its_orientation_in_an_unknown_family(tmp_path, monkeypatch):
+    """Its factors fit either way round, and PEFT's version settles that only for outputs first."""
     monkeypatch.setitem(toy_models._FAMILIES["qwen3_vl_moe"], "moe_intermediate_size", 64)
     toy = stacked_toy("qwen3_vl_moe", None, tmp_path)
+    lone = adapter_on(toy, 0, ["gate_up_proj"])
     options = OPTIONS | {"lora_paths": {"fused": toy.adapter_path("fused")}}
     variables = VARIABLES | {"TEST_UNSWEPT": "unknown"}
-    with pytest.raises(ConnectionError), start(toy.path, tmp_path, variables=variables, **options):
-        pass
-    assert "experts', but moelora cannot tell how" in (tmp_path / "engine.log").read_text()
+    with start(toy.path, tmp_path, variables=variables, **options) as engine:
+        call = {"lora_name": "layer-0", "lora_path": lone}
+        is_loaded, cause = engine.call("load_lora_adapter", **call)
+        assert not is_loaded and "either way round" in cause
+        config = Path(lone, "adapter_config.json")
+        declared = {ORIENTATION_FIELD: "straight"}
+        config.write_text(json.dumps(json.loads(config.read_text()) | declared))
+        assert engine.call("load_lora_adapter", **call)[0]
+        assert_matches_peft(engine, [toy.case(name) for name in ("fused", "layer-0", None)])

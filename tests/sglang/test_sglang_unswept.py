@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ import toy_models
 from parity import TOLERANCE, Toy, assert_matches_peft
 from peft import LoraConfig, get_peft_model
 from quantised_toys import quantised_toy
+from safetensors.torch import load_file
 from sglang_engine import start
 
 UNSWEPT = {"TEST_UNSWEPT": "1"}
@@ -69,28 +71,59 @@ def test_a_loader_that_caches_its_parameters_is_probed(tmp_path):
     assert (served - expected).abs().max() < TOLERANCE < (base - expected).abs().max() / 10
 
 
-def adapter_on(toy, layer):
-    targets = [f"layers.{layer}.mlp.experts.{one}" for one in ("gate_up_proj", "down_proj")]
+def adapter_on(toy, layer, projections=("gate_up_proj", "down_proj")):
+    targets = [f"layers.{layer}.mlp.experts.{one}" for one in projections]
     config = LoraConfig(r=4, target_modules=[], target_parameters=targets, init_lora_weights=False)
     model = get_peft_model(copy.deepcopy(toy.model(None)), config).eval()
     name = toy.adopt(f"layer-{layer}", SimpleNamespace(write=model.save_pretrained), model)
     return toy.adapter_path(name)
 
 
+def send_weights(engine, toy, keep=lambda name: True):
+    """In several updates, as trainers do, which part each layer's experts."""
+    saved = load_file(Path(toy.path, "model.safetensors"))
+    weights = [pair for pair in saved.items() if keep(pair[0])]
+    engine.call("begin_weight_update")
+    for part in range(3):
+        assert engine.call("update_weights_from_tensor", named_tensors=weights[part::3])[0]
+    engine.call("end_weight_update")
+
+
+def test_after_dummy_weights_a_trainers_updates_confirm_each_layer(tmp_path):
+    toy = Toy("qwen3_moe", tmp_path)
+    names = "per_expert", "fused_with_attention", "embedding_and_head"
+    paths = {name: toy.adapter_path(name) for name in names}
+    cases, last = [toy.case(name) for name in (*names, None)], "layers.1.mlp.experts.7.down_proj"
+    options = {"load_format": "dummy", "tp_size": 2, "ep_size": 2, "lora_paths": paths}
+    with start(toy.path, tmp_path, variables=UNSWEPT, **options) as engine:
+        assert all(tokens for tokens, _ in engine.generate(cases))
+        send_weights(engine, toy, lambda name: last not in name)  # which only one rank lacks
+        request = {"input_ids": [1, 2, 3], "sampling_params": ONE, "lora_path": "per_expert"}
+        with pytest.raises(RuntimeError, match=r"layers\.1\.mlp\.experts.*Send all the base's"):
+            engine.call("generate", **request)
+        send_weights(engine, toy)
+        assert_matches_peft(engine, cases)
+
+
+@pytest.mark.parametrize("is_dummy", [False, True], ids=["at start", "after dummy weights"])
 @pytest.mark.parametrize("is_fp8", [False, True], ids=["16 bits", "FP8"])
-def test_experts_that_the_loader_has_changed_are_refused(tmp_path, monkeypatch, is_fp8):
+def test_experts_that_the_loader_has_changed_are_refused(tmp_path, monkeypatch, is_fp8, is_dummy):
     """Gate and up exchanged, two experts of one rank exchanged, channels reordered, a scale."""
     monkeypatch.setitem(toy_models._COMMON, "num_hidden_layers", 5)
     if is_fp8:
         toy, options = quantised_toy("qwen3_moe", "fp8_block", torch.float16, tmp_path), {}
     else:
         toy, options = Toy("qwen3_moe", tmp_path), {"tp_size": 2, "ep_size": 2}
+    options |= {"load_format": "dummy"} if is_dummy else {}
     assert_refuses_changes(toy, tmp_path, UNSWEPT, **options)
 
 
 def assert_refuses_changes(toy, tmp_path, variables, **options):
     paths, variables = {"last": adapter_on(toy, 4)}, variables | {"TEST_CHANGED_EXPERTS": "1"}
     with start(toy.path, tmp_path, lora_paths=paths, variables=variables, **options) as engine:
+        if "load_format" in options:
+            from_disk = {"model_path": str(toy.path), "load_format": "auto"}
+            assert engine.call("update_weights_from_disk", **from_disk)[0]
         for layer in range(4):
             call = {"lora_name": "bad", "lora_path": adapter_on(toy, layer)}
             is_loaded, cause = engine.call("load_lora_adapter", **call)
@@ -103,11 +136,10 @@ def assert_refuses_changes(toy, tmp_path, variables, **options):
 @pytest.mark.parametrize(
     ("family", "options", "words"),
     [
-        ("qwen3_moe", {"load_format": "dummy"}, "but moelora cannot tell how"),
         ("llama4_text", {}, "but SGLang reorders or changes"),
         ("afmoe", {}, "which this engine runs without LoRA"),
     ],
-    ids=["with no checkpoint", "that SGLang does not load", "with no FusedMoE"],
+    ids=["that SGLang does not load", "with no FusedMoE"],
 )
 def test_other_experts_are_refused(tmp_path, monkeypatch, family, options, words):
     afmoe = {"num_experts": 8, "moe_intermediate_size": 96, "num_dense_layers": 0}

@@ -97,7 +97,8 @@ def _choose_reading(modules: list[SavedModule], context: Context) -> tuple[_Read
             readings, evidence = named, "target_parameters names the projection"
 
     # Nesting is reversed in quantised modules, so it stands only if the version agrees.
-    versioned = None if declared else writers.versioned_orientation(config, geometry.family)
+    goes_by_version = not (declared or geometry.may_be_saved_inputs_first)
+    versioned = writers.versioned_orientation(config, geometry.family) if goes_by_version else None
     if versioned and (len(readings) > 1 or goes_by_nesting):
         readings = [reading for reading in readings if reading.is_swapped == versioned.value]
         evidence = versioned.evidence

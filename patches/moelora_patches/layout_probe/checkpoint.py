@@ -3,7 +3,7 @@
 import functools
 import re
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,16 +62,20 @@ def _note(weight: torch.Tensor) -> Matrix:
     return Matrix(outputs, inputs, step, samples)
 
 
+def noting(model: Any, weights: Iterable[Any]) -> Iterator[Any]:
+    seen, vectors = _by_model.setdefault(model, {}), _vectors.setdefault(model, {})
+    for name, weight in weights:
+        is_matrix = name.endswith(".weight") and weight.ndim == 2 and weight.numel()
+        if is_matrix and weight.is_floating_point() and not _ONE_EXPERT.search(name):
+            seen[name.removesuffix(".weight")] = _note(weight)
+        elif name.endswith(".weight") and weight.ndim == 1:
+            vectors[name.removesuffix(".weight")] = weight.to("cpu", copy=True)
+        yield name, weight
+
+
 def decorate_all_weights(host_weights: HostMethod) -> HostMethod:
     @functools.wraps(host_weights)
     def get_all_weights(loader: Any, model_config: Any, model: Any) -> Iterator[Any]:
-        seen, vectors = _by_model.setdefault(model, {}), _vectors.setdefault(model, {})
-        for name, weight in host_weights(loader, model_config, model):
-            is_matrix = name.endswith(".weight") and weight.ndim == 2 and weight.numel()
-            if is_matrix and weight.is_floating_point() and not _ONE_EXPERT.search(name):
-                seen[name.removesuffix(".weight")] = _note(weight)
-            elif name.endswith(".weight") and weight.ndim == 1:
-                vectors[name.removesuffix(".weight")] = weight.to("cpu", copy=True)
-            yield name, weight
+        yield from noting(model, host_weights(loader, model_config, model))
 
     return get_all_weights

@@ -54,11 +54,13 @@ def install_changed_loads():
 
 def set_swept(is_swept):
     """In place of the sweep's record."""
-    from moelora_patches.sglang.worker import expert_layouts, layouts
+    from moelora_patches.sglang.worker import deferred_layouts, expert_layouts, layouts
+    from moelora_plugin.adapters.formats import writers
 
-    expert_layouts.is_swept = layouts.is_swept = lambda model: is_swept
+    for module in (deferred_layouts, expert_layouts, layouts):
+        module.is_swept = lambda model: is_swept
     if os.environ.get("TEST_UNSWEPT") == "unknown":  # to the readers of adapters, too
-        expert_layouts.peft_swaps = lambda family, version: True
+        writers.peft_swaps = lambda family, version, known=writers.peft_swaps: known("", version)
 
 
 def _changed_expert(name, weight):

@@ -17,7 +17,7 @@ from moelora_patches.patching import HostMethod
 from moelora_patches.sglang.engine import pipeline, unloads
 from moelora_patches.sglang.worker.manager import Manager
 
-_MAY_CHANGE_WEIGHTS = ("UpdateWeight", "EndWeightUpdate", "PluginWeightUpdate", "ResumeMemory")
+_UPDATES = ("UpdateWeightFrom", "UpdateWeightsFrom", "EndWeightUpdate", "PluginWeightUpdate")
 _POLL_SECONDS = 0.001
 
 
@@ -88,6 +88,7 @@ def _process(host_process: HostMethod, scheduler: Any, manager: Manager, request
     for request in requests:
         if isinstance(request, io_struct.ResumeMemoryOccupationReqInput) and _has_weights(request):
             manager.note_sleep(False)
-        if type(request).__name__.startswith(_MAY_CHANGE_WEIGHTS):
-            manager.note_new_base_weights()
+        is_update = type(request).__name__.startswith(_UPDATES)
+        if is_update or isinstance(request, io_struct.ResumeMemoryOccupationReqInput):
+            manager.note_new_base_weights(is_update)
     return answer

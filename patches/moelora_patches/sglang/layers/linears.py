@@ -31,11 +31,14 @@ _PARTS = {
 }
 
 
+def _kind(module: Any) -> type:
+    return getattr(module, "parent_cls", type(module))  # the Transformers backend subclasses each
+
+
 def is_served(name: str, module: Any) -> bool:
     # Where ranks share Mamba's one group, a loader of its own spreads the rows.
-    has_copies = name.endswith(".in_proj") and type(module) is linear.ColumnParallelLinear
-    kind = getattr(module, "parent_cls", type(module))  # the Transformers backend subclasses each
-    return (kind in _CLASSES and not has_copies) or _is_qkvr(module)
+    has_copies = name.endswith(".in_proj") and _kind(module) is linear.ColumnParallelLinear
+    return (_kind(module) in _CLASSES and not has_copies) or _is_qkvr(module)
 
 
 def _is_qkvr(module: Any) -> bool:
@@ -100,7 +103,7 @@ class Linear:
             sizes = owner.q_lora_rank, host.output_size - owner.q_lora_rank
             slices = [Slice(size, range(size)) for size in sizes]
         parts = tuple(f"{parent}.{part}" for part in _PARTS.get(leaf, ()) if not is_by_head)
-        is_whole = type(host) is linear.ReplicatedLinear and is_router(name, host.output_size)
+        is_whole = _kind(host) is linear.ReplicatedLinear and is_router(name, host.output_size)
         self.shard = LinearShard(columns, tuple(slices), parts, host.params_dtype, is_whole)
 
     def layers(self) -> Iterator[LinearLayer]:

@@ -15,9 +15,10 @@ _QUANT = f"{_SRT}.layers.quantization"
 _TRITON = f"{_SRT}.layers.moe.moe_runner.triton_utils.fused_moe"
 
 _INIT_MANAGER = PatchTarget(f"{_RUNNER}.init_lora_manager")
-_ALL_WEIGHTS = PatchTarget(
-    f"{_SRT}.model_loader.loader:DefaultModelLoader._get_all_weights", ("model_config", "model")
-)
+_ALL_WEIGHTS = [
+    PatchTarget(f"{_SRT}.model_loader.loader:{name}._get_all_weights", ("model_config", "model"))
+    for name in ("DefaultModelLoader", "RunaiModelStreamerLoader")
+]
 _DLLM_RESOLUTION = PatchTarget(f"{_SRT}.arg_groups.dllm_hook:declare_resolution")
 _DLLM_LOGGER = PatchTarget(f"{_SRT}.arg_groups.dllm_hook:logger")
 _DLLM_ADMISSION = PatchTarget(f"{_SRT}.dllm.mixin.scheduler:SchedulerDllmMixin._fetch_waiting_reqs")
@@ -46,7 +47,7 @@ _VALUE = PatchTarget(f"{_ABSORBED}:apply_v_correction", ("attn_output", "attn_bm
 TARGETS = (
     *(_INIT_MANAGER, _DLLM_RESOLUTION, _DLLM_LOGGER, _DLLM_ADMISSION, _RESOLVE, _REFERENCE),
     *(_INPUTS, _QUERY, _VALUE, _TENSOR_LOAD, _CAPTURE, _RUN, _BODY, _REPLAY),
-    *(_INGEST, _OVERLAP_LOADER, _TURN, _ALL_WEIGHTS, _DWDP),
+    *(_INGEST, _OVERLAP_LOADER, _TURN, *_ALL_WEIGHTS, _DWDP),
     PatchTarget(f"{_SRT}.arg_groups.overrides:declare_resolution"),
     *(
         PatchTarget(f"{_SRT}.environ:Envs.SGLANG_{name}")
@@ -210,10 +211,11 @@ def apply() -> None:
     from moelora_patches.sglang.worker import expert_layouts
 
     _patches.replace(_INIT_MANAGER, lambda _: _init_lora_manager)
-    _patches.replace(
-        _ALL_WEIGHTS,
-        lambda host: expert_layouts.decorate_all_weights(checkpoint.decorate_all_weights(host)),
-    )
+    for target in _ALL_WEIGHTS:
+        _patches.replace(
+            target,
+            lambda host: expert_layouts.decorate_all_weights(checkpoint.decorate_all_weights(host)),
+        )
     _patches.replace(_CAPTURE, bypasses.decorate_capture)
     _patches.replace(_RUN, bypasses.decorate_run)
     _patches.replace(_BODY, prefill_graphs.decorate_body)

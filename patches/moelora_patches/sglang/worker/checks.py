@@ -50,6 +50,7 @@ class Checks:
     ) -> None:
         self._model, self._layers, self._misplaced = model, layers, misplaced
         self._faults: dict[str, str] = {}
+        self.unconfirmed: dict[str, str] = {}  # likewise, but the next update may confirm them
         self._called: _Calls | None = None  # within a forward; a draft model may share layers
         self._in_graphs: set[str] | None = None  # the layers that every prefill graph serves
         self.is_starting = self._is_replaying = False
@@ -67,15 +68,18 @@ class Checks:
 
     @property
     def has_faults(self) -> bool:
-        return bool(self._faults)
+        return bool(self._faults or self.unconfirmed)
 
     def fault_in(self, names: Set[str]) -> str | None:
         """Why an adapter with these layers cannot be served."""
-        if not (faulty := self._faults.keys() & names):
+        causes = self.unconfirmed | self._faults
+        if not (faulty := causes.keys() & names):
             return None
         name, remedy = min(faulty), "Turn off the fusion that covers it"
-        cause = self._faults[name]
-        if name in self._misplaced:
+        cause = causes[name]
+        if name not in self._faults:
+            remedy = "Send all the base's weights first, start from a checkpoint"
+        elif name in self._misplaced:
             remedy = "Serve it on vLLM"
         elif name in self._model.norms:  # no flag turns these fusions off
             cause, remedy = _FUSED_NORM, "Serve it on vLLM"

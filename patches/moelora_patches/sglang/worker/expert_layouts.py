@@ -1,4 +1,4 @@
-"""At start, outside the sweep: each layer of experts must hold the checkpoint as its shard says.
+"""Outside the sweep: each layer of experts must hold the checkpoint as its shard says.
 
 Samples of the checkpoint are compared with the weights. Quantised ones are repacked, so there the
 model must have handed each tensor to FusedMoE as it was saved, as the right expert and projection.
@@ -8,12 +8,11 @@ import functools
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from packaging.version import Version
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.runtime_context import get_lora
 
@@ -22,11 +21,9 @@ from moelora_patches.patching import HostMethod
 from moelora_patches.sglang.layers.experts import Experts
 from moelora_patches.sglang.layers.support import is_swept
 from moelora_patches.sglang.worker.running_model import RunningModel
-from moelora_plugin.adapters.formats.writers import peft_swaps
 
 _SAMPLES = 256  # of each matrix
 _SHARED = -1  # in place of an expert's number
-_PEFT = Version("0.18")  # it swaps the factors of all experts that are held outputs-first
 _WEIGHTS = "weight", "weight_packed", "qweight"
 _TARGETS = {
     **dict.fromkeys(("gate_proj", "w1"), (Target.GATE,)),
@@ -48,16 +45,6 @@ class _Part(NamedTuple):
 
 
 _Samples = dict[_Part, dict[int, torch.Tensor]]  # and then by expert
-
-
-@dataclass
-class _Notes:
-    # By the checkpoint's MoE block: as saved, and with its stacks transposed.
-    saved: dict[str, tuple[_Samples, _Samples]] = field(default_factory=dict)
-    handed: dict[Any, _Samples] = field(default_factory=dict)  # by FusedMoE, with its own numbers
-
-
-_by_model: "weakref.WeakKeyDictionary[Any, _Notes]" = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -89,25 +76,6 @@ def _note(
         )
 
 
-def _note_saved(notes: _Notes, name: str, tensor: torch.Tensor, counts: set[int]) -> None:
-    """`counts` has the layers' numbers of routed experts, by which a stack is known."""
-    if not (match := _NAME.fullmatch(name)) or not tensor.numel():
-        return
-    if match["expert"] or match["shared"]:
-        experts, views = [int(match["expert"] or _SHARED)], [_matrices(tensor[None])] * 2
-    elif 0 < tensor.ndim <= 3 and len(tensor) in counts:
-        experts = [*range(len(tensor))]
-        views = [_matrices(tensor), tensor.mT if tensor.ndim == 3 else _matrices(tensor)]
-    else:
-        return
-    projection, leaf = match["projection"], match["leaf"] or f"weight{match['suffix'] or ''}"
-    for samples, stack in zip(notes.saved.setdefault(match["block"], ({}, {})), views, strict=True):
-        _note(samples, projection, leaf, experts, stack)
-        if notes.handed and _TARGETS[projection][1:]:
-            for half, rows in zip(("w1", "w3"), stack.tensor_split(2, 1), strict=True):
-                _note(samples, half, leaf, experts, rows, is_half=True)
-
-
 def _watch_loader(layer: Any, samples: _Samples) -> None:
     leaves = {id(one): name.partition("_")[2] for name, one in layer.named_parameters()}
 
@@ -132,24 +100,6 @@ def _watch_loader(layer: Any, samples: _Samples) -> None:
         )
 
     layer._weight_loader_impl, layer._load_model_weight_or_group_weight_scale = load, copy
-
-
-def decorate_all_weights(host_weights: HostMethod) -> HostMethod:
-    @functools.wraps(host_weights)
-    def get_all_weights(loader: Any, model_config: Any, model: Any) -> Iterator[Any]:
-        is_checked = get_lora().enable_lora and not (model_config.is_draft_model or is_swept(model))
-        layers = [one for one in model.modules() if is_checked and type(one) is FusedMoE]
-        counts = {one.num_experts - one.num_fused_shared_experts for one in layers}
-        notes = _by_model[model] = _Notes()
-        for layer in layers:
-            if layer.quant_config is not None:
-                _watch_loader(layer, notes.handed.setdefault(layer, {}))
-        for name, weight in host_weights(loader, model_config, model):
-            if layers:
-                _note_saved(notes, name, weight, counts)
-            yield name, weight
-
-    return get_all_weights
 
 
 def _targets(experts: Experts, projection: str) -> tuple[Target, ...]:
@@ -231,26 +181,90 @@ def _verdict(experts: Experts, saved: _Samples, handed: _Samples) -> bool | None
     return len(covered) == len(local) * (2 + experts.shard.gated) or None
 
 
-def _may_be_inputs_first(experts: Experts) -> bool:
-    """Factors for a square matrix fit either way round, so the readers must know the family."""
-    shapes = (_shape(experts, projection) for projection in ("w13", "w2"))
-    is_known = peft_swaps(experts.geometry.family, _PEFT) != peft_swaps("", _PEFT)
-    return is_known or all(outputs != inputs for outputs, inputs in shapes)
+class ExpertSamples:
+    """Of the weights that one model has been given."""
+
+    def __init__(self, host_model: Any) -> None:
+        layers = [one for one in host_model.modules() if type(one) is FusedMoE]
+        self._stack_sizes = {one.num_experts - one.num_fused_shared_experts for one in layers}
+        # By the checkpoint's MoE block: as saved, and with its stacks transposed.
+        self._saved: dict[str, tuple[_Samples, _Samples]] = {}
+        # By quantised FusedMoE, with its own numbers of experts.
+        self._handed: dict[Any, _Samples] = {
+            one: {} for one in layers if one.quant_config is not None
+        }
+
+    def watch_loaders(self) -> None:
+        for layer, samples in self._handed.items():
+            _watch_loader(layer, samples)
+
+    def stop_watching(self) -> None:
+        for layer in self._handed:
+            del layer._weight_loader_impl, layer._load_model_weight_or_group_weight_scale
+
+    def noting(self, weights: Iterable[Any]) -> Iterator[Any]:
+        for name, weight in weights:
+            if self._stack_sizes and weight.numel() and (match := _NAME.fullmatch(name)):
+                self._note_saved(match, weight)
+            yield name, weight
+
+    def _note_saved(self, match: re.Match[str], tensor: torch.Tensor) -> None:
+        if match["expert"] or match["shared"]:
+            experts, views = [int(match["expert"] or _SHARED)], [_matrices(tensor[None])]
+        elif 0 < tensor.ndim <= 3 and len(tensor) in self._stack_sizes:
+            experts = [*range(len(tensor))]
+            views = [_matrices(tensor), *([tensor.mT] if tensor.ndim == 3 else [])]
+        else:
+            return
+        projection, leaf = match["projection"], match["leaf"] or f"weight{match['suffix'] or ''}"
+        taken: list[_Samples] = [{} for _ in views]
+        for samples, stack in zip(taken, views, strict=True):
+            _note(samples, projection, leaf, experts, stack)
+            if self._handed and _TARGETS[projection][1:]:
+                for half, rows in zip(("w1", "w3"), stack.tensor_split(2, 1), strict=True):
+                    _note(samples, half, leaf, experts, rows, is_half=True)
+        both = self._saved.setdefault(match["block"], ({}, {}))
+        for kept, samples in zip(both, (taken[0], taken[-1]), strict=True):
+            for part, by_expert in samples.items():
+                kept.setdefault(part, {}).update(by_expert)
+
+    def verdicts(self, model: RunningModel, wanted: Container[str]) -> dict[str, bool]:
+        """For the layers that the samples settle. Their geometry learns how they were saved."""
+        verdicts = {}
+        for block, readings in self._saved.items():
+            if (name := model.experts_in(block)) is None or name not in wanted:
+                continue
+            experts = model.experts[name]
+            handed = self._handed.get(experts.host, {})
+            for is_transposed, saved in zip((False, True), readings, strict=True):
+                if (verdict := _verdict(experts, saved, handed)) is not None:
+                    verdicts[name] = verdict
+                if verdict:
+                    geometry = replace(experts.geometry, may_be_saved_inputs_first=is_transposed)
+                    experts.geometry = geometry
+                    break
+        return verdicts
+
+
+_at_start: "weakref.WeakKeyDictionary[Any, ExpertSamples]" = weakref.WeakKeyDictionary()
+
+
+def decorate_all_weights(host_weights: HostMethod) -> HostMethod:
+    @functools.wraps(host_weights)
+    def get_all_weights(loader: Any, model_config: Any, model: Any) -> Iterator[Any]:
+        weights = host_weights(loader, model_config, model)
+        if get_lora().enable_lora and not (model_config.is_draft_model or is_swept(model)):
+            samples = _at_start[model] = ExpertSamples(model)
+            samples.watch_loaders()
+            weights = samples.noting(weights)
+        yield from weights
+
+    return get_all_weights
 
 
 def verdicts_on_experts(host_model: Any, model: RunningModel) -> dict[str, bool]:
     """For the layers that the checkpoint settles."""
-    notes, verdicts = _by_model.pop(host_model, _Notes()), {}
-    for layer in notes.handed:
-        del layer._weight_loader_impl, layer._load_model_weight_or_group_weight_scale
-    for block, (saved, transposed) in notes.saved.items():
-        if name := model.experts_in(block):
-            experts = model.experts[name]
-            handed = notes.handed.get(experts.host, {})
-            verdict = _verdict(experts, saved, handed)
-            if not verdict and _may_be_inputs_first(experts):
-                other = _verdict(experts, transposed, handed)
-                verdict = verdict if other is None else other
-            if verdict is not None:
-                verdicts[name] = verdict
-    return verdicts
+    if (samples := _at_start.pop(host_model, None)) is None:
+        return {}
+    samples.stop_watching()
+    return samples.verdicts(model, model.experts)

@@ -1,6 +1,6 @@
 """At start: each layer must hold the checkpoint's rows and columns where its shard says."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -77,7 +77,7 @@ def _verdicts(
     return {name: verdict for name, verdict in found.items() if verdict is not None}
 
 
-def _held_as_saved(
+def held_as_saved(
     model: RunningModel, matrices: Mapping[str, Matrix], vectors: Mapping[str, torch.Tensor]
 ) -> dict[str, bool]:
     """For the norms and the two ends, which take the checkpoint's values in its order."""
@@ -96,7 +96,13 @@ def _held_as_saved(
     return found
 
 
-def find_faults(host_model: Any, model: RunningModel) -> dict[str, str]:
+def causes(verdicts: Mapping[str, bool], to_confirm: Iterable[str]) -> dict[str, str]:
+    """For the layers that are wrong, and for those of `to_confirm` that have no verdict."""
+    unknown = {name: _UNKNOWN for name in to_confirm if name not in verdicts}
+    return unknown | {name: _CHANGED for name, is_right in verdicts.items() if not is_right}
+
+
+def find_faults(host_model: Any, model: RunningModel, deferred: Set[str]) -> dict[str, str]:
     """By layer. What the probe cannot reach is served only if the sweep has passed the model."""
     of_experts = verdicts_on_experts(host_model, model)  # first: it stops watching the loader
     # It would only derive tensors from the probe's, gigabytes of them for latent attention.
@@ -109,8 +115,8 @@ def find_faults(host_model: Any, model: RunningModel) -> dict[str, str]:
     unsure = [one for one in layers if one.name not in verdicts]
     sources = [source for one in unsure for source in _own_sources(one)]
     verdicts |= _verdicts(probe, sources, unsure, model, {})
-    vectors, faults = vectors_of(host_model), {}
-    if not is_swept(host_model):
-        verdicts |= _held_as_saved(model, matrices, vectors) | of_experts
-        faults = dict.fromkeys({*model.others, *model.experts} - verdicts.keys(), _UNKNOWN)
-    return faults | {name: _CHANGED for name, is_right in verdicts.items() if not is_right}
+    vectors = vectors_of(host_model)
+    if is_swept(host_model):
+        return causes(verdicts, ())
+    verdicts |= held_as_saved(model, matrices, vectors) | of_experts
+    return causes(verdicts, {*model.others, *model.experts} - deferred)

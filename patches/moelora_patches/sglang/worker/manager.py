@@ -26,6 +26,7 @@ from moelora_patches.sglang.layers.support import check_engine, prefill_graph_si
 from moelora_patches.sglang.worker import layouts
 from moelora_patches.sglang.worker.batches import Runs, rows_of, rows_of_all_ranks
 from moelora_patches.sglang.worker.checks import Checks
+from moelora_patches.sglang.worker.deferred_layouts import DeferredLayouts, deferred_layers
 from moelora_patches.sglang.worker.metrics import Metrics
 from moelora_patches.sglang.worker.reading import Opened, Read, Reader
 from moelora_patches.sglang.worker.reads import Reads, from_every_rank, from_every_stage
@@ -97,7 +98,9 @@ class Manager:
         )
         # The host refuses to capture a prefill with LoRA on an indexer.
         self.supports_prefill_cuda_graph = bool(prefill_graph_sizes()) and not model.indexer_queries
-        misplaced = layouts.find_faults(runner.model, model)  # before the layers are bound
+        deferred = deferred_layers(runner, model)
+        misplaced = layouts.find_faults(runner.model, model, deferred)  # before layers are bound
+        self._deferred = DeferredLayouts(runner.model, model, deferred) if deferred else None
         is_invariant = runner.server_args.enable_deterministic_inference
         model.dora_faults = {n: one.dora_fault(is_invariant) for n, one in model.experts.items()}
         device = next(runner.model.parameters()).device
@@ -216,8 +219,10 @@ class Manager:
             self._is_asleep = is_asleep
             self.model.base_copies.note_sleep(self._host_model, is_asleep)
 
-    def note_new_base_weights(self) -> None:
+    def note_new_base_weights(self, is_update: bool) -> None:
         self._layers.bindings.forget_derived()
+        if self._deferred and is_update and not self._is_asleep:
+            self.checks.unconfirmed = self._deferred.faults_after_update()
 
     def _lack_of_room(self, size: Capacity, is_pinned: bool) -> str | None:
         """Every loaded adapter must fit beside the pinned ones, or its requests would starve."""
