@@ -1,5 +1,6 @@
 """What the drivers of both hosts do alike: one server and its client, in a process of their own."""
 
+import gc
 import statistics
 import time
 from abc import ABC, abstractmethod
@@ -97,6 +98,7 @@ class ServedEngine(ABC):
             self.load(folder)
         for with_adapters in {False, bool(adapters)}:
             self.measure(_WARM_UP, with_adapters, seed=0)
+        gc.freeze()  # as `vllm bench serve` does, or the client's full collections would be timed
         (request,) = Case("scoring", "total", 1, 1, 256, 1).draw(0)
         self.on_worker("watch_routing")
         base = self.logprobs(None, request.prompt)
