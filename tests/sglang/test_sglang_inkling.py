@@ -172,7 +172,7 @@ def assert_match_merged(engine, toy, adapters, folder):
     [
         {"tp_size": 2},
         # With this backend, SGLang parts the sink's gate and up rows.
-        {"tp_size": 2, "ep_size": 2, "lora_backend": "triton_v2", "moe_runner_backend": "triton"},
+        {"tp_size": 2, "ep_size": 2, "lora_backend": "triton_v2"},
         {"json_model_override_args": json.dumps({"text_config": APART})},
     ],
     ids=["two ranks", "expert parallel", "sink as a FusedMoE"],

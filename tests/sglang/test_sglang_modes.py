@@ -114,3 +114,11 @@ def test_a_tied_head_on_the_last_of_two_stages(tmp_path):
     paths = {name: toy.adapter_path(name) for name in names}
     with start(toy.path, tmp_path, lora_paths=paths, pp_size=2) as engine:
         assert_matches_peft(engine, [toy.case(name) for name in (None, *names)])
+
+
+@pytest.mark.parametrize("runner", ["auto", "lora_triton"])
+def test_the_flags_of_the_hosts_own_fastest_lora_are_taken(toy, tmp_path, runner):
+    paths = {ADAPTERS[0]: toy.adapter_path(ADAPTERS[0])}
+    flags = {"lora_backend": "triton_v2", "moe_runner_backend": runner}
+    with start(toy.path, tmp_path, lora_paths=paths, **flags) as engine:
+        assert_matches_peft(engine, [toy.case(ADAPTERS[0]), toy.case(None)])

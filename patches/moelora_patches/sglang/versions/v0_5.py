@@ -49,6 +49,8 @@ TARGETS = (
     *(_INPUTS, _QUERY, _VALUE, _TENSOR_LOAD, _CAPTURE, _RUN, _BODY, _REPLAY),
     *(_INGEST, _OVERLAP_LOADER, _TURN, *_ALL_WEIGHTS, _DWDP),
     PatchTarget(f"{_SRT}.arg_groups.overrides:declare_resolution"),
+    PatchTarget(f"{_SRT}.arg_groups.model_override_base:model_config_of"),
+    PatchTarget(f"{_SRT}.arg_groups.model_override_base:resolving_view"),
     *(
         PatchTarget(f"{_SRT}.environ:Envs.SGLANG_{name}")
         for name in ("DISABLE_DSA_INDEXER_FUSION", "DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD")
@@ -176,16 +178,21 @@ def _decorate_resolution(host_declare: HostMethod) -> HostMethod:
 
 
 def _decorate_dwdp(host_handle: HostMethod) -> HostMethod:
-    """All ranks must get a load in the same turn. A mode that needs the flag sets it after this."""
+    """Changes the options that moelora cannot follow. A mode that needs one sets it after this."""
 
     @functools.wraps(host_handle)
     def handle_dwdp(options: Any) -> None:
+        from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
         from sglang.srt.arg_groups.overrides import declare_resolution
 
         if options.enable_lora or (options.enable_lora is None and options.lora_paths):
-            declare_resolution(
-                options, "moelora", enable_dp_attention_local_control_broadcast=False
-            )
+            # All ranks must get a load in the same turn.
+            changes: dict[str, Any] = {"enable_dp_attention_local_control_broadcast": False}
+            # The host's LoRA runners need its own LoRA manager.
+            if resolving_view(options).moe_runner_backend.startswith("lora_"):
+                is_fp4 = model_config_of(options).quantization in ("mxfp4", "modelopt_fp4")
+                changes["moe_runner_backend"] = "marlin" if is_fp4 else "triton"
+            declare_resolution(options, "moelora", **changes)
         host_handle(options)
 
     return handle_dwdp
