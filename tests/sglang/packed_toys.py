@@ -8,6 +8,9 @@ import torch
 from parity import Toy
 from quantised_toys import _fp8_blocks, _per_expert
 from safetensors.torch import save_file
+from toy_models import LAYERS
+
+from moelora_plugin.commands.bench.weights.number_formats import round_to_mxfp4
 
 GROUP = 32
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
@@ -64,6 +67,24 @@ def _nvfp4(weight):
     return exact, lambda at: {"weight": values[at], "weight_scale": scales[at, :, 0], **shared}
 
 
+def _mxfp4(weight):
+    values, scales, exact = (one[0] for one in round_to_mxfp4(weight[None]))
+    values, scales = values.view(torch.int8), scales.view(torch.float8_e8m0fnu)
+    return exact, lambda at: {"weight": values[at], "weight_scale_inv": scales[at]}
+
+
+def _int8_blocks(weight):
+    blocks = weight.unflatten(1, (-1, GROUP)).unflatten(0, (-1, GROUP))
+    scales = blocks.abs().amax((1, 3), keepdim=True) / 127
+    values = (blocks / scales).round()
+
+    def tensors(rows):
+        own = scales[rows.start // GROUP : rows.stop // GROUP, 0, :, 0]
+        return {"weight": values.view(weight.shape)[rows].to(torch.int8), "weight_scale_inv": own}
+
+    return (values * scales).view(weight.shape), tensors
+
+
 def _compressed(layout, weights, inputs=None):
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"0": group}}
@@ -72,6 +93,15 @@ def _compressed(layout, weights, inputs=None):
 _INT4 = {"bits": 4, "group_size": GROUP}
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 _BY_TOKEN = {"strategy": "token", "dynamic": True}
+_IN_BLOCKS = {
+    "quant_method": "fp8",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+}
+_MIXED = {
+    f"model.layers.{layer}.mlp.experts": {"quant_algo": "NVFP4", "group_size": 16}
+    for layer in range(LAYERS)
+}
 _SCHEMES = {
     "awq": (partial(_int4, layout="awq"), _INT4 | {"zero_point": True, "version": "gemm"}),
     "gptq": (partial(_int4, layout="gptq"), _INT4 | {"desc_act": False, "sym": True}),
@@ -84,9 +114,15 @@ _SCHEMES = {
         _compressed("float-quantized", _FP8 | {"strategy": "channel"}, _FP8 | _BY_TOKEN),
     ),
     "static_fp8": (_static_fp8, {"quant_method": "fp8", "activation_scheme": "static"}),
-    "fp8_128": (
-        partial(_fp8_blocks, size=128),
-        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    "fp8_128": (partial(_fp8_blocks, size=128), _IN_BLOCKS),
+    "mxfp4_in_fp8": (_mxfp4, _IN_BLOCKS | {"routed_experts_quant_method": "mxfp4"}),
+    "blockwise_int8": (
+        _int8_blocks,
+        {"activation_scheme": "dynamic", "weight_block_size": [GROUP] * 2},
+    ),
+    "mixed": (
+        _nvfp4,
+        {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": _MIXED},
     ),
     "w8a8_int8": (partial(_by_row, dtype=torch.int8), {}),
     "nvfp4": (_nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}),
@@ -110,6 +146,7 @@ def packed_toy(family, scheme, folder, with_linears=False):
     copies = {name: t.clone(memory_format=torch.contiguous_format) for name, t in saved.items()}
     save_file(copies, Path(toy.path, "model.safetensors"), metadata={"format": "pt"})
     described = {"quant_method": scheme, "ignore": plain, "modules_to_not_convert": plain}
+    described |= {"ignored_layers": plain} if scheme == "blockwise_int8" else {}
     config = Path(toy.path, "config.json")
     changes = {"quantization_config": described | settings}
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))

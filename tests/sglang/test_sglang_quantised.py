@@ -79,6 +79,9 @@ def test_int4_on_triton(tmp_path, scheme, options):
         since_1_0("glm4_moe", "compressed_int4", {"tp_size": 2, "ep_size": 2} | UNFUSED),
         ("qwen3_moe", "compressed_int4", {}),
         ("qwen3_moe", "nvfp4", {"moe_runner_backend": "marlin"}),
+        since_1_0(
+            "qwen3_moe", "mixed", {"lora_backend": "triton_v2", "moe_runner_backend": "lora_marlin"}
+        ),
     ],
 )
 def test_4_bits_on_marlin(tmp_path, family, scheme, options):
@@ -87,7 +90,9 @@ def test_4_bits_on_marlin(tmp_path, family, scheme, options):
         assert_serves(engine, toy)
 
 
-@pytest.mark.parametrize("scheme", ["compressed_fp8", "static_fp8", "w8a8_int8"])
+@pytest.mark.parametrize(
+    "scheme", ["compressed_fp8", "static_fp8", "w8a8_int8", since_1_0("blockwise_int8")]
+)
 def test_8_bits(tmp_path, scheme):
     toy = packed_toy("qwen3_moe", scheme, tmp_path)
     if scheme == "compressed_fp8" and IS_OLD:
@@ -122,6 +127,35 @@ def test_mxfp4_on_marlin(tmp_path, ranks):
     names = "fused", "fused_with_attention"
     with serving(toy, tmp_path, names, variables=ON_MARLIN | IN_TORCH, **options) as engine:
         assert_serves(engine, toy, names, 0.06)
+
+
+@NEEDS_1_0
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_moe", {"lora_backend": "triton_v2", "tp_size": 2}),
+        ("glm4_moe", {"moe_runner_backend": "marlin"} | UNFUSED),
+    ],
+)
+def test_mxfp4_experts_in_an_fp8_checkpoint(tmp_path, family, options):
+    toy = packed_toy(f"{family}-in_blocks", "mxfp4_in_fp8", tmp_path)
+    with serving(toy, tmp_path, variables=ON_MARLIN, dtype="bfloat16", **options) as engine:
+        assert_serves(engine, toy, tolerance=0.06)
+
+
+@NEEDS_1_0
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        ({"dtype": "bfloat16"}, "Pass --moe-runner-backend marlin"),
+        ({"moe_runner_backend": "marlin"}, "Pass --dtype bfloat16"),
+    ],
+)
+def test_mxfp4_that_marlin_does_not_get_is_refused(tmp_path, options, remedy):
+    toy = packed_toy("qwen3_moe-in_blocks", "mxfp4_in_fp8", tmp_path)
+    with pytest.raises(ConnectionError), serving(toy, tmp_path, variables=ON_MARLIN, **options):
+        pass
+    assert remedy in (tmp_path / "engine.log").read_text()
 
 
 def test_the_start_compares_packed_experts(tmp_path):

@@ -85,8 +85,8 @@ def _round_to_fp8(x, scale, **_):
     return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
 
 
-def _round_groups(x, size):
-    values, scales = _round_rows(x.reshape(-1, size), torch.float8_e4m3fn, 448)
+def _round_groups(x, size, dtype=torch.float8_e4m3fn, most=448):
+    values, scales = _round_rows(x.reshape(-1, size), dtype, most)
     return values.view(x.shape), scales.view(len(x), -1)
 
 
@@ -150,6 +150,7 @@ def _install_marlin():
     _change("srt.layers.quantization.gptq.gptq", **supported)
     hopper = SimpleNamespace(is_sm90=True, is_sm100=False, is_sm120=False)
     _change("srt.layers.quantization.mxfp4", _is_cpu=False, get_platform=lambda: hopper)
+    _change("srt.layers.quantization.mxfp4_marlin_moe", get_platform=lambda: hopper)
     torch.cuda.get_device_capability = lambda *_: (9, 0)
 
 
@@ -168,6 +169,7 @@ def install(runner):
         per_token_quant_int8=lambda x: _round_rows(x, torch.int8, 127),
         scaled_fp8_quant=_round_to_fp8,
         per_token_group_quant_fp8=_round_groups,
+        per_token_group_quant_int8=functools.partial(_round_groups, dtype=torch.int8, most=127),
         should_enable_swap_ab=lambda *_: False,
     )
     _change("srt.layers.quantization.fp8", _is_cpu=False)  # or it would refuse to split a block

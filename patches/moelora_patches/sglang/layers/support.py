@@ -20,17 +20,18 @@ _DRAFTS = ("NONE", "NGRAM", "EAGLE", "EAGLE3", "DFLASH", "DSPARK")
 _GATED, _UNGATED = ("silu", "gelu", "gelu_tanh", "situ"), ("silu", "gelu", "relu2")
 _FORMATS = (
     *(None, "fp8", "w8a8_fp8", "w8a8_int8", "compressed-tensors", "mxfp4", "modelopt_fp4"),
-    *("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16"),
+    *("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "blockwise_int8", "modelopt_mixed"),
 )
 _OTHER_FORMAT = "Serve a checkpoint in 16 bits, FP8, INT8, INT4, MXFP4 or NVFP4"
 # The runner of each method or scheme of experts. These keep the checkpoint's order of channels,
 # which a comparison of outputs would not show.
 _RUNNERS = {
     **dict.fromkeys(("UnquantizedFusedMoEMethod", "Fp8MoEMethod", "MoeWNA16Method"), "triton"),
-    **dict.fromkeys(("W8A8FP8MoEMethod", "W8A8Int8MoEMethod"), "triton"),
+    **dict.fromkeys(("W8A8FP8MoEMethod", "W8A8Int8MoEMethod", "BlockInt8MoEMethod"), "triton"),
     **dict.fromkeys(("CompressedTensorsW8A8Fp8MoE", "CompressedTensorsWNA16TritonMoE"), "triton"),
     **dict.fromkeys(("AWQMoEScheme", "GPTQMarlinMoEScheme", "CompressedTensorsWNA16MoE"), "marlin"),
-    **dict.fromkeys(("Mxfp4MoEMethod", "ModelOptNvFp4FusedMoEMethod"), "marlin"),
+    **dict.fromkeys(("Mxfp4MoEMethod", "Mxfp4MarlinMoEMethod"), "marlin"),
+    "ModelOptNvFp4FusedMoEMethod": "marlin",
 }
 
 
@@ -54,12 +55,10 @@ def check_engine(runner: Any) -> None:
     all_to_all, quantisation = get_moe_a2a_backend().value, runner.model_config.quantization
     has_experts = any(isinstance(one, FusedMoE) for one in runner.model.modules())
     is_wide = runner.dtype == torch.float32 and torch.device(runner.device).type != "cpu"
-    is_narrow = quantisation == "mxfp4" and runner.dtype == torch.float16  # Marlin has no such GEMM
     drafts = runner.spec_algorithm.name
     refuse_any(
         (quantisation == "inkling2", "Inkling2", "Serve this model on vLLM"),
         (quantisation not in _FORMATS, f"{quantisation} quantisation", _OTHER_FORMAT),
-        (is_narrow, "MXFP4 with float16", "Pass --dtype bfloat16"),
         (is_wide and has_experts, "experts in float32 on a GPU", "Pass --dtype bfloat16"),
         (all_to_all != "none", f"the all-to-all backend {all_to_all}", "Drop --moe-a2a-backend"),
         (
@@ -111,17 +110,22 @@ def runner_of(layer: Any) -> str:
 def _check_weights(layer: Any) -> None:
     method, runner = getattr(layer, "scheme", None) or layer.quant_method, runner_of(layer)
     name, down = type(method).__name__, getattr(layer, "w2_weight", None)
-    is_other = getattr(method, "use_mxfp8", False) or getattr(method, "is_fp4_expert", False)
+    # In an FP8 checkpoint, each runner has a method of its own for MXFP4 experts.
+    is_mxfp4 = name.startswith("Mxfp4") or getattr(method, "is_fp4_expert", False)
+    wanted = "marlin" if is_mxfp4 else _RUNNERS.get(name)
+    is_narrow = is_mxfp4 and layer.params_dtype == torch.float16  # Marlin has no such GEMM
+    is_other = getattr(method, "use_mxfp8", False)
     is_other = is_other or getattr(down, "dtype", None) == torch.float8_e4m3fnuz
     is_plain = type(layer.dispatcher) is StandardDispatcher
     is_plain = is_plain and not getattr(layer, "use_intel_amx_backend", False)
     refuse_any(
-        (is_other or name not in _RUNNERS, f"this kind of experts ({name})", _OTHER_FORMAT),
+        (is_other or not wanted, f"this kind of experts ({name})", _OTHER_FORMAT),
         (
-            not is_plain or runner != _RUNNERS.get(name),
+            not is_plain or runner != wanted or _RUNNERS.get(name) != wanted,
             f"the experts runner {runner} with these weights",
-            f"Pass --moe-runner-backend {_RUNNERS.get(name)}",
+            f"Pass --moe-runner-backend {wanted}",
         ),
+        (is_narrow, "MXFP4 with float16", "Pass --dtype bfloat16"),
         (
             runner == "triton" and not hasattr(method, "get_triton_quant_info"),
             f"this release's {name} experts",

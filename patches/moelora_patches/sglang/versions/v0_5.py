@@ -155,6 +155,8 @@ TARGETS = (
     *triton_targets.TARGETS,
 )
 
+_WITH_FP4_EXPERTS = "mxfp4", "modelopt_fp4", "modelopt_mixed"
+
 _patches = Patches()
 
 
@@ -190,7 +192,8 @@ def _decorate_dwdp(host_handle: HostMethod) -> HostMethod:
             changes: dict[str, Any] = {"enable_dp_attention_local_control_broadcast": False}
             # The host's LoRA runners need its own LoRA manager.
             if resolving_view(options).moe_runner_backend.startswith("lora_"):
-                is_fp4 = model_config_of(options).quantization in ("mxfp4", "modelopt_fp4")
+                model = model_config_of(options)
+                is_fp4 = model.is_fp4_experts or model.quantization in _WITH_FP4_EXPERTS
                 changes["moe_runner_backend"] = "marlin" if is_fp4 else "triton"
             declare_resolution(options, "moelora", **changes)
         host_handle(options)
