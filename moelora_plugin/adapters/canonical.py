@@ -32,7 +32,7 @@ class ExpertGeometry:
     width: int
     activation: Activation = Activation()
     family: str = ""  # the model_type in config.json; trainers treat some families apart
-    # Then so may the trainer's have been, and PEFT's version does not show a file's orientation.
+    # Whether its stacks may be [E, in, out]. PEFT's version then leaves a file's orientation open.
     may_be_saved_inputs_first: bool = False
 
     def sizes(self, target: Target) -> tuple[int, int]:
