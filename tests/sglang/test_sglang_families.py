@@ -39,12 +39,18 @@ def test_a_model_with_no_experts_needs_no_sweep(tmp_path, family, others):
         assert_matches_peft(engine, [toy.case(name) for name in (*names, None)])
 
 
-def test_without_a_sweep_or_a_checkpoint_only_probed_layers_take_adapters(tmp_path):
+def test_after_dummy_weights_an_update_that_bypasses_the_loader_confirms_nothing(tmp_path):
     toy = Toy("llama", tmp_path)
     paths = {"linear": toy.adapter_path("linear_only")}
     with start(toy.path, tmp_path, lora_paths=paths, load_format="dummy") as engine:
-        call = {"lora_name": "ends", "lora_path": toy.adapter_path("embedding_and_head")}
-        is_loaded, cause = engine.call("load_lora_adapter", **call)
+        call = {"lora_path": toy.adapter_path("embedding_and_head")}
+        assert engine.call("load_lora_adapter", lora_name="early", **call)[0]
+        weights = [("model.norm.weight", toy.model(None).model.norm.weight.data.half())]
+        engine.call("begin_weight_update")
+        update = {"named_tensors": weights, "load_format": "direct"}
+        assert engine.call("update_weights_from_tensor", **update)[0]
+        engine.call("end_weight_update")
+        is_loaded, cause = engine.call("load_lora_adapter", lora_name="late", **call)
         assert not is_loaded and "cannot tell how SGLang lays out" in cause
 
 
