@@ -29,8 +29,9 @@ class Model:
 
     def __init__(self, base):
         activation = Activation(gated=base.gated, interleaved=base.family == "gpt_oss")
+        sizes = base.experts, base.hidden, base.width
         self.geometry = ExpertGeometry(
-            base.experts, base.hidden, base.width, activation, base.family
+            *sizes, activation, base.family, base.may_be_saved_inputs_first
         )
         local = {expert: expert for expert in range(base.experts)}
         shard = ExpertShard(base.experts, base.hidden, base.width, base.gated, local, slice(None))

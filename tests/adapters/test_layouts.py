@@ -266,6 +266,16 @@ class TestOrientation:
         saved.config["moelora_orientation"] = "straight"
         Loaded(base, saved).assert_deltas(trained.deltas())
 
+    @pytest.mark.parametrize("is_reversed", [False, True])
+    def test_nesting_alone_settles_nothing_where_stacks_may_be_transposed(self, is_reversed):
+        base = replace(BASE, family="nemotron_h", may_be_saved_inputs_first=True)
+        trained, saved = trained_by("axolotl", base)
+        saved = reverse_nesting(saved) if is_reversed else saved
+        with pytest.raises(AdapterError, match="moelora_orientation"):
+            Loaded(base, saved)
+        saved.config["moelora_orientation"] = "straight"
+        Loaded(base, saved).assert_deltas(trained.deltas())
+
 
 def reverse_nesting(saved):
     saved.rename(r"experts\.base_layer\.lora", "inner").rename(r"experts\.lora", "outer")

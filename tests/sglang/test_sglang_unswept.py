@@ -151,14 +151,20 @@ def test_other_experts_are_refused(tmp_path, monkeypatch, family, options, words
         assert not is_loaded and f".experts', {words}" in cause
 
 
-def test_ungated_experts_are_refused_on_dummy_weights(tmp_path):
-    """With the orientation unknown, a file with up and down nested in reverse would be misread."""
+def test_ungated_experts_take_adapters_on_dummy_weights(tmp_path):
+    """Until an update shows how they are saved, a fused file must name its orientation.
+
+    Only the sweep can score this family, since the CPU has none of Mamba's kernels.
+    """
     toy, lora = Toy("nemotron_h", tmp_path), {"max_lora_rank": 8, "lora_target_modules": ["all"]}
     variables = UNSWEPT | {"TEST_LINEAR_ATTENTION": "1", "TEST_TORCH_ATTENTION": "1"}
     options = {"load_format": "dummy", "attention_backend": "triton", "disable_radix_cache": True}
+    call = {"lora_name": "fused", "lora_path": toy.adapter_path("fused")}
     with start(
         toy.path, tmp_path, variables=variables, enable_lora=True, **lora | options
     ) as engine:
-        call = {"lora_name": "bad", "lora_path": toy.adapter_path("fused")}
         is_loaded, cause = engine.call("load_lora_adapter", **call)
-        assert not is_loaded and ".experts', but moelora cannot tell how" in cause
+        assert not is_loaded and "moelora_orientation" in cause
+        from_disk = {"model_path": str(toy.path), "load_format": "auto"}
+        assert engine.call("update_weights_from_disk", **from_disk)[0]
+        assert engine.call("load_lora_adapter", **call)[0]

@@ -21,6 +21,7 @@ class Base:
     family: str = "qwen3_moe"
     layers: int = 2
     block: str = "model.layers.{}.mlp"
+    may_be_saved_inputs_first: bool = False
 
     @property
     def gated(self):

@@ -83,11 +83,13 @@ def _choose_reading(modules: list[SavedModule], context: Context) -> tuple[_Read
         if not readings:
             raise AdapterError(f"{name!r} does not fit, given that {evidence}. Remove that field.")
 
-    goes_by_nesting = len(modules) == 2 and _differ_in_projection(readings)
+    # Nesting is reversed in quantised modules, so it stands only if the orientation agrees.
+    is_open = geometry.may_be_saved_inputs_first and not declared
+    goes_by_nesting = len(modules) == 2 and _differ_in_projection(readings) and not is_open
     if goes_by_nesting:
         readings = [reading for reading in readings if reading.is_down == (False, True)]
         evidence = "PEFT nests the up projection inside the down projection"
-    elif _differ_in_projection(readings):
+    elif len(modules) == 1 and _differ_in_projection(readings):
         named = [
             reading
             for reading in readings
@@ -96,8 +98,7 @@ def _choose_reading(modules: list[SavedModule], context: Context) -> tuple[_Read
         if named and not _differ_in_projection(named):
             readings, evidence = named, "target_parameters names the projection"
 
-    # Nesting is reversed in quantised modules, so it stands only if the version agrees.
-    goes_by_version = not (declared or geometry.may_be_saved_inputs_first)
+    goes_by_version = not (declared or is_open)
     versioned = writers.versioned_orientation(config, geometry.family) if goes_by_version else None
     if versioned and (len(readings) > 1 or goes_by_nesting):
         readings = [reading for reading in readings if reading.is_swapped == versioned.value]

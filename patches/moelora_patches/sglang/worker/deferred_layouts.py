@@ -13,15 +13,14 @@ import torch
 from moelora_patches.layout_probe import checkpoint
 from moelora_patches.sglang.layers.support import is_swept
 from moelora_patches.sglang.worker import layouts
-from moelora_patches.sglang.worker.expert_layouts import ExpertSamples, can_be_inputs_first
+from moelora_patches.sglang.worker.expert_layouts import ExpertSamples
 from moelora_patches.sglang.worker.reads import from_every_rank
 from moelora_patches.sglang.worker.running_model import RunningModel
 
 
 def deferred_layers(runner: Any, model: RunningModel) -> set[str]:
     is_deferred = runner.load_config.load_format == "dummy" and not is_swept(runner.model)
-    experts = (name for name, one in model.experts.items() if can_be_inputs_first(one))
-    return {*experts, *model.norms, *model.ends} if is_deferred else set()
+    return {*model.experts, *model.norms, *model.ends} if is_deferred else set()
 
 
 class DeferredLayouts:
@@ -30,8 +29,7 @@ class DeferredLayouts:
         self._samples = ExpertSamples(host_model)
         self._matrices: dict[str, checkpoint.Matrix] = {}
         self._vectors: dict[str, torch.Tensor] = {}
-        for name in layers & model.experts.keys():
-            experts = model.experts[name]
+        for experts in model.experts.values():
             experts.geometry = replace(experts.geometry, may_be_saved_inputs_first=True)
         self._host_load, host_model.load_weights = host_model.load_weights, self._load_weights
 

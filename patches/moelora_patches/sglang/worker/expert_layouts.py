@@ -181,11 +181,6 @@ def _verdict(experts: Experts, saved: _Samples, handed: _Samples) -> bool | None
     return len(covered) == len(local) * (2 + experts.shard.gated) or None
 
 
-def can_be_inputs_first(experts: Experts) -> bool:
-    """Without a gate, up has down's shape transposed, and only PEFT's version tells them apart."""
-    return experts.shard.gated
-
-
 class ExpertSamples:
     """Of the weights that one model has been given."""
 
@@ -241,8 +236,7 @@ class ExpertSamples:
                 continue
             experts = model.experts[name]
             handed = self._handed.get(experts.host, {})
-            ways = (False, True) if can_be_inputs_first(experts) else (False,)
-            for is_transposed, saved in zip(ways, readings, strict=False):
+            for is_transposed, saved in zip((False, True), readings, strict=True):
                 if (verdict := _verdict(experts, saved, handed)) is not None:
                     verdicts[name] = verdict
                 if verdict:
