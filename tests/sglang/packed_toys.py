@@ -67,6 +67,18 @@ def _nvfp4(weight):
     return exact, lambda at: {"weight": values[at], "weight_scale": scales[at, :, 0], **shared}
 
 
+def _compressed_nvfp4(weight):
+    exact, modelopt = _nvfp4(weight)
+
+    def tensors(rows):
+        own = modelopt(rows)
+        parts = {"weight_packed": own["weight"], "weight_scale": own["weight_scale"]}
+        whole = {"weight_global_scale": 1 / own["weight_scale_2"][None]}
+        return parts | whole | {"input_global_scale": torch.ones(1)}
+
+    return exact, tensors
+
+
 def _mxfp4(weight):
     values, scales, exact = (one[0] for one in round_to_mxfp4(weight[None]))
     values, scales = values.view(torch.int8), scales.view(torch.float8_e8m0fnu)
@@ -124,6 +136,7 @@ _SCHEMES = {
         _nvfp4,
         {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": _MIXED},
     ),
+    "minimax_m3_nvfp4": (_compressed_nvfp4, {}),
     "w8a8_int8": (partial(_by_row, dtype=torch.int8), {}),
     "nvfp4": (_nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}),
 }

@@ -90,6 +90,15 @@ def test_4_bits_on_marlin(tmp_path, family, scheme, options):
         assert_serves(engine, toy)
 
 
+@NEEDS_1_0
+def test_minimax_m3s_format(tmp_path):
+    """It asks for a cache in FP8, which the CPU lacks."""
+    toy = packed_toy("qwen3_moe-in_blocks", "minimax_m3_nvfp4", tmp_path)
+    options = {"moe_runner_backend": "marlin", "kv_cache_dtype": "bf16", "dtype": "bfloat16"}
+    with serving(toy, tmp_path, variables=ON_MARLIN, **options) as engine:
+        assert_serves(engine, toy, tolerance=0.06)
+
+
 @pytest.mark.parametrize(
     "scheme", ["compressed_fp8", "static_fp8", "w8a8_int8", since_1_0("blockwise_int8")]
 )

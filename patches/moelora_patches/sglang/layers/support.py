@@ -21,6 +21,7 @@ _GATED, _UNGATED = ("silu", "gelu", "gelu_tanh", "situ"), ("silu", "gelu", "relu
 _FORMATS = (
     *(None, "fp8", "w8a8_fp8", "w8a8_int8", "compressed-tensors", "mxfp4", "modelopt_fp4"),
     *("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "blockwise_int8", "modelopt_mixed"),
+    "minimax_m3_nvfp4",
 )
 _OTHER_FORMAT = "Serve a checkpoint in 16 bits, FP8, INT8, INT4, MXFP4 or NVFP4"
 # The runner of each method or scheme of experts. These keep the checkpoint's order of channels,
@@ -31,7 +32,7 @@ _RUNNERS = {
     **dict.fromkeys(("CompressedTensorsW8A8Fp8MoE", "CompressedTensorsWNA16TritonMoE"), "triton"),
     **dict.fromkeys(("AWQMoEScheme", "GPTQMarlinMoEScheme", "CompressedTensorsWNA16MoE"), "marlin"),
     **dict.fromkeys(("Mxfp4MoEMethod", "Mxfp4MarlinMoEMethod"), "marlin"),
-    "ModelOptNvFp4FusedMoEMethod": "marlin",
+    **dict.fromkeys(("ModelOptNvFp4FusedMoEMethod", "MiniMaxM3Nvfp4MoE"), "marlin"),
 }
 
 
