@@ -1,6 +1,7 @@
 """One SGLang server and its client, in a process that the benchmark's swap level drives."""
 
 import asyncio
+import gc
 import json
 import os
 import shutil
@@ -101,6 +102,7 @@ class SwapEngine:
             server.load(folder)
         names = None, *server.adapters[:checked]
         base, *adapted = (np.array(server.logprobs(name, prompt)) for name in names)
+        gc.freeze()  # a full collection in this client would show as a gap
         return [round(float(abs(one - base).mean()), 4) for one in adapted]
 
     def _use(self, prompt: list[int], folder: Path | None = None) -> None:

@@ -179,7 +179,7 @@ def _decorate_resolution(host_declare: HostMethod) -> HostMethod:
     return declare_resolution
 
 
-def _decorate_dwdp(host_handle: HostMethod) -> HostMethod:
+def _decorate_options(host_handle: HostMethod) -> HostMethod:
     """Changes the options that moelora cannot follow. A mode that needs one sets it after this."""
 
     @functools.wraps(host_handle)
@@ -231,7 +231,7 @@ def apply() -> None:
     _patches.replace(_BODY, prefill_graphs.decorate_body)
     _patches.replace(_REPLAY, prefill_graphs.decorate_replay)
     _patches.replace(_DLLM_RESOLUTION, _decorate_resolution)
-    _patches.replace(_DWDP, _decorate_dwdp)
+    _patches.replace(_DWDP, _decorate_options)
     _patches.replace(_DLLM_LOGGER, lambda host: WithoutWarning(host, "Currently LoRA is not"))
     _patches.replace(_DLLM_ADMISSION, diffusion.decorate_admission)
     _patches.replace(_QUERY, latent.decorate_query)
