@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from moelora_patches.patching import HostMethod, Patches, PatchTarget
+from moelora_patches.sglang.drivers.readiness import call_when_ready
 from moelora_plugin.commands.bench.weights import random_model
 
 _DRAW = PatchTarget("sglang.srt.model_loader.loader:initialize_dummy_weights")
-_CAPTURE = PatchTarget("sglang.srt.model_executor.model_runner:ModelRunner.init_cuda_graphs")
 _EXPERTS = PatchTarget("sglang.srt.layers.moe.topk:TopK.forward")
 
 
@@ -75,23 +75,17 @@ def run_scheduler(pipe: Connection, handles: bytes | None, *arguments: Any, **op
     from sglang.srt.managers.scheduler import run_scheduler_process
 
     shared = pickle.loads(handles) if handles else []
-    weights, patches = random_model.RandomModel(shared), Patches()
+    weights = random_model.RandomModel(shared)
 
     def draw(model: torch.nn.Module) -> None:
         for name, parameter in model.named_parameters():
             weights.draw(parameter, name)
         random_model.set_norms_and_embeddings(model)
 
-    def with_probe(host_capture: HostMethod) -> HostMethod:
-        def init_cuda_graphs(runner: Any, **options: Any) -> None:
-            host_capture(runner, **options)
-            threading.Thread(
-                target=_Probe(runner, shared).answer, args=(pipe,), daemon=True
-            ).start()
+    def start_probe(runner: Any) -> None:
+        threading.Thread(target=_Probe(runner, shared).answer, args=(pipe,), daemon=True).start()
 
-        return init_cuda_graphs
-
-    patches.replace(_DRAW, lambda _: draw)
-    patches.replace(_CAPTURE, with_probe)
+    Patches().replace(_DRAW, lambda _: draw)
+    call_when_ready(start_probe)
     with weights.adopting():
         run_scheduler_process(*arguments, **options)

@@ -14,12 +14,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from moelora_patches.patching import HostMethod, Patches, PatchTarget
 from moelora_patches.sglang.drivers import absent_kernels
+from moelora_patches.sglang.drivers.readiness import call_when_ready
 from moelora_plugin.commands.serving import free_port
 
 _NAME = "verified"
-_CAPTURE = PatchTarget("sglang.srt.model_executor.model_runner:ModelRunner.init_cuda_graphs")
 
 # Not in a function: each process that SGLang spawns imports this module before any of its own.
 if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
@@ -60,15 +59,11 @@ def _run_counting(pipe: Connection, *arguments: Any, **options: Any) -> None:
     from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
     from sglang.srt.managers.scheduler import run_scheduler_process
 
-    def with_count(host_capture: HostMethod) -> HostMethod:
-        def init_cuda_graphs(runner: Any, **options: Any) -> None:
-            host_capture(runner, **options)
-            layers = (one for one in runner.model.modules() if isinstance(one, FusedMoE))
-            pipe.send([one.run_moe_core.__module__ for one in layers])
+    def count(runner: Any) -> None:
+        layers = (one for one in runner.model.modules() if isinstance(one, FusedMoE))
+        pipe.send([one.run_moe_core.__module__ for one in layers])
 
-        return init_cuda_graphs
-
-    Patches().replace(_CAPTURE, with_count)
+    call_when_ready(count)
     run_scheduler_process(*arguments, **options)
 
 
