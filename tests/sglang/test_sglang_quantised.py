@@ -92,10 +92,10 @@ def test_4_bits_on_marlin(tmp_path, family, scheme, options):
 
 @NEEDS_1_0
 def test_minimax_m3s_format(tmp_path):
-    """It asks for a cache in FP8, which the CPU lacks."""
+    """That family is outside the sweep. Its format asks for a cache in FP8, which the CPU lacks."""
     toy = packed_toy("qwen3_moe-in_blocks", "minimax_m3_nvfp4", tmp_path)
     options = {"moe_runner_backend": "marlin", "kv_cache_dtype": "bf16", "dtype": "bfloat16"}
-    with serving(toy, tmp_path, variables=ON_MARLIN, **options) as engine:
+    with serving(toy, tmp_path, variables=ON_MARLIN | {"TEST_UNSWEPT": "1"}, **options) as engine:
         assert_serves(engine, toy, tolerance=0.06)
 
 
